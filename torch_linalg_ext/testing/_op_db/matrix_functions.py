@@ -1,0 +1,78 @@
+"""Functions of a Hermitian matrix, applied to its eigenvalues."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .entry import (
+    Case,
+    ExtOpInfo,
+    from_triangle,
+    hermitian_input,
+    non_finite_errors,
+    square_cases,
+    square_errors,
+    value_error,
+)
+from .operands import Array, adjoint, definite, indefinite, literal
+
+
+def _apply_spectral(A: Array, fn: Callable[[Array], Array]) -> Array:
+    L, V = np.linalg.eigh(from_triangle(A))
+    return np.asarray(V * fn(L)[..., None, :] @ adjoint(V))
+
+
+def _bump(x: Any) -> Any:
+    """Only arithmetic, so that it takes tensors and arrays alike."""
+    return (1 + x) / (1 + x * x)
+
+
+_TIED = literal([[3, 1, 1], [1, 3, 1], [1, 1, 3]])  # eigenvalues 2, 2 and 5
+_SEMIDEFINITE = literal([[4, 0], [0, 0]])
+_entry = partial(ExtOpInfo, gradcheck_wrapper=hermitian_input)
+
+ENTRIES = [
+    _entry(
+        "linalg.matrix_sqrth",
+        ref=partial(_apply_spectral, fn=np.sqrt),
+        cases=[*square_cases(definite), Case(_TIED).small(), Case(_SEMIDEFINITE).not_smooth()],
+        errors=[*square_errors(), value_error(-1, "eigenvalue"), *non_finite_errors()],
+    ),
+    _entry(
+        "linalg.matrix_logh",
+        ref=partial(_apply_spectral, fn=np.log),
+        cases=[*square_cases(definite), Case(_TIED)],
+        errors=[*square_errors(), *(value_error(x, "eigenvalue") for x in (0, -1)), *non_finite_errors()],
+    ),
+    _entry(
+        "linalg.matrix_exph",
+        ref=partial(_apply_spectral, fn=np.exp),
+        cases=[*square_cases(indefinite), Case(_TIED)],
+        errors=[*square_errors(), *non_finite_errors()],
+    ),
+    _entry(
+        "linalg.matrix_powh",
+        ref=lambda A, p: _apply_spectral(A, lambda L: L**p),
+        cases=[
+            *square_cases(definite, -0.5),
+            *(Case(definite(3, 3), p) for p in (0.0, 0.3, 1.0, 2.0, -1.0)),
+            Case(_TIED, 1.5),
+            Case(_SEMIDEFINITE, 1.5).not_smooth(),
+        ],
+        errors=[
+            *square_errors(0.5),
+            value_error(0, "eigenvalue", -0.5),
+            value_error(-1, "eigenvalue", 0.5),
+            *non_finite_errors(0.5),
+        ],
+    ),
+    _entry(
+        "linalg.apply_spectral",
+        raw_name="",
+        ref=_apply_spectral,
+        cases=[*square_cases(indefinite, _bump), Case(_TIED, _bump)],
+        errors=[*square_errors(_bump), *non_finite_errors(_bump)],
+    ),
+]
