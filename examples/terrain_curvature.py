@@ -1,0 +1,97 @@
+"""Principal curvatures of real terrain, with pinv, solve and eig.
+
+Fits a quadric to the 5x5 heights around every point of an elevation model. Neighbours count for less the
+further above or below the point they lie, which keeps ridges sharp and gives every point a system of its own.
+The eigenvalues of the quadric's shape operator are the principal curvatures. A backward pass then finds how
+the terrain's bending energy depends on each height.
+"""
+
+from types import ModuleType
+
+import torch
+from _common import check, load_terrain, race, save, start
+from matplotlib.colors import LightSource
+from matplotlib.figure import Figure
+from torch import Tensor
+
+import torch_linalg_ext
+
+WINDOW = 5
+HEIGHT_SCALE = 0.05  # A neighbour this many km above or below has half the weight.
+
+
+def fit_quadrics(linalg: ModuleType, heights: Tensor) -> Tensor:
+    """The weighted least-squares (z, z_x, z_y, z_xx, z_xy, z_yy) at every inner point, per grid step."""
+    offsets = torch.arange(WINDOW, dtype=heights.dtype) - WINDOW // 2
+    y, x = torch.cartesian_prod(offsets, offsets).T
+    basis = torch.stack([torch.ones_like(x), x, y, x * x / 2, x * y, y * y / 2], dim=-1)
+
+    windows = heights.unfold(0, WINDOW, 1).unfold(1, WINDOW, 1).flatten(-2)
+    rise = windows - windows[..., WINDOW**2 // 2, None]
+    weights = 1 / (1 + (rise / HEIGHT_SCALE).square())
+    products = (basis[:, :, None] * basis[:, None, :]).flatten(1)
+    normal_matrices = torch.unflatten(weights @ products, -1, (6, 6))
+    inverses: Tensor = linalg.pinv(normal_matrices)
+    return (inverses * ((weights * rise) @ basis)[..., None, :]).sum(-1)
+
+
+def principal_curvatures(linalg: ModuleType, heights: Tensor, dx: float, dy: float) -> Tensor:
+    """The two curvatures at every inner point, ascending. Valleys are positive."""
+    steps = torch.tensor([1, dx, dy, dx * dx, dx * dy, dy * dy])
+    _, p, q, r, s, t = (fit_quadrics(linalg, heights) / steps).unbind(-1)
+    first_form = torch.stack([1 + p * p, p * q, p * q, 1 + q * q], dim=-1)
+    second_form = torch.stack([r, s, s, t], dim=-1) / (1 + p * p + q * q).sqrt()[..., None]
+    shape_operator = linalg.solve(first_form.view(*p.shape, 2, 2), second_form.view(*p.shape, 2, 2))
+    curvatures: Tensor = linalg.eig(shape_operator).eigenvalues.real
+    return curvatures.sort().values
+
+
+def bending_gradient(linalg: ModuleType, heights: Tensor, dx: float, dy: float) -> Tensor:
+    heights = heights.detach().requires_grad_()
+    energy = principal_curvatures(linalg, heights, dx, dy).square().sum() * dx * dy
+    return torch.autograd.grad(energy, heights)[0]
+
+
+def draw(heights: Tensor, dx: float, dy: float, curvatures: Tensor, gradient: Tensor) -> Figure:
+    figure = Figure(figsize=(13, 5.4), layout="constrained")
+    relief, *others = figure.subplots(1, 3, sharey=True)
+    extent = (0, heights.shape[1] * dx, 0, heights.shape[0] * dy)
+    image = relief.imshow(heights, cmap="gist_earth", origin="lower", extent=extent)
+    shade = LightSource().hillshade(heights.flip(0).numpy(), dx=dx, dy=dy)
+    relief.imshow(shade, cmap="gray", alpha=0.4, extent=extent)
+    relief.set(title="Jacksboro fault, Tennessee", xlabel="km east", ylabel="km north")
+    figure.colorbar(image, location="bottom", label="height (km)")
+
+    strongest = curvatures.gather(-1, curvatures.abs().argmax(-1, keepdim=True))[..., 0]
+    panels = [
+        (strongest, "RdBu", "Stronger principal curvature", "1/km: ridges red, valleys blue"),
+        (gradient, "PuOr", "Gradient of the bending energy", "per km of height"),
+    ]
+    for axes, (values, colours, title, label) in zip(others, panels, strict=True):
+        limit = float(values.abs().quantile(0.99))
+        image = axes.imshow(values, cmap=colours, vmin=-limit, vmax=limit, origin="lower", extent=extent)
+        axes.set(title=title, xlabel="km east")
+        figure.colorbar(image, location="bottom", label=label)
+    return figure
+
+
+def main() -> None:
+    picture = start(__doc__)
+    heights, dx, dy = load_terrain()
+    heights, dx, dy = heights / 1000, dx / 1000, dy / 1000  # In km.
+
+    curvatures, expected = race("Curvatures", lambda linalg: principal_curvatures(linalg, heights, dx, dy))
+    close = torch_linalg_ext.isclose(curvatures, expected, rtol=1e-3, atol=2e-3)
+    check(f"the curvatures at all {close[..., 0].numel():,} points agree with torch.linalg's", close.all())
+
+    gradient, expected = race(
+        "With the backward pass", lambda linalg: bending_gradient(linalg, heights, dx, dy)
+    )
+    close = torch_linalg_ext.isclose(gradient, expected, rtol=1e-3, atol=1e-3 * float(expected.abs().max()))
+    check("the gradient of the bending energy agrees with torch.linalg's", close.all())
+
+    save(draw(heights, dx, dy, curvatures, gradient), picture)
+
+
+if __name__ == "__main__":
+    main()
