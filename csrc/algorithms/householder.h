@@ -1,0 +1,115 @@
+// Householder reflectors and the QR factorization (Golub and Van Loan, Matrix Computations,
+// sections 5.1 and 5.2), with LAPACK's conventions: H = I - tau v v^H with v[0] = 1, and
+// H^H x = beta e_1 with beta real and opposite in sign to Re x[0].
+#pragma once
+
+#include "core/scaling.h"
+#include "core/team.h"
+
+namespace tle {
+
+// The scalars of the reflector for x = (head, tail). It is exactly the identity when x is already
+// a real multiple of e_1.
+template <class T>
+struct Reflector {
+  using R = Real<T>;
+  T tau;
+  R beta;
+
+  // `tail_peak` is the tail's largest peak, and tail_norm2(s) its squared norm after scaling by s.
+  template <class Norm>
+  TLE_FN Reflector(T head, R tail_peak, Norm tail_norm2) {
+    auto identity = tail_peak == R(0);
+    if constexpr (is_complex<T>) identity = identity && head.im == R(0);
+    const Scale<R> scale(max(peak(head), tail_peak));
+    const T alpha = select(identity, one<T>(), head * scale.down);
+    const R minus_beta = flip_sign(sqrt(abs2(alpha) + tail_norm2(scale.down)), real(alpha));
+    const T lead = alpha + minus_beta;
+    tau = select(identity, zero<T>(), lead / minus_beta);
+    beta = select(identity, real(head), -minus_beta * scale.up);
+    down_ = scale.down;
+    if constexpr (is_complex<T>) {
+      inverse_lead_ = conj(lead) / abs2(lead);
+    } else {
+      inverse_lead_ = R(1) / lead;
+    }
+  }
+
+  // The component of v that stands for this component of the tail.
+  TLE_OP T component(T x) const { return x * down_ * inverse_lead_; }
+
+ private:
+  R down_;
+  T inverse_lead_;
+};
+
+// Overwrites x with (beta, v[1], v[2], ...) and sets tau.
+template <class Team, class T>
+TLE_FN void make_reflector(Team team, Vector<T> x, T& tau) {
+  using R = Real<T>;
+  R tail_peak = 0;
+  TLE_UNROLL for (int i = 1; i < x.size; ++i) tail_peak = max(tail_peak, peak(x[i]));
+  const Reflector<T> h(x[0], tail_peak, [&](R scale) {
+    R sum = 0;
+    TLE_UNROLL for (int i = 1; i < x.size; ++i) sum = sum + abs2(x[i] * scale);
+    return sum;
+  });
+  team.sync();
+  TLE_UNROLL for (int i : team.share(1, x.size)) x[i] = h.component(x[i]);
+  if (team.leader()) x[0] = T(h.beta), tau = h.tau;
+  team.sync();
+}
+
+// a <- (I - tau v v^H) a, or with conj(v) in place of v. v[0] is taken as 1.
+template <bool kConjugate = false, class Team, class T>
+TLE_FN void reflect(Team team, Vector<T> v, T tau, Matrix<T> a) {
+  const auto component = [&](int i) { return kConjugate ? conj(v[i]) : v[i]; };
+  share_in_blocks<T>(team, a.cols, [&](int j, auto width) {
+    T w[width];
+    TLE_UNROLL for (int c = 0; c < width; ++c) w[c] = a(0, j + c);
+    TLE_UNROLL for (int i = 1; i < v.size; ++i) {
+      const T x = conj(component(i));
+      TLE_UNROLL for (int c = 0; c < width; ++c) w[c] = plus_product(w[c], x, a(i, j + c));
+    }
+    TLE_UNROLL for (int c = 0; c < width; ++c) {
+      w[c] = tau * w[c];
+      a(0, j + c) = a(0, j + c) - w[c];
+    }
+    TLE_UNROLL for (int i = 1; i < v.size; ++i) {
+      const T x = component(i);
+      TLE_UNROLL for (int c = 0; c < width; ++c) a(i, j + c) = minus_product(a(i, j + c), x, w[c]);
+    }
+  });
+  team.sync();
+}
+
+// Makes the reflector that clears a's first column, and applies it to the other columns.
+template <class Team, class T>
+TLE_FN void clear_first_column(Team team, Matrix<T> a, T& tau) {
+  if (!is_complex<T> && a.rows == 1) {
+    if (team.leader()) tau = zero<T>();
+    team.sync();
+    return;
+  }
+  make_reflector(team, a.col(0), tau);
+  reflect(team, a.col(0), conj(tau), a.from(0, 1));
+}
+
+// Overwrites a with R on and above the diagonal, and with the reflectors below it.
+template <class Team, class T>
+TLE_FN void qr_factor(Team team, Matrix<T> a, Vector<T> tau) {
+  TLE_UNROLL for (int k = 0; k < tau.size; ++k) clear_first_column(team, a.from(k, k), tau[k]);
+}
+
+// q <- the leading columns of H_0 H_1 ..., where column k of `stored` holds H_k from row k + shift.
+template <class Team, class T>
+TLE_FN void form_q(Team team, Matrix<T> stored, Vector<T> tau, int shift, Matrix<T> q) {
+  set_identity(team, q);
+  TLE_UNROLL for (int k = tau.size - 1 - shift; k >= 0; --k) {
+    const int first = k + shift;
+    if (!is_complex<T> && first == q.rows - 1) continue;  // a real reflector of length 1 is I
+    reflect(team, stored.col(k).from(first), tau[k], q.from(first, first));
+  }
+}
+
+}  // namespace tle

@@ -1,0 +1,60 @@
+// LU factorization with partial pivoting (Golub and Van Loan, Matrix Computations, section 3.4).
+#pragma once
+
+#include "algorithms/order.h"
+#include "algorithms/substitution.h"
+
+namespace tle {
+
+// Overwrites a with L and U, where P A = L U. A zero pivot is kept, with zeros below it.
+//
+// The multipliers come from a true division and the products are rounded before they are
+// subtracted, so that rows like (1, 2) and (3, 6) cancel exactly and are reported as singular.
+template <class Team, class T>
+TLE_FN void lu_factor(Team team, Matrix<T> a, Vector<Real<T>> swaps) {
+  using R = Real<T>;
+  const int n = a.rows;
+  TLE_UNROLL for (int k = 0; k < n; ++k) {
+    R largest = abs1(a(k, k)), partner = k;
+    TLE_UNROLL for (int i = k + 1; i < n; ++i) {
+      const R candidate = abs1(a(i, k));
+      partner = select(candidate > largest, R(i), partner);
+      largest = max(candidate, largest);
+    }
+    team.sync();
+    if (team.leader()) swaps[k] = partner;
+    swap_rows(team, a, k, partner);
+    team.sync();
+
+    const Divisor<T> pivot(nonzero(a(k, k)));
+    share_in_blocks<T>(team, n - k - 1, [&](int first, auto width) {
+      const int i = k + 1 + first;
+      T multiplier[width];
+      TLE_UNROLL for (int r = 0; r < width; ++r) a(i + r, k) = multiplier[r] = a(i + r, k) / pivot;
+      TLE_UNROLL for (int j = k + 1; j < n; ++j) {
+        const T above = a(k, j);
+        TLE_UNROLL for (int r = 0; r < width; ++r) {
+          a(i + r, j) = a(i + r, j) - rounded_product(multiplier[r], above);
+        }
+      }
+    });
+    team.sync();
+  }
+}
+
+// det P.
+template <class R>
+TLE_FN R permutation_sign(Vector<R> swaps) {
+  R sign = 1;
+  TLE_UNROLL for (int k = 0; k < swaps.size; ++k) sign = select(swaps[k] == R(k), sign, -sign);
+  return sign;
+}
+
+// x <- x L^-1 P: the last step of the inverse and of the adjugate.
+template <class Team, class T>
+TLE_FN void divide_by_lower_factor(Team team, Matrix<T> lu, Vector<Real<T>> swaps, Matrix<T> x) {
+  solve_upper(team, lu.transposed(), x.transposed(), Diagonal::kUnit);
+  unpermute_rows(team, x.transposed(), swaps);
+}
+
+}  // namespace tle

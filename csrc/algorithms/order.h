@@ -1,0 +1,102 @@
+// Permutations that differ from lane to lane, and the order and phase of vectors.
+//
+// A permutation is a list of swaps, as in LAPACK: step k exchanges positions k and swaps[k] >= k.
+// Indices are held in the real lane type, where they are exact.
+#pragma once
+
+#include "core/scaling.h"
+#include "core/team.h"
+
+namespace tle {
+
+template <class M, class T>
+TLE_OP void swap_where(M mask, T& x, T& y) {
+  const T old = x;
+  x = select(mask, y, old);
+  y = select(mask, old, y);
+}
+
+// Exchanges rows k and `partner` >= k. Each member touches its own columns, so there is no barrier.
+template <class Team, class T>
+TLE_FN void swap_rows(Team team, Matrix<T> a, int k, Real<T> partner) {
+  if constexpr (is_solo<Team>) {
+    TLE_UNROLL for (int i = k + 1; i < a.rows; ++i) {
+      const auto chosen = partner == Real<T>(i);
+      // On a few entries the masked swap is cheaper than a mispredicted branch.
+      if (a.cols > 8 && !any(chosen)) continue;
+      TLE_UNROLL for (int j = 0; j < a.cols; ++j) swap_where(chosen, a(k, j), a(i, j));
+    }
+  } else {
+    for (int j : team.share(0, a.cols)) swap_where(true, a(k, j), a(int(partner), j));
+  }
+}
+
+template <class Team, class T>
+TLE_FN void permute_rows(Team team, Matrix<T> a, Vector<Real<T>> swaps) {
+  TLE_UNROLL for (int k = 0; k < swaps.size; ++k) swap_rows(team, a, k, swaps[k]);
+  team.sync();
+}
+
+template <class Team, class T>
+TLE_FN void unpermute_rows(Team team, Matrix<T> a, Vector<Real<T>> swaps) {
+  TLE_UNROLL for (int k = swaps.size - 1; k >= 0; --k) swap_rows(team, a, k, swaps[k]);
+  team.sync();
+}
+
+// Finds the swaps of a stable sort, where before(i, j) says that item i must precede item j.
+template <class Team, class R, class Before>
+TLE_FN void plan_sort(Team team, Vector<R> swaps, Before before) {
+  const int n = swaps.size;
+  // First, each item's final position.
+  TLE_UNROLL for (int i : team.share(0, n)) {
+    R position = 0;
+    TLE_UNROLL for (int j = 0; j < i; ++j) position = select(before(i, j), position, position + 1);
+    TLE_UNROLL for (int j = i + 1; j < n; ++j) position =
+        select(before(j, i), position + 1, position);
+    swaps[i] = position;
+  }
+  team.sync();
+  if (team.leader()) {
+    TLE_UNROLL for (int k = 0; k < n; ++k) {
+      R partner = k;
+      TLE_UNROLL for (int i = k + 1; i < n; ++i) {
+        const auto belongs_here = swaps[i] == R(k);
+        partner = select(belongs_here, R(i), partner);
+        swaps[i] = select(belongs_here, swaps[k], swaps[i]);
+      }
+      swaps[k] = partner;
+    }
+  }
+  team.sync();
+}
+
+// Makes a vector's pivot real and positive, and returns the unit factor that did it. The pivot is
+// the first component within a factor 1 - 2^-8 of the largest, so that a symmetric vector does not
+// flip on rounding. The largest component must be near 1.
+template <class T>
+TLE_FN T orient(Vector<T> v) {
+  using R = Real<T>;
+  R threshold = 0;
+  TLE_UNROLL for (int i = 0; i < v.size; ++i) threshold = max(threshold, abs2(v[i]));
+  threshold = threshold * R((1 - 0x1p-8) * (1 - 0x1p-8));
+  T pivot = one<T>();
+  R where = 0;
+  TLE_UNROLL for (int i = v.size - 1; i >= 0; --i) {
+    const auto large = abs2(v[i]) >= threshold;
+    pivot = select(large, v[i], pivot);
+    where = select(large, R(i), where);
+  }
+  T factor;
+  if constexpr (is_complex<T>) {
+    factor = conj(pivot) / sqrt(abs2(pivot));
+  } else {
+    factor = flip_sign(R(1), pivot);
+  }
+  TLE_UNROLL for (int i = 0; i < v.size; ++i) {
+    v[i] = v[i] * factor;
+    if constexpr (is_complex<T>) v[i].im = select(where == R(i), R(0), v[i].im);
+  }
+  return factor;
+}
+
+}  // namespace tle

@@ -1,0 +1,191 @@
+// The Schur form by Hessenberg reduction and the implicit QR iteration (Golub and Van Loan, Matrix
+// Computations, sections 7.4 and 7.5): Francis's double shift for a real matrix, which leaves
+// 2x2 blocks on the diagonal, and a single shift for a complex one.
+#pragma once
+
+#include "algorithms/householder.h"
+#include "algorithms/rotation.h"
+#include "algorithms/window.h"
+
+namespace tle {
+
+// The eigenvalues of [[a, b], [c, d]]. `first` has the eigenvector (z, c). `second` is the one
+// closer to d or, for a real block with a conjugate pair, the one below the real axis.
+template <class R>
+struct BlockEigenvalues {
+  Complex<R> first, second, z;
+
+  template <class T>
+  TLE_FN BlockEigenvalues(T a, T b, T c, T d) {
+    const T half_gap = (a - d) * R(0.5);
+    const Scale<R> scale(max(peak(half_gap), max(peak(b), peak(c))));
+    const T p = half_gap * scale.down, bc = (b * scale.down) * (c * scale.down);
+    const T discriminant = p * p + bc;
+    if constexpr (is_complex<T>) {
+      const R larger = sqrt((modulus(discriminant) + abs(discriminant.re)) * R(0.5));
+      const R smaller = discriminant.im / nonzero(R(2) * larger);
+      const T root = select(discriminant.re < R(0), T(smaller, larger), T(larger, smaller));
+      const T sum = p + root * times_sign(R(1), real(conj(p) * root));
+      const T correction = bc / Divisor<T>(nonzero(sum)) * scale.up;
+      first = a + correction, second = d - correction, z = sum * scale.up;
+    } else {
+      using C = Complex<R>;
+      const auto pair = discriminant < R(0);
+      const R root = sqrt(abs(discriminant)), sum = p + times_sign(root, p);
+      const R correction = bc / nonzero(sum) * scale.up;
+      first = select(pair, C((a + d) * R(0.5), root * scale.up), C(a + correction));
+      second = select(pair, conj(first), C(d - correction));
+      z = select(pair, C(p, root), C(sum)) * scale.up;
+    }
+  }
+};
+
+template <class T>
+struct Schur {
+  using R = Real<T>;
+  static constexpr int kBulge = is_complex<T> ? 2 : 3;  // rows that one reflector mixes
+  // Sweeps without a deflation after which the shift is disturbed (cyclic matrices need that), and
+  // after which entries that are small beside the whole matrix are dropped.
+  static constexpr int kExceptionalEvery = 10, kPatience = 15;
+
+  Workspace<R>& memory;
+  int n;
+  Matrix<T> h{memory, n, n}, z{memory, n, n};
+  Vector<T> tau{memory, n};
+
+  // h <- z^H h z in Schur form, for h of norm near 1; z is set only if vectors are wanted.
+  // Returns the lanes that did not converge.
+  template <class Team>
+  TLE_FN Mask<R> solve(Team team, bool vectors) const {
+    reduce(team, vectors);
+    R stalled = 0, until_exceptional = kExceptionalEvery, previous_hi = n;
+    for (int sweep = 0;; ++sweep) {
+      deflate(team, select(stalled > R(kPatience), R(Limits<R>::ulp / 2), R(Limits<R>::root_min)));
+      const Window<R> window(n, kBulge - 1, [&](int k) { return !is_zero(h(k + 1, k)); });
+      if (window.last == 0 || sweep == 30 * (n < 10 ? 10 : n)) return window.open();
+
+      const auto stuck = window.open() && window.hi == previous_hi;
+      stalled = select(stuck, stalled + 1, R(0));
+      until_exceptional = select(stuck && until_exceptional > R(0), until_exceptional - 1,
+                                 R(kExceptionalEvery - 1));
+      previous_hi = window.hi;
+      chase(team, window, until_exceptional == R(0), vectors);
+    }
+  }
+
+  template <class Team>
+  TLE_FN void reduce(Team team, bool vectors) const {
+    TLE_UNROLL for (int k = 0; k + kBulge - 1 < n; ++k) {
+      clear_first_column(team, h.from(k + 1, k), tau[k]);
+      reflect<true>(team, h.col(k).from(k + 1), tau[k], h.from(0, k + 1).transposed());
+    }
+    if (vectors) form_q(team, h, tau, 1, z);
+    assign(team, h, [&](int i, int j) { return i > j + 1 ? zero<T>() : h(i, j); });
+  }
+
+  template <class Team>
+  TLE_FN void deflate(Team team, R floor) const {
+    TLE_UNROLL for (int k : team.share(1, n)) {
+      const R negligible = R(Limits<R>::ulp) * (abs1(h(k - 1, k - 1)) + abs1(h(k, k))) + floor;
+      h(k, k - 1) = select(abs1(h(k, k - 1)) <= negligible, zero<T>(), h(k, k - 1));
+    }
+    team.sync();
+  }
+
+  // The shift of a sweep; for a real matrix its conjugate is the second shift.
+  TLE_FN Complex<R> shift(const Window<R>& window, Mask<R> exceptional) const {
+    T a = zero<T>(), b = a, c = a, d = a, above = a;
+    TLE_UNROLL for (int k = 1; k < n; ++k) {
+      const auto at_end = window.hi == R(k);
+      a = select(at_end, h(k - 1, k - 1), a), b = select(at_end, h(k - 1, k), b);
+      c = select(at_end, h(k, k - 1), c), d = select(at_end, h(k, k), d);
+      if (k > 1) above = select(at_end, h(k - 1, k - 2), above);
+    }
+    // Wilkinson's ad hoc shift: as far from the corner as the last subdiagonals are large.
+    const Complex<R> disturbed = Complex<R>(R(0.75), R(0.6614)) * (abs1(c) + abs1(above)) + d;
+    return select(exceptional, disturbed, BlockEigenvalues<R>(a, b, c, d).second);
+  }
+
+  // The direction of the first column of H - mu I, or of (H - mu I)(H - conj(mu) I).
+  TLE_FN void first_column(const Window<R>& window, Complex<R> mu, T (&x)[kBulge]) const {
+    T a = zero<T>(), b = a, c = a, d = a, below = a;
+    TLE_UNROLL for (int k = 0; k + kBulge <= n; ++k) {
+      const auto starts = window.lo == R(k);
+      a = select(starts, h(k, k), a), c = select(starts, h(k + 1, k), c);
+      if constexpr (!is_complex<T>) {
+        b = select(starts, h(k, k + 1), b), d = select(starts, h(k + 1, k + 1), d);
+        below = select(starts, h(k + 2, k + 1), below);
+      }
+    }
+    if constexpr (is_complex<T>) {
+      x[0] = a - mu, x[1] = c;
+    } else {
+      const R gap = a - mu.re, down = Scale<R>(abs(gap) + abs(mu.im) + abs(c)).down;
+      x[0] = gap * (gap * down) + mu.im * (mu.im * down) + b * (c * down);
+      x[1] = (gap + (d - mu.re)) * (c * down);
+      x[2] = below * (c * down);
+    }
+  }
+
+  template <class Team>
+  TLE_FN void chase(Team team, const Window<R>& window, Mask<R> exceptional, bool vectors) const {
+    T start[kBulge];
+    first_column(window, shift(window, exceptional), start);
+    TLE_UNROLL for (int k = 0; k + 1 < n; ++k) {
+      if (k < window.first || k >= window.last) continue;
+      if (kBulge == 3 && k + 2 == n) {
+        step<2>(team, window, start, k, vectors);
+      } else {
+        step<kBulge>(team, window, start, k, vectors);
+      }
+    }
+  }
+
+  // Starts the bulge at row k, or moves it there from row k - 1, with a reflector of N rows.
+  template <int N, class Team>
+  TLE_FN void step(Team team, const Window<R>& window, const T* start, int k, bool vectors) const {
+    const auto starts = window.starts_at(k), moves = window.rotates(k) && !starts;
+    T v[N];
+    R tail_peak = 0;
+    TLE_UNROLL for (int r = 0; r < N; ++r) {
+      v[r] =
+          select(starts, start[r], k > 0 ? select(moves, h(k + r, k - 1), zero<T>()) : zero<T>());
+      if (r > 0) tail_peak = max(tail_peak, peak(v[r]));
+    }
+    // Adding zero clears the sign of a zero, which depends on the neighbouring lanes.
+    const Reflector<T> g(v[0] + zero<T>(), tail_peak, [&](R scale) {
+      return N == 2 ? abs2(v[1] * scale) : abs2(v[1] * scale) + abs2(v[N - 1] * scale);
+    });
+    TLE_UNROLL for (int r = 1; r < N; ++r) v[r] = g.component(v[r]);
+    team.sync();
+
+    if (k > 0 && team.leader()) {
+      TLE_UNROLL for (int r = 0; r < N; ++r) {
+        h(k + r, k - 1) = select(moves, r == 0 ? T(g.beta) : zero<T>(), h(k + r, k - 1));
+      }
+    }
+    // x <- (I - tau v v^H) x on N consecutive entries, or its conjugate for the side of H^H.
+    const auto apply = [&](Vector<T> x, auto from_left) {
+      T sum = x[k];
+      TLE_UNROLL for (int r = 1; r < N; ++r) {
+        sum = plus_product(sum, from_left ? conj(v[r]) : v[r], x[k + r]);
+      }
+      sum = sum * (from_left ? conj(g.tau) : g.tau);
+      x[k] = x[k] - sum;
+      TLE_UNROLL for (int r = 1; r < N; ++r) {
+        x[k + r] = minus_product(x[k + r], from_left ? v[r] : conj(v[r]), sum);
+      }
+    };
+    TLE_UNROLL for (int j : team.share(k, n)) apply(h.col(j), std::true_type());
+    team.sync();
+    TLE_UNROLL for (int i : team.share(0, k + N < n ? k + N + 1 : n)) {
+      apply(h.row(i), std::false_type());
+    }
+    if (vectors) {
+      TLE_UNROLL for (int i : team.share(0, n)) apply(z.row(i), std::false_type());
+    }
+    team.sync();
+  }
+};
+
+}  // namespace tle

@@ -1,0 +1,47 @@
+// Triangular systems (Golub and Van Loan, Matrix Computations, section 3.1).
+#pragma once
+
+#include "core/scaling.h"
+#include "core/team.h"
+
+namespace tle {
+
+enum class Diagonal { kStored, kUnit };
+
+// b <- L^-1 b, L being the lower triangle of l, by forward substitution.
+template <class Team, class T>
+TLE_FN void solve_lower(Team team, Matrix<T> l, Matrix<T> b, Diagonal diagonal) {
+  share_in_blocks<T>(team, b.cols, [&](int j, auto width) {
+    TLE_UNROLL for (int i = 0; i < l.rows; ++i) {
+      T x[width];
+      TLE_UNROLL for (int c = 0; c < width; ++c) x[c] = b(i, j + c);
+      TLE_UNROLL for (int k = 0; k < i; ++k) {
+        TLE_UNROLL for (int c = 0; c < width; ++c) x[c] = minus_product(x[c], l(i, k), b(k, j + c));
+      }
+      if (diagonal == Diagonal::kStored) {
+        const Divisor<T> pivot(l(i, i));
+        TLE_UNROLL for (int c = 0; c < width; ++c) x[c] = x[c] / pivot;
+      }
+      TLE_UNROLL for (int c = 0; c < width; ++c) b(i, j + c) = x[c];
+    }
+  });
+  team.sync();
+}
+
+// b <- U^-1 b, U being the upper triangle of u.
+template <class Team, class T>
+TLE_FN void solve_upper(Team team, Matrix<T> u, Matrix<T> b, Diagonal diagonal) {
+  solve_lower(team, u.reversed(), b.upside_down(), diagonal);
+}
+
+// LAPACK's code for a triangular matrix: the position of its first zero pivot, from 1, or 0.
+template <class T>
+TLE_FN Real<T> first_zero_pivot(Matrix<T> a) {
+  Real<T> code = 0;
+  TLE_UNROLL for (int k = a.rows - 1; k >= 0; --k) {
+    code = select(is_zero(a(k, k)), Real<T>(k + 1), code);
+  }
+  return code;
+}
+
+}  // namespace tle

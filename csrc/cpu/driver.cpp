@@ -1,0 +1,69 @@
+#include "cpu/driver.h"
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+
+#include "cpu/transfer.h"
+
+namespace tle {
+namespace {
+
+// The fewest packs that repay waking another thread, which takes some 10,000 cycles.
+int64_t grain_of(Family family, const Launch& launch) {
+  const int64_t weight = family == Family::kSchur ? 32 : family == Family::kSpectral ? 8 : 1;
+  const int64_t cycles = weight * (100 + launch.layout.words * (4 + launch.problem.shorter() / 2));
+  return std::max<int64_t>(1, 10000 / cycles);
+}
+
+template <int N>
+struct Codes {
+  typedef int32_t Type __attribute__((vector_size(N * sizeof(int32_t))));
+};
+
+template <class S>
+void store_info(int32_t* target, Pack<S> info, int count) {
+  const auto codes = __builtin_convertvector(info.v, typename Codes<kLanes<S>>::Type);
+  if (count == kLanes<S>) {
+    memcpy(target, &codes, sizeof codes);
+  } else {
+    for (int lane = 0; lane < count; ++lane) target[lane] = int32_t(info.v[lane]);
+  }
+}
+
+}  // namespace
+
+template <class S>
+bool run_packs(PackKernel<S> kernel, Family family, const Launch& launch,
+               const Executor& executor) {
+  constexpr int W = kLanes<S>;
+  const Layout& layout = launch.layout;
+  Transfer<S> operands[kMaxOperands];
+  for (int i = 0; i < layout.count; ++i) {
+    operands[i] = Transfer<S>(layout.operands[i], launch.tensors[i], launch.batch);
+  }
+
+  std::atomic<bool> any_failed = false;
+  const int64_t packs = (launch.batch.count + W - 1) / W;
+  executor.for_ranges(packs, grain_of(family, launch), [&](int64_t begin, int64_t end) {
+    const std::unique_ptr<Pack<S>[]> memory(new Pack<S>[layout.words]);
+    Pack<S>* const workspace = memory.get();
+    for (int64_t first = begin * W; first < end * W; first += W) {
+      const int count = int(std::min<int64_t>(W, launch.batch.count - first));
+      for (int i = 0; i < layout.inputs; ++i) operands[i].load(workspace, first, count);
+      const Pack<S> info = kernel(workspace, launch.problem);
+      if (const auto failed = info != 0; any(failed)) {
+        any_failed.store(true, std::memory_order_relaxed);
+        for (int i = layout.inputs; i < layout.count; ++i) operands[i].poison(workspace, failed);
+      }
+      for (int i = layout.inputs; i < layout.count; ++i) operands[i].store(workspace, first, count);
+      if (launch.info) store_info(launch.info + first, info, count);
+    }
+  });
+  return any_failed;
+}
+
+template bool run_packs(PackKernel<float>, Family, const Launch&, const Executor&);
+template bool run_packs(PackKernel<double>, Family, const Launch&, const Executor&);
+
+}  // namespace tle

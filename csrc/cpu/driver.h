@@ -1,0 +1,17 @@
+// Runs a kernel over a batch on the CPU, a pack of matrices at a time.
+#pragma once
+
+#include "core/launch.h"
+#include "cpu/pack.h"
+
+namespace tle {
+
+// A kernel's mathematics on one pack, whose operands are in `workspace`. Returns `info`.
+template <class S>
+using PackKernel = Pack<S> (*)(Pack<S>* workspace, Problem problem);
+
+// Returns whether a matrix failed.
+template <class S>
+bool run_packs(PackKernel<S> kernel, Family family, const Launch& launch, const Executor& executor);
+
+}  // namespace tle

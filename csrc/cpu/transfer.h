@@ -1,0 +1,52 @@
+// Moves matrices between a tensor, where each is in one place, and packs, where each is in one
+// lane.
+#pragma once
+
+#include "core/launch.h"
+#include "cpu/pack.h"
+
+namespace tle {
+
+template <class S>
+class Transfer {
+ public:
+  Transfer() = default;
+  Transfer(const Operand& operand, const Strided& tensor, const Batch& batch);
+
+  // Both act on `count` matrices from `first`. Spare lanes repeat the last matrix, so that they
+  // never take longer to converge than the real ones.
+  void load(Pack<S>* workspace, int64_t first, int count) const;
+  void store(const Pack<S>* workspace, int64_t first, int count) const;
+
+  // Overwrites the operand with NaN in some lanes.
+  void poison(Pack<S>* workspace, PackMask<S> failed) const;
+
+ private:
+  static constexpr int W = kLanes<S>;
+
+  // One real number of the operand.
+  struct Word {
+    int64_t memory;
+    int slot;
+  };
+
+  template <int N>
+  static void load_dense(const S* source, const Word* words, Pack<S>* workspace);
+  template <int N>
+  static void store_dense(S* target, const Word* words, const Pack<S>* workspace);
+  template <int... N>
+  void choose_dense(std::integer_sequence<int, N...>);
+
+  void locate(int64_t first, int count, S* (&lanes)[W]) const;
+  template <class Move>
+  void for_each_tile(Move move) const;
+
+  const Strided* tensor_ = nullptr;
+  const Batch* batch_ = nullptr;
+  std::vector<Word> words_;  // in the order of memory
+  int run_ = 0;              // how many of them are adjacent there at a time
+  void (*load_dense_)(const S*, const Word*, Pack<S>*) = nullptr;
+  void (*store_dense_)(S*, const Word*, const Pack<S>*) = nullptr;
+};
+
+}  // namespace tle

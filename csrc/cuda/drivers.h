@@ -1,0 +1,178 @@
+// The two ways in which GPU threads run a kernel. They use nothing of CUDA but a team and its
+// shared memory, so the emulator runs this same source on the host.
+#pragma once
+
+#include "core/launch.h"
+#include "core/team.h"
+
+namespace tle {
+
+inline constexpr int kWarp = 32;
+inline constexpr int kMaxTeamBytes = 64 * 1024;  // the shared memory of a block on Turing
+
+template <class S>
+TLE_FN S* matrix_data(const Launch& launch, int operand, int64_t index) {
+  const Strided& tensor = launch.tensors[operand];
+  return static_cast<S*>(tensor.data) + tensor.offset(launch.batch, index);
+}
+
+// Calls move(position in the tensor, slot in the workspace, part) for every word of a matrix, with
+// neighbouring members on neighbouring addresses.
+template <class Team, class Move>
+TLE_FN void share_words(Team team, const Operand& a, const Strided& tensor, Move move) {
+  const bool by_columns = tensor.row_stride < tensor.col_stride;
+  const unsigned inner = by_columns ? a.rows : a.cols;
+  for (int word : team.share(0, a.words())) {
+    const unsigned part = word & (a.parts - 1), entry = word >> (a.parts - 1);
+    const int i = by_columns ? entry % inner : entry / inner;
+    const int j = by_columns ? entry / inner : entry % inner;
+    move(i * tensor.row_stride + j * tensor.col_stride + part, a.slot(i, j, part), part);
+  }
+}
+
+// A team runs matrix `index`, with layout.words of shared memory as its workspace.
+template <template <class> class Kernel, class T, class Team>
+TLE_FN void run_by_team(Team team, Real<T>* workspace, const Launch& launch, int64_t index) {
+  using S = Real<T>;
+  const Layout& layout = launch.layout;
+  TLE_UNROLL for (int k = 0; k < kMaxOperands; ++k) {
+    if (k >= layout.inputs) continue;
+    const S* const source = matrix_data<S>(launch, k, index);
+    const bool conjugate = launch.tensors[k].conjugate;
+    share_words(team, layout.operands[k], launch.tensors[k], [&](int64_t at, int slot, int part) {
+      workspace[slot] = conjugate && part ? -source[at] : source[at];
+    });
+  }
+  team.sync();
+  const S info = run_kernel<Kernel, T>(team, workspace, launch.problem);
+  TLE_UNROLL for (int k = 0; k < kMaxOperands; ++k) {
+    if (k < layout.inputs || k >= layout.count) continue;
+    S* const target = matrix_data<S>(launch, k, index);
+    share_words(team, layout.operands[k], launch.tensors[k], [&](int64_t at, int slot, int) {
+      target[at] = info == 0 ? workspace[slot] + S(0) : Limits<S>::nan;
+    });
+  }
+  if (launch.info && team.leader()) launch.info[index] = int32_t(info);
+  team.sync();
+}
+
+// Each thread of a warp runs one N x N matrix in its registers. A dense operand passes through
+// shared memory, so that the warp reads and writes consecutive addresses.
+template <template <class> class Kernel, class T, int N, int K>
+struct ByThread {
+  using S = Real<T>;
+
+  // No flag moves an operand of a square problem; some only add or drop the last outputs.
+  static constexpr Layout widest_layout() {
+    const Layout plain = layout_of<Kernel, T>({N, N, K, 0});
+    const Layout flagged = layout_of<Kernel, T>({N, N, K, 1});
+    return flagged.count > plain.count ? flagged : plain;
+  }
+
+  // A thread's share of the staging memory is odd, which avoids bank conflicts.
+  static constexpr int staging_words() {
+    int most = 0;
+    for (const Operand& a : widest_layout().operands) most = a.words() > most ? a.words() : most;
+    return kWarp * (most | 1);
+  }
+
+  // Runs matrices first to first + kWarp. Spare threads repeat the last matrix of the batch.
+  template <class Warp>
+  static TLE_FN void run(Warp warp, S* staging, const Launch& launch, int64_t first) {
+    constexpr int words = widest_layout().words;
+    const int count = launch.batch.count - first < kWarp ? int(launch.batch.count - first) : kWarp;
+    const ByThread self{launch, staging, first, count, warp.rank < count ? warp.rank : count - 1};
+    S workspace[words];
+    self.load<0>(warp, workspace);
+    const S info = run_kernel<Kernel, T>(Solo(), workspace, {N, N, K, launch.problem.flags});
+    self.store<widest_layout().inputs>(warp, workspace, info);
+    if (launch.info && warp.rank < count) launch.info[first + warp.rank] = int32_t(info);
+  }
+
+  const Launch& launch;
+  S* staging;
+  int64_t first;
+  int count, mine;
+
+  template <int I, class Move>
+  TLE_FN void for_each_word(Move move) const {
+    constexpr Operand a = widest_layout().operands[I];
+    const Strided& tensor = launch.tensors[I];
+    TLE_UNROLL for (int i = 0; i < a.rows; ++i) {
+      TLE_UNROLL for (int j = 0; j < a.cols; ++j) {
+        TLE_UNROLL for (int part = 0; part < a.parts; ++part) {
+          move(i * tensor.row_stride + j * tensor.col_stride + part, a.slot(i, j, part), part);
+        }
+      }
+    }
+  }
+
+  template <int I, class Warp>
+  TLE_FN void load(Warp warp, S* workspace) const {
+    if constexpr (I < widest_layout().inputs) {
+      constexpr Operand a = widest_layout().operands[I];
+      constexpr int words = a.words(), pitch = words | 1;
+      const S* source = matrix_data<S>(launch, I, first + mine);
+      if (launch.tensors[I].dense(a)) {
+        const S* const all = source - mine * words;
+        for (int e : warp.share(0, count * words)) staging[e / words * pitch + e % words] = all[e];
+        source = staging + mine * pitch;
+      }
+      warp.sync();
+      const bool conjugate = launch.tensors[I].conjugate;
+      for_each_word<I>([&](int64_t at, int slot, int part) {
+        workspace[slot] = part && conjugate ? -source[at] : source[at];
+      });
+      warp.sync();
+      load<I + 1>(warp, workspace);
+    }
+  }
+
+  template <int I, class Warp>
+  TLE_FN void store(Warp warp, const S* workspace, S info) const {
+    if constexpr (I < widest_layout().count) {
+      if (I >= launch.layout.count) return;
+      constexpr Operand a = widest_layout().operands[I];
+      constexpr int words = a.words(), pitch = words | 1;
+      const bool dense = launch.tensors[I].dense(a);
+      S* const own = matrix_data<S>(launch, I, first + mine);
+      S* const target = dense ? staging + mine * pitch : own;
+      if (warp.rank < count) {
+        for_each_word<I>([&](int64_t at, int slot, int) {
+          target[at] = info == 0 ? workspace[slot] + S(0) : Limits<S>::nan;
+        });
+      }
+      warp.sync();
+      if (dense) {
+        S* const all = own - mine * words;
+        for (int e : warp.share(0, count * words)) all[e] = staging[e / words * pitch + e % words];
+      }
+      warp.sync();
+      store<I + 1>(warp, workspace, info);
+    }
+  }
+};
+
+// Chooses between the two, for a Device that can start threads: by_thread<ByThread<...>>(launch,
+// executor) and by_team<Kernel, T>(team size, launch, executor).
+template <class Device>
+struct GpuDriver {
+  template <template <class> class Kernel, class T>
+  struct Of {
+    static bool run(const Launch& launch, const Executor& executor) {
+      constexpr Family family = Kernel<T>::family;
+      const bool small = with_fixed_size<cuda_thread_max(family, sizeof(T)), family>(
+          launch.problem, [&](auto n, auto k) {
+            using Runner = ByThread<Kernel, T, decltype(n)::value, decltype(k)::value>;
+            Device::template by_thread<Runner>(launch, executor);
+          });
+      if (!small) {
+        Device::template by_team<Kernel, T>(cuda_team_size(launch.problem.longer()), launch,
+                                            executor);
+      }
+      return true;
+    }
+  };
+};
+
+}  // namespace tle

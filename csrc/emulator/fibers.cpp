@@ -1,0 +1,107 @@
+// A fortified longjmp refuses to change stacks.
+#undef _FORTIFY_SOURCE
+
+#include "emulator/fibers.h"
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <cstdlib>
+#include <memory>
+#include <stdexcept>
+
+namespace tle {
+
+// A fiber starts with setcontext and is switched with _longjmp, which makes no system call.
+class Fibers {
+ public:
+  void run(int size, bool reversed, const std::function<void(FiberTeam)>& body) {
+    size_ = size;
+    body_ = &body;
+    const char* skipped = std::getenv("TORCH_LINALG_EXT_SKIP_BARRIER");
+    skipped_ = skipped ? std::atoi(skipped) : 0;
+    for (int rank = 0; rank < size; ++rank) {
+      members_[rank].barriers = 0;
+      members_[rank].done = false;
+    }
+    for (int done = 0; done < size;) {
+      for (int turn = 0; turn < size; ++turn) {
+        current_ = reversed ? size - 1 - turn : turn;
+        resume();
+        done += members_[current_].done;
+      }
+      // Without the skipped barrier the members may read different values, and so part ways.
+      if (done != 0 && done != size) {
+        for (Member& member : members_) member.started = false;
+        throw std::runtime_error("torch_linalg_ext: a team's members met different barriers");
+      }
+    }
+  }
+
+  void barrier() {
+    if (++members_[current_].barriers != skipped_) yield();
+  }
+
+  double largest(double value) {
+    members_[current_].offered = value;
+    yield();
+    for (int rank = 0; rank < size_; ++rank) value = max_or_nan(value, members_[rank].offered);
+    yield();
+    return value;
+  }
+
+  static Fibers& of_this_thread() {
+    static thread_local const auto fibers = std::make_unique<Fibers>();
+    return *fibers;
+  }
+
+ private:
+  struct Member {
+    jmp_buf state;
+    bool started = false, done = false;
+    int barriers = 0;
+    double offered = 0;
+    char stack[64 * 1024];
+  };
+
+  static void member_main() {
+    Fibers& self = of_this_thread();
+    for (;;) {
+      (*self.body_)(FiberTeam{self.current_, self.size_, &self});
+      self.members_[self.current_].done = true;
+      self.yield();
+    }
+  }
+
+  __attribute__((noinline)) void yield() {
+    if (!_setjmp(members_[current_].state)) _longjmp(scheduler_, 1);
+  }
+
+  __attribute__((noinline)) void resume() {
+    if (_setjmp(scheduler_)) return;
+    Member& member = members_[current_];
+    if (member.started) _longjmp(member.state, 1);
+    member.started = true;
+    getcontext(&start_);
+    start_.uc_stack.ss_sp = member.stack;
+    start_.uc_stack.ss_size = sizeof member.stack;
+    makecontext(&start_, member_main, 0);
+    setcontext(&start_);
+  }
+
+  Member members_[32];
+  jmp_buf scheduler_;
+  ucontext_t start_;
+  const std::function<void(FiberTeam)>* body_ = nullptr;
+  int size_ = 0, current_ = 0, skipped_ = 0;
+};
+
+void FiberTeam::sync() const { fibers->barrier(); }
+
+double FiberTeam::largest_double(double value) const { return fibers->largest(value); }
+
+void run_team(int size, bool reversed, const std::function<void(FiberTeam)>& body) {
+  Fibers::of_this_thread().run(size, reversed, body);
+}
+
+}  // namespace tle

@@ -1,0 +1,38 @@
+// A GPU team (core/team.h) on the host, for the tests.
+//
+// Each member is a fiber that runs alone from one barrier to the next. That is the worst schedule
+// that a GPU may choose: where a barrier is missing, a member reads what another has not written
+// yet, or has already overwritten. The order of the members is reversed on request, so that a race
+// shows whichever member should have been first.
+#pragma once
+
+#include <functional>
+
+#include "core/team.h"
+
+namespace tle {
+
+class Fibers;
+
+struct FiberTeam {
+  int rank, size;
+  Fibers* fibers;
+
+  Range share(int first, int last) const { return {first + rank, last, size}; }
+  bool leader() const { return rank == 0; }
+  void sync() const;
+
+  template <class S>
+  S largest(S value) const {
+    return S(largest_double(value));
+  }
+  double largest_double(double value) const;
+};
+
+// Runs body in every member of a team. Throws if the members disagree on the number of barriers.
+//
+// To show that the tests would notice a missing barrier, TORCH_LINALG_EXT_SKIP_BARRIER=k makes
+// every member ignore the k-th that it meets.
+void run_team(int size, bool reversed, const std::function<void(FiberTeam)>& body);
+
+}  // namespace tle

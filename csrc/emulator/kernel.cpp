@@ -1,0 +1,42 @@
+// One kernel under the GPU's drivers, on the host. Compiled like cuda/kernel.cu.
+#include <algorithm>
+#include <stdexcept>
+
+#include "cuda/drivers.h"
+#include "emulator/fibers.h"
+#include TLE_KERNEL_HEADER
+
+namespace tle {
+namespace {
+
+// Shared memory starts as NaN, so that a read before the write spoils the result.
+struct Emulated {
+  template <class Runner>
+  static void by_thread(const Launch& launch, const Executor&) {
+    using S = typename Runner::S;
+    for (int64_t first = 0; first < launch.batch.count; first += kWarp) {
+      std::vector<S> staging(Runner::staging_words(), Limits<S>::nan);
+      run_team(kWarp, first / kWarp % 2,
+               [&](FiberTeam warp) { Runner::run(warp, staging.data(), launch, first); });
+    }
+  }
+
+  template <template <class> class Kernel, class T>
+  static void by_team(int team_size, const Launch& launch, const Executor&) {
+    using S = Real<T>;
+    if ((launch.layout.words + 2 * kWarp) * sizeof(S) > kMaxTeamBytes) {
+      throw std::runtime_error("torch_linalg_ext: the workspace would not fit in shared memory");
+    }
+    for (int64_t index = 0; index < launch.batch.count; ++index) {
+      std::vector<S> workspace(launch.layout.words, Limits<S>::nan);
+      run_team(team_size, index % 2, [&](FiberTeam team) {
+        run_by_team<Kernel, T>(team, workspace.data(), launch, index);
+      });
+    }
+  }
+};
+
+const Registration<TLE_KERNEL, GpuDriver<Emulated>::Of> registration(TLE_KERNEL_NAME);
+
+}  // namespace
+}  // namespace tle

@@ -1,0 +1,77 @@
+// The determinant, or its sign and the logarithm of its modulus.
+#pragma once
+
+#include "algorithms/lu.h"
+#include "algorithms/prepare.h"
+#include "core/kernel.h"
+
+namespace tle {
+
+// log(x 2^exponent) for x in [1, 2): the series of 2 atanh s, s = (y - 1) / (y + 1), at y = x or x
+// / 2.
+template <class R>
+TLE_FN R log_of_scaled(R x, R exponent) {
+  const auto halve = x > R(1.4142135623730951);
+  x = select(halve, x * R(0.5), x);
+  const R s = (x - R(1)) / (x + R(1));
+  constexpr int terms = sizeof(Scalar<R>) == 4 ? 5 : 11;  // |s| < 0.172
+  R series = 0;
+  TLE_UNROLL for (int k = terms - 1; k >= 0; --k) series = series * (s * s) + R(2.0 / (2 * k + 1));
+  return series * s + select(halve, exponent + R(1), exponent) * R(0.6931471805599453);
+}
+
+template <class T>
+struct Det {
+  using R = Real<T>;
+  static constexpr Family family = Family::kDirect;
+  static constexpr int kLogarithm = 1;
+  Workspace<R>& memory;
+  Problem p;
+  Matrix<T> a{memory, p.n, p.n};
+  Vector<T> value{memory, 1};
+  Vector<R> logarithm{memory, 1}, swaps{memory, p.n};
+
+  constexpr void declare(Layout& layout) const {
+    layout.input(a);
+    layout.output(value, 0);
+    if (p.has(kLogarithm)) layout.output(logarithm, 0);
+  }
+
+  template <class Team>
+  TLE_FN R run(Team team) const {
+    const auto finite = is_finite(largest_entry(team, a));
+    lu_factor(team, a, swaps);
+    if (team.leader()) multiply_pivots();
+    team.sync();
+    return info_of(finite, R(0));
+  }
+
+  // The exponent is kept apart, so that only a determinant that is itself out of range overflows.
+  TLE_FN void multiply_pivots() const {
+    T fraction = T(permutation_sign(swaps));
+    R exponent = 0;
+    const auto split = [&](T x) {
+      const Scale<R> scale(peak(x));
+      exponent = exponent + scale.exponent();
+      return x * scale.down;
+    };
+    TLE_UNROLL for (int k = 0; k < p.n; ++k) {
+      fraction = fraction * split(a(k, k));
+      if (k % 4 == 3) fraction = split(fraction);  // four subnormal pivots cannot underflow it
+    }
+    if (p.has(kLogarithm)) {
+      const R size = modulus(fraction);
+      const Scale<R> scale(size);
+      const R result = log_of_scaled(size * scale.down, exponent + scale.exponent());
+      value[0] = fraction / nonzero(size);
+      logarithm[0] = select(size == R(0), R(-Limits<R>::infinity), result);
+    } else {
+      const R limit = Limits<R>::bias - 1;
+      const R first = min(max(exponent, -limit), limit);
+      const R second = min(max(exponent - first, -limit), limit);
+      value[0] = fraction * power_of_two(second) * power_of_two(first);
+    }
+  }
+};
+
+}  // namespace tle

@@ -1,0 +1,49 @@
+// The pseudoinverse: singular values at or below max(atol, rtol * the largest) count as zero.
+#pragma once
+
+#include "algorithms/prepare.h"
+#include "algorithms/product.h"
+#include "algorithms/singular_values.h"
+#include "core/kernel.h"
+
+namespace tle {
+
+template <class T>
+struct Pinv {
+  using R = Real<T>;
+  static constexpr Family family = Family::kSpectral;
+  static constexpr int kHermitian = 1;
+  Workspace<R>& memory;
+  Problem p;
+  TallSvd<T> svd{memory, p.longer(), p.shorter(), p.shorter()};
+  Vector<R> atol{memory, 1}, rtol{memory, 1};
+
+  constexpr void declare(Layout& layout) const {
+    const Matrix<T> a = p.m < p.n ? svd.a.transposed() : svd.a;
+    layout.input(a);
+    layout.input(atol, 0);
+    layout.input(rtol, 0);
+    layout.output(a.transposed());
+    layout.returns_info = true;
+  }
+
+  template <class Team>
+  TLE_FN R run(Team team) const {
+    if (p.has(kHermitian) && p.m == p.n) mirror_lower(team, svd.a);
+    const Normalized<R> input = normalize(team, svd.a);
+    const Mask<R> open = svd.solve(team, true);
+
+    // With A = U S W^T, the transpose of the pseudoinverse is conj(U S^+ W^T).
+    TLE_UNROLL for (int j : team.share(0, svd.n)) {
+      const R cutoff = max(max(atol[0] * input.scale.down, rtol[0] * svd.s[0]), R(0));
+      const R inverse = select(svd.s[j] > cutoff, R(1) / svd.s[j], R(0));
+      TLE_UNROLL for (int i = 0; i < svd.n; ++i) svd.w(i, j) = svd.w(i, j) * inverse;
+    }
+    team.sync();
+    multiply(team, svd.u, svd.w.transposed(), svd.a);
+    assign(team, svd.a, [&](int i, int j) { return conj(svd.a(i, j)) * input.scale.down; });
+    return info_of(input.finite, select(open, R(1), R(0)));
+  }
+};
+
+}  // namespace tle

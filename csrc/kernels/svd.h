@@ -1,0 +1,49 @@
+// A = U diag(S) Vh. The outputs are S, then U and Vh if they are wanted.
+#pragma once
+
+#include "algorithms/prepare.h"
+#include "algorithms/singular_values.h"
+#include "core/kernel.h"
+
+namespace tle {
+
+template <class T>
+struct Svd {
+  using R = Real<T>;
+  static constexpr Family family = Family::kSpectral;
+  static constexpr int kOnlyValues = 1, kFull = 2;
+  Workspace<R>& memory;
+  Problem p;
+  TallSvd<T> svd{memory, p.longer(), p.shorter(), p.has(kFull) ? p.longer() : p.shorter()};
+  // A = left diag(S) right^T.
+  Matrix<T> left = p.m < p.n ? svd.w : svd.u, right = p.m < p.n ? svd.u : svd.w;
+
+  constexpr void declare(Layout& layout) const {
+    layout.input(p.m < p.n ? svd.a.transposed() : svd.a);
+    layout.output(svd.s, 1);
+    if (!p.has(kOnlyValues)) {
+      layout.output(left);
+      layout.output(right.transposed());
+    }
+    layout.returns_info = true;
+  }
+
+  template <class Team>
+  TLE_FN R run(Team team) const {
+    const bool vectors = !p.has(kOnlyValues);
+    const Normalized<R> input = normalize(team, svd.a);
+    const Mask<R> open = svd.solve(team, vectors);
+    assign(team, svd.s.as_column(), [&](int i, int) { return svd.s[i] * input.scale.up; });
+    if (vectors) {
+      TLE_UNROLL for (int j : team.share(0, p.shorter())) {
+        const T factor = conj(orient(right.col(j)));
+        TLE_UNROLL for (int i = 0; i < p.m; ++i) left(i, j) = left(i, j) * factor;
+      }
+      TLE_UNROLL for (int j : team.share(p.shorter(), svd.u.cols)) orient(svd.u.col(j));
+      team.sync();
+    }
+    return info_of(input.finite, select(open, R(1), R(0)));
+  }
+};
+
+}  // namespace tle
