@@ -1,0 +1,1 @@
+"""The machinery that every op shares: libraries, registration, batching and autograd."""

@@ -1,0 +1,102 @@
+"""Primitives whose matrices can fail, each on its own."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .autograd import Call
+from .inspection import is_capturing, is_free_to_read
+from .native import OMIT_CLEAN_INFO
+from .primitive import Primitive, Tensors
+
+INFO_NON_FINITE = 1 << 30  # kInfoNonFinite in csrc/core/kernel.h
+
+# A fallible primitive's last two arguments are `caller`, the name under which it raises (none if
+# empty), and one of these modes.
+PLAIN = 0
+MASKED = 1  # an _ex form: a failed matrix has zero derivatives, and the phase is not checked
+ANY_PHASE = 2  # like PLAIN, but the phase is not checked
+QUIET = ("", ANY_PHASE)  # for derivative formulas
+
+
+def ex_arguments(name: str, check_errors: bool) -> tuple[str, int]:
+    return name if check_errors else "", MASKED
+
+
+def first_failure(caller: str, failed: Tensor) -> tuple[str, tuple[int, ...]] | None:
+    """The start of an error message about the first matrix that `failed` marks, and that matrix's index."""
+    if is_capturing(failed) or not failed.any():
+        return None
+    index = tuple(failed.nonzero()[0].tolist())
+    element = f" (Batch element {index[0] if len(index) == 1 else index}):" if index else ""
+    return f"{caller}:{element}", index
+
+
+def per_matrix(flags: Tensor, rank: int) -> Tensor:
+    """One flag for each matrix, shaped to broadcast against a batch of the given rank."""
+    for _ in range(rank):
+        flags = flags.unsqueeze(-1)
+    return flags
+
+
+class Fallible(Primitive):
+    """Its last output is `info`, and a failed matrix's other outputs are NaN."""
+
+    # Of the outputs before `info`, and of the tensors that `save` returns.
+    output_ranks: ClassVar[tuple[int, ...]]
+    saved_ranks: ClassVar[tuple[int, ...]]
+    # If not, a plain form returns NaN for a non-finite matrix, as loss scaling expects.
+    raises_on_non_finite: ClassVar[bool] = True
+
+    def attempt(self, flags: int, *args: Any) -> Tensors:
+        """The outputs and `info`, given flags for the kernel and the arguments before `caller`."""
+        raise NotImplementedError
+
+    def cause(self, code: int) -> str:
+        return "the algorithm did not converge"
+
+    def compute(self, *args: Any) -> Tensors:
+        caller, mode = args[-2:]
+        outputs = self.attempt(0 if mode == MASKED else OMIT_CLEAN_INFO, *args[:-2])
+        if caller and outputs[-1] is not None:
+            self._raise_for(outputs[-1], caller, mode)
+        return outputs
+
+    def _raise_for(self, info: Tensor, caller: str, mode: int) -> None:
+        failed = info if self.raises_on_non_finite or mode == MASKED else info % INFO_NON_FINITE
+        if (failure := first_failure(caller, failed)) is not None:
+            prefix, index = failure
+            code = int(info[index])
+            non_finite = "the input matrix has non-finite values (NaN or infinity)"
+            raise torch.linalg.LinAlgError(
+                f"{prefix} {non_finite if code == INFO_NON_FINITE else self.cause(code)}"
+            )
+
+    def remember(self, operands: Tensors, options: tuple[Any, ...], outputs: Tensors) -> Tensors:
+        saved = self.save(operands, outputs)
+        return (*saved, outputs[-1]) if options[-1] == MASKED else saved
+
+    def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
+        return self._masked(super().pull_back, call, cotangents[:-1], self.output_ranks, self.ranks)
+
+    def push_forward(self, call: Call, tangents: Tensors) -> Tensors:
+        return self._masked(super().push_forward, call, tangents, self.ranks, self.output_ranks)
+
+    def _masked(
+        self, formula: Any, call: Call, given: Tensors, given_ranks: tuple[int, ...], ranks: tuple[int, ...]
+    ) -> Tensors:
+        if call.options[-1] != MASKED:
+            return tuple(formula(call, given))
+        *saved, info = call.saved
+        if is_free_to_read(info) and not info.any():
+            return tuple(formula(call._replace(saved=tuple(saved)), given))
+        failed = info != 0
+
+        def cleared(values: Any, ranks: tuple[int, ...]) -> Tensors:
+            pairs = zip(values, ranks, strict=False)
+            return tuple(x if x is None else torch.where(per_matrix(failed, rank), 0, x) for x, rank in pairs)
+
+        # Clearing what goes in as well keeps NaN out of the derivatives of this derivative.
+        call = call._replace(saved=cleared(saved, self.saved_ranks))
+        return cleared(formula(call, cleared(given, given_ranks)), ranks)

@@ -1,0 +1,25 @@
+"""What may be done with a tensor without going through the dispatcher."""
+
+import torch
+from torch import Tensor
+
+from . import private
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether this is an ordinary tensor with real values, which no transform or tracer watches."""
+    return type(tensor) is Tensor and not private.is_subclass_like(tensor)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return private.unpack_dual(tensor, 0)[1] is not None
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether work on this tensor is being recorded in a CUDA graph, where values cannot be read."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def is_free_to_read(tensor: Tensor) -> bool:
+    """Whether code may branch on the values: that neither waits for a GPU nor misleads a tracer."""
+    return tensor.is_cpu and is_plain(tensor)

@@ -1,0 +1,129 @@
+"""Public ops: a schema, and a body that checks the arguments and calls primitives.
+
+The body is the op's kernel at every level of the dispatcher, so it sees the logical shapes under `vmap`,
+fake tensors get the same errors as real ones, and derivatives come from the primitives.
+"""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from . import private
+from .primitive import LIBRARY, Primitive, Tensors, define
+
+# How a body calls a primitive: run(primitive, *args).
+Run = Callable[..., Tensors]
+
+_LOW_PRECISION = (torch.float16, torch.bfloat16)
+_PYTHON_TYPES: dict[str, Any] = {"Tensor": Tensor, "bool": bool, "float": numbers.Real, "str": str}
+
+
+def _direct(primitive: Primitive, *args: Any) -> Tensors:
+    return primitive.compute(*args)
+
+
+def dispatched(primitive: Primitive, *args: Any) -> Tensors:
+    return primitive(*args)
+
+
+def in_float32(name: str, function: Callable[..., Any], **operands: Tensor) -> Any:
+    """Calls function(*operands) with 16-bit floats widened. Its real results are narrowed again,
+    except under autocast, where linear algebra stays in float32."""
+    first, *others = operands.values()
+    if all(x.dtype not in _LOW_PRECISION for x in operands.values()):
+        return function(first, *others)
+    device = first.device.type
+    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    if not autocast and any(x.dtype != first.dtype for x in others):
+        dtypes = " and ".join(f"{key} is {x.dtype}" for key, x in operands.items())
+        raise RuntimeError(f"{name}: {' and '.join(operands)} must have the same dtype, but {dtypes}")
+    result = function(*(x.float() if x.dtype in _LOW_PRECISION else x for x in operands.values()))
+    if autocast:
+        return result
+
+    def narrowed(y: Tensor) -> Tensor:
+        return y.to(first.dtype) if y.dtype == torch.float32 else y
+
+    return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
+
+
+class Operator:
+    """A public op. Calling it, with every argument in the schema's order, is calling the op, less the
+    dispatcher's cost when no derivative, transform or tracer is involved."""
+
+    def __init__(self, schema: str, body: Callable[..., Any], widened: Sequence[str]) -> None:
+        self.op = define(schema)
+        self.name = schema[: schema.index("(")].partition(".")[0].replace("linalg_", "linalg.")
+        self._body = body
+        self._widened = tuple(widened)
+        arguments = private.schema_arguments(self.op)
+        self._names = [argument.name for argument in arguments]
+        self._types = [str(argument.type) for argument in arguments]
+        self._defaults = [argument.default_value for argument in arguments]
+        self._positional = sum(not argument.kwarg_only for argument in arguments)
+        # For each combination of Python types that has passed the check: where its tensors are.
+        self._tensor_positions: dict[tuple[type, ...], list[int]] = {}
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatched", "Batched"):
+            LIBRARY.impl(self.op, self._kernel, key)
+
+    def __call__(self, *args: Any) -> Any:
+        if is_compiling():
+            return self._dispatch(args)
+        types = tuple(map(type, args))
+        positions = self._tensor_positions.get(types)
+        if positions is None:
+            positions = self._tensor_positions[types] = self._check_types(args)
+        if private.in_dual_level() or private.is_function_mode_enabled():
+            return self._dispatch(args)
+        for position in positions:
+            x = args[position]
+            if (
+                type(x) is not Tensor
+                or (x.requires_grad and torch.is_grad_enabled())
+                or x.dtype in _LOW_PRECISION
+                or private.is_subclass_like(x)
+            ):
+                return self._dispatch(args)
+        return self._body(_direct, *args)
+
+    def _dispatch(self, args: tuple[Any, ...]) -> Any:
+        count = self._positional
+        return self.op(*args[:count], **dict(zip(self._names[count:], args[count:], strict=True)))
+
+    def _check_types(self, args: tuple[Any, ...]) -> list[int]:
+        positions = []
+        for position, (value, name, declared) in enumerate(zip(args, self._names, self._types, strict=True)):
+            expected = declared.removeprefix("Optional[").removesuffix("]")
+            if value is None and expected != declared:
+                continue
+            # Objects such as torch.fx's proxies stand in for any type.
+            if hasattr(value, "__torch_function__") and not isinstance(value, Tensor):
+                return [position]
+            if not isinstance(value, _PYTHON_TYPES[expected]):
+                raise TypeError(f"{self.name}: {name} must be {expected}, but got {type(value).__name__}")
+            if expected == "Tensor":
+                positions.append(position)
+        return positions
+
+    def _kernel(self, *given: Any, **keywords: Any) -> Any:
+        # The dispatcher leaves out the arguments that have their default values.
+        rest = zip(self._names[len(given) :], self._defaults[len(given) :], strict=True)
+        args = (*given, *(keywords.get(name, default) for name, default in rest))
+        if not self._widened:
+            return self._body(dispatched, *args)
+        options = args[len(self._widened) :]
+        return in_float32(
+            self.name,
+            lambda *operands: self._body(dispatched, *operands, *options),
+            **dict(zip(self._widened, args, strict=False)),
+        )
+
+
+def operator(schema: str, widened: Sequence[str] = ("A",)) -> Callable[[Callable[..., Any]], Operator]:
+    """Defines a public op with body(run, *arguments). `widened` names the leading operands, which are
+    computed in float32 when they are 16-bit floats."""
+    return lambda body: Operator(schema, body, widened)

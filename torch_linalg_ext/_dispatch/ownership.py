@@ -1,0 +1,20 @@
+"""Which shapes run on our kernels. All others go to ATen."""
+
+MAX_ENTRIES = 32 * 32
+_COLUMNS_AT_A_TIME = 32  # kMaxColumns in csrc/core/tuning.h
+
+
+def owns(m: int, n: int, square_factor: bool = False) -> bool:
+    """Whether our kernels factor m x n matrices: those whose input and factors all fit MAX_ENTRIES.
+
+    `square_factor` says that a factor is square on the longer side, as in a full SVD. The number of
+    right-hand sides never matters.
+    """
+    longer = m if m > n else n
+    return (longer * longer if square_factor else m * n) <= MAX_ENTRIES >= longer
+
+
+def owns_product(m: int, n: int, k: int) -> bool:
+    """Whether our kernel multiplies m x n by n x k."""
+    columns = min(k, _COLUMNS_AT_A_TIME)
+    return owns(m, n) and owns(n, columns) and owns(m, columns) and owns(min(m, n), k)

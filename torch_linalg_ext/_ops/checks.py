@@ -1,0 +1,81 @@
+"""Argument checks. Every message names the op, the argument and what was received."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._dispatch.primitive import broadcast_shapes
+
+_MATRIX_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def check_dense(op: str, name: str, x: Tensor) -> None:
+    if x.layout is not torch.strided or x.is_nested:
+        kind = "a nested tensor" if x.is_nested else f"layout {x.layout}"
+        raise NotImplementedError(f"{op}: {name} must be a dense tensor, but got {kind}")
+
+
+def check_matrix(op: str, A: Tensor, name: str = "A") -> None:
+    check_dense(op, name, A)
+    if A.ndim < 2:
+        raise RuntimeError(f"{op}: {name} must have at least 2 dimensions, but got shape {tuple(A.shape)}")
+    if A.dtype not in _MATRIX_DTYPES:
+        # torch raises this RuntimeError, or its subclass, depending on the op.
+        raise NotImplementedError(
+            f"{op}: {name} must be a floating point or complex tensor, but got {A.dtype}"
+        )
+
+
+def check_square(op: str, A: Tensor, name: str = "A") -> None:
+    check_matrix(op, A, name)
+    shape = A.shape
+    if shape[-1] != shape[-2]:
+        raise RuntimeError(f"{op}: {name} must be a batch of square matrices, but got shape {tuple(shape)}")
+
+
+def check_same_device(op: str, first_name: str, first: Tensor, name: str, x: Tensor) -> None:
+    if first.device != x.device:
+        raise RuntimeError(
+            f"{op}: {first_name} and {name} must be on the same device, "
+            f"but {first_name} is on {first.device} and {name} is on {x.device}"
+        )
+
+
+def check_alike(op: str, first_name: str, first: Tensor, name: str, x: Tensor) -> None:
+    """x must be dense, with the dtype and device of `first`."""
+    check_dense(op, name, x)
+    if first.dtype != x.dtype:
+        raise RuntimeError(
+            f"{op}: {first_name} and {name} must have the same dtype, "
+            f"but {first_name} is {first.dtype} and {name} is {x.dtype}"
+        )
+    check_same_device(op, first_name, first, name, x)
+
+
+def check_broadcast(op: str, what: str, **shapes: Sequence[int]) -> torch.Size:
+    """The broadcast of the named shapes."""
+    try:
+        return broadcast_shapes(*shapes.values())
+    except RuntimeError:
+        listed = " and ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items())
+        raise RuntimeError(f"{op}: the {what} of {listed} do not broadcast") from None
+
+
+def check_system(op: str, A: Tensor, B: Tensor, left: bool, name: str = "A") -> None:
+    """B must be a batch of right-hand sides for the square matrices A."""
+    a, b = A.shape, B.shape
+    if len(b) < 2:
+        raise RuntimeError(f"{op}: B must have at least 2 dimensions, but got shape {tuple(b)}")
+    if a[-1] != b[-2 if left else -1]:
+        raise RuntimeError(
+            f"{op}: incompatible shapes of {name} and B for the equation {'AX' if left else 'XA'} = B "
+            f"({a[-2]}x{a[-1]} and {b[-2]}x{b[-1]})"
+        )
+    if len(a) > 2 and len(b) > 2:
+        check_broadcast(op, "batch shapes", **{name: a[:-2], "B": b[:-2]})
+
+
+def check_choice(op: str, name: str, value: str | None, choices: Sequence[str | None]) -> None:
+    if value not in choices:
+        raise RuntimeError(f"{op}: {name} must be one of {', '.join(map(repr, choices))}, but got {value!r}")

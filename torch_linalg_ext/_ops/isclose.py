@@ -1,0 +1,153 @@
+"""isclose and allclose."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dispatch import native
+from .._dispatch.operator import Operator, Run
+from .._dispatch.primitive import Primitive, Spec, Tensors
+from .checks import check_alike, check_broadcast, check_dense, check_same_device
+from .isclose_by_aten import isclose_by_aten
+
+_EQUAL_NAN, _CONJUGATE, _REDUCE = 1, 2, 4  # the flags of csrc/bindings/ops.h
+
+_SINGLE = (torch.float16, torch.bfloat16, torch.float32, torch.complex32, torch.complex64)
+_INTEGERS = (
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.uint8,
+    torch.uint16,
+    torch.uint32,
+    torch.uint64,
+)
+# The dtype in which each dtype's tolerances are applied.
+_TOLERANCE_DTYPES = dict.fromkeys(_SINGLE, torch.float32) | dict.fromkeys(
+    (torch.float64, torch.complex128, torch.bool, *_INTEGERS), torch.float64
+)
+
+
+class _IsClose(Primitive):
+    differentiable = False
+    reduces = False
+
+    def __init__(self, overload: str, tolerance: str) -> None:
+        name = "_allclose" if self.reduces else "_isclose"
+        self.schema = f"{name}{overload}(Tensor a, Tensor b, {tolerance} rtol, {tolerance} atol, bool equal_nan) -> Tensor"
+        self.ranks = (0,) * (4 if tolerance == "Tensor" else 2)
+        super().__init__()
+
+    def specs(self, *_: Any) -> list[Spec]:
+        return [((), torch.bool)]
+
+    def compute(self, a: Tensor, b: Tensor, rtol: Any, atol: Any, equal_nan: bool) -> Tensors:
+        backend = native.backend_for(a)
+        if backend is None:
+            close = isclose_by_aten(a, b, rtol, atol, equal_nan)
+            return (close.all() if self.reduces else close,)
+        # Conjugating both sides changes nothing, so only their difference in that counts.
+        conjugate = native.reads_conjugated(a) != native.reads_conjugated(b)
+        flags = _EQUAL_NAN * equal_nan | _CONJUGATE * conjugate | _REDUCE * self.reduces
+        tolerances = (rtol, atol, 0.0, 0.0) if isinstance(rtol, Tensor) else (None, None, rtol, atol)
+        return (backend.is_close(a, b, *tolerances, flags),)
+
+
+class _AllClose(_IsClose):
+    """The one primitive that reduces its batch."""
+
+    reduces = True
+
+    def __init__(self, overload: str, tolerance: str) -> None:
+        self.elementwise = _IsClose(overload, tolerance)
+        super().__init__(overload, tolerance)
+
+    def fake(self, *args: Any) -> Any:
+        return args[0].new_empty((), dtype=torch.bool)
+
+    def batched(self, info: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+        close, _ = self.elementwise.batched(info, in_dims, *args)
+        return close.unsqueeze(-1).flatten(1).all(1), 0
+
+
+def _tolerance(op: str, a: Tensor, name: str, value: float | Tensor) -> float | Tensor:
+    if not isinstance(value, Tensor):
+        if not value >= 0:
+            raise RuntimeError(f"{op}: {name} must be greater than or equal to zero, but got {value}")
+        return float(value)
+    check_dense(op, name, value)
+    if value.is_complex():
+        raise RuntimeError(f"{op}: {name} must be real, but got {value.dtype}")
+    if value.ndim > 0:
+        check_same_device(op, "input", a, name, value)
+    return value.detach().to(a.device, _TOLERANCE_DTYPES[a.dtype])
+
+
+def _define(op: str, overload: str, tolerances: str, primitive: _IsClose) -> Operator:
+    def body(run: Run, a: Tensor, b: Tensor, rtol: Any, atol: Any, equal_nan: bool) -> Any:
+        check_dense(op, "input", a)
+        check_alike(op, "input", a, "other", b)
+        if a.dtype not in _TOLERANCE_DTYPES:
+            kind = "quantized dtype" if a.is_quantized else "dtype"
+            raise NotImplementedError(f"{op}: input has the {kind} {a.dtype}, which is not supported")
+        rtol, atol = _tolerance(op, a, "rtol", rtol), _tolerance(op, a, "atol", atol)
+        tolerance_shapes = {"rtol": rtol.shape, "atol": atol.shape} if overload else {}
+        check_broadcast(op, "shapes", input=a.shape, other=b.shape, **tolerance_shapes)
+        return run(primitive, a, b, rtol, atol, equal_nan)[0]
+
+    return Operator(
+        f"{op}{overload}(Tensor self, Tensor other, {tolerances}, bool equal_nan=False) -> Tensor", body, ()
+    )
+
+
+def _define_both(overload: str, tolerance: str, tolerances: str) -> dict[str, Operator]:
+    reducing = _AllClose(overload, tolerance)
+    primitives = {"isclose": reducing.elementwise, "allclose": reducing}
+    return {op: _define(op, overload, tolerances, primitive) for op, primitive in primitives.items()}
+
+
+_WITH_NUMBERS = _define_both("", "float", "float rtol=1e-05, float atol=1e-08")
+_WITH_TENSORS = _define_both(".Tensor", "Tensor", "Tensor rtol, Tensor atol")
+
+
+def _compare(
+    op: str, a: Tensor, b: Tensor, rtol: float | Tensor, atol: float | Tensor, equal_nan: bool
+) -> Any:
+    if not isinstance(rtol, Tensor) and not isinstance(atol, Tensor):
+        return _WITH_NUMBERS[op](a, b, rtol, atol, equal_nan)
+    rtol, atol = (
+        x
+        if isinstance(x, Tensor)
+        else torch.full((), _tolerance(op, a, name, x), dtype=torch.float64, device=a.device)
+        for name, x in (("rtol", rtol), ("atol", atol))
+    )
+    return _WITH_TENSORS[op](a, b, rtol, atol, equal_nan)
+
+
+def isclose(
+    input: Tensor,
+    other: Tensor,
+    rtol: float | Tensor = 1e-05,
+    atol: float | Tensor = 1e-08,
+    equal_nan: bool = False,
+) -> Tensor:
+    """Where `input == other`, or `|input - other|` is finite and at most `atol + rtol * |other|`.
+
+    With `equal_nan` two NaNs are close; a complex number is NaN when either part is. Integer differences
+    are exact, and 16-bit floats are compared in float32. The tolerances may be tensors that broadcast.
+    """
+    return _compare("isclose", input, other, rtol, atol, equal_nan)
+
+
+def allclose(
+    input: Tensor,
+    other: Tensor,
+    rtol: float | Tensor = 1e-05,
+    atol: float | Tensor = 1e-08,
+    equal_nan: bool = False,
+) -> bool:
+    """Whether `isclose` holds everywhere, with no temporary. The raw op returns that as a 0-d tensor."""
+    return bool(_compare("allclose", input, other, rtol, atol, equal_nan))

@@ -1,0 +1,173 @@
+"""The QR factorization."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dispatch import native
+from .._dispatch.autograd import Call
+from .._dispatch.failure import MASKED, per_matrix
+from .._dispatch.operator import Run, operator
+from .._dispatch.ownership import owns
+from .._dispatch.primitive import Primitive, Spec, Tensors
+from .algebra import H, eye, lower_half, mm, spare_unused, total
+from .checks import check_choice, check_matrix
+from .handover import by_aten, no_failures
+from .results import Outs, deliver_all, torch_types
+from .solve import SOLVE
+from .triangular import divide_right
+
+_FLAGS = {"reduced": 0, "complete": 2, "r": 1}  # of csrc/kernels/qr.h
+
+
+def _factor(A: Tensor, mode: str) -> Tensors:
+    """(Q, R), where Q means nothing in mode "r"."""
+    m, n = A.shape[-2:]
+    if owns(m, n, mode == "complete" and m > n) and (backend := native.backend_for(A)):
+        R, Q, _, _ = native.run(backend, "qr", _FLAGS[mode], A)
+        return Q, R
+    if mode == "r":
+        return None, by_aten(lambda A: (torch.linalg.qr(A, mode).R, no_failures(A)), A)[0]
+    return by_aten(lambda A: (*torch.linalg.qr(A, mode), no_failures(A)), A)[:2]
+
+
+# The derivatives of the reduced factorization follow Roberts and Roberts, "QR and LQ decomposition
+# matrix backpropagation algorithms for square, wide, and deep matrices", 2020.
+
+
+def _upper_half(A: Tensor) -> Tensor:
+    return lower_half(A.mT).mT
+
+
+def _tall_jvp(Q: Tensor, R: Tensor, dA: Tensor) -> Tensors:
+    # Q^H dA R^-1 is the sum of Q^H dQ, which is skew, and of dR R^-1, which is upper triangular.
+    B = divide_right(dA, R, upper=True)
+    P = mm(H(Q), B)
+    upper = _upper_half(P + H(P))
+    return B - mm(Q, upper), mm(upper, R)
+
+
+def _tall_vjp(Q: Tensor, R: Tensor, gQ: Tensor | None, gR: Tensor | None) -> Any:
+    upper = _upper_half(total(mm(gR, H(R)), mm(-H(Q), gQ)))
+    return divide_right(total(gQ, mm(Q, upper + H(upper))), H(R), upper=False)
+
+
+def _reduced_jvp(Q: Tensor, R: Tensor, dA: Tensor) -> Tensors:
+    m, n = dA.shape[-2:]
+    if m >= n:
+        return _tall_jvp(Q, R, dA)
+    # The leading square block fixes Q, and R = Q^H A.
+    dQ, _ = _tall_jvp(Q, R.narrow(-1, 0, m), dA.narrow(-1, 0, m))
+    return dQ, mm(H(Q), dA - mm(dQ, R)).triu()
+
+
+def _reduced_vjp(Q: Tensor, R: Tensor, gQ: Tensor | None, gR: Tensor | None) -> Any:
+    m, n = Q.shape[-2], R.shape[-1]
+    if m >= n:
+        return _tall_vjp(Q, R, gQ, gR)
+    through_R = None if gR is None else mm(Q, gR.triu())
+    leading = _tall_vjp(Q, R.narrow(-1, 0, m), total(gQ, mm(through_R, -H(R))), None)
+    return total(through_R, torch.nn.functional.pad(leading, (0, n - m)))
+
+
+def _completion(Q: Tensor, n: int) -> Tensors:
+    """(Q1, Q2, W) for a complete Q = [Q1, Q2] of n reflectors.
+
+    Q - I has rank n, so Q2 is a function of Q1: Q2 = I[:, n:] - (Q1 - I[:, :n]) W, with
+    W = (I - Q11^H)^-1 Q21^H. Differentiating that gives, with C = Q2^H dQ1,
+    dQ2 = -Q1 C^H + Q2 (W^H C^H - C W - W^H Q1^H dQ1 W).
+    Where a reflector is the identity, Q2 jumps; W = 0 then still differentiates its span.
+    """
+    m = Q.shape[-1]
+    Q1, Q2 = Q.narrow(-1, 0, n), Q.narrow(-1, n, m - n)
+    W, info = SOLVE(eye(Q, n) - H(Q1.narrow(-2, 0, n)), H(Q1.narrow(-2, n, m - n)), "", MASKED)
+    return Q1, Q2, torch.where(per_matrix(info != 0, 2), 0, W)
+
+
+class _Qr(Primitive):
+    schema = "_linalg_qr(Tensor A, bool complete) -> (Tensor, Tensor)"
+    ranks = (2,)
+
+    def specs(self, A: Tensor, complete: bool) -> list[Spec]:
+        m, n = A.shape[-2:]
+        k = m if complete else min(m, n)
+        return [((m, k), A.dtype), ((k, n), A.dtype)]
+
+    def compute(self, A: Tensor, complete: bool) -> Tensors:
+        return _factor(A, "complete" if complete else "reduced")
+
+    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
+        return outputs
+
+    def jvp(self, call: Call, dA: Tensor) -> Tensors:
+        Q, R = call.saved
+        k, n = R.shape[-2:]
+        if k <= n:
+            return _reduced_jvp(Q, R, dA)
+        Q1, Q2, W = _completion(Q, n)
+        dQ1, dR = _tall_jvp(Q1, R.narrow(-2, 0, n), dA)
+        C = mm(H(Q2), dQ1)
+        CW = mm(C, W)
+        dQ2 = mm(Q2, H(CW) - CW - mm(H(W), mm(H(Q1), dQ1), W)) - mm(Q1, H(C))
+        return torch.cat([dQ1, dQ2], -1), torch.nn.functional.pad(dR, (0, 0, 0, k - n))
+
+    def vjp(self, call: Call, gQ: Tensor | None, gR: Tensor | None) -> Tensors:
+        Q, R = call.saved
+        k, n = R.shape[-2:]
+        if k <= n:
+            return (spare_unused(_reduced_vjp(Q, R, gQ, gR), (gQ, 2), (gR, 2)),)
+        gQ1 = None
+        if gQ is not None:
+            Q1, Q2, W = _completion(Q, n)
+            gQ2 = gQ.narrow(-1, n, k - n)
+            K = mm(H(Q2), gQ2)
+            gC = mm(H(K) - K, H(W)) - mm(H(gQ2), Q1)
+            gQ1 = gQ.narrow(-1, 0, n) + mm(Q2, gC) - mm(Q1, mm(W, K, H(W)))
+        gA = _tall_vjp(
+            Q.narrow(-1, 0, n), R.narrow(-2, 0, n), gQ1, None if gR is None else gR.narrow(-2, 0, n)
+        )
+        return (spare_unused(gA, (gQ, 2), (gR, 2)),)
+
+
+class _OnlyR(Primitive):
+    """Q is computed only when a derivative needs it."""
+
+    schema = "_linalg_qr_r(Tensor A) -> Tensor"
+    ranks = (2,)
+
+    def specs(self, A: Tensor) -> list[Spec]:
+        return _QR.specs(A, False)[1:]
+
+    def compute(self, A: Tensor) -> Tensors:
+        return _factor(A, "r")[1:]
+
+    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
+        return operands
+
+    def jvp(self, call: Call, dA: Tensor) -> Tensors:
+        return _QR.jvp(call._replace(saved=_QR(*call.saved, False)), dA)[1:]
+
+    def vjp(self, call: Call, gR: Tensor) -> Tensors:
+        return _QR.vjp(call._replace(saved=_QR(*call.saved, False)), None, gR)
+
+
+_QR, _ONLY_R = _Qr(), _OnlyR()
+
+
+@operator('linalg_qr(Tensor A, str mode="reduced") -> (Tensor Q, Tensor R)')
+def _qr(run: Run, A: Tensor, mode: str) -> Tensors:
+    check_matrix("linalg.qr", A)
+    check_choice("linalg.qr", "mode", mode, ("reduced", "complete", "r"))
+    if mode == "r":
+        return A.new_empty(0), *run(_ONLY_R, A)
+    return run(_QR, A, mode == "complete")
+
+
+def qr(A: Tensor, mode: str = "reduced", *, out: Outs = None) -> Any:
+    """`(Q, R)` with A = Q R, by Householder reflectors with LAPACK's signs.
+
+    `mode` is "reduced", "complete" (a square Q) or "r" (an empty Q). Every mode is differentiable where
+    A's first min(m, n) columns are independent. A non-finite matrix gives NaN.
+    """
+    return torch_types.linalg_qr(deliver_all("linalg.qr", _qr(A, mode), out))

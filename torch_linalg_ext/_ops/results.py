@@ -1,0 +1,76 @@
+"""What the public functions return: named tuples, and the `out` argument."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._dispatch import private
+
+Out = Tensor | None
+Outs = Sequence[Tensor] | None
+
+# Where torch has a type for a result, we return that one.
+torch_types: Any = torch.return_types
+
+
+class EigenEx(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+    info: Tensor
+
+
+class SvdEx(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+    info: Tensor
+
+
+class PinvEx(NamedTuple):
+    result: Tensor
+    info: Tensor
+
+
+class Polar(NamedTuple):
+    U: Tensor
+    H: Tensor
+
+
+# Exported programs store these names.
+for _type in (EigenEx, SvdEx, PinvEx, Polar):
+    private.register_namedtuple(_type, serialized_type_name=f"torch_linalg_ext.{_type.__name__}")
+
+
+def deliver(op: str, result: Tensor, out: Out) -> Tensor:
+    """`result`, or `out` after it has been filled with it."""
+    return result if out is None else deliver_all(op, (result,), (out,))[0]
+
+
+def deliver_all(op: str, results: tuple[Tensor, ...], out: Outs) -> tuple[Tensor, ...]:
+    if out is None:
+        return results
+    if isinstance(out, Tensor) or len(out) != len(results) or not all(isinstance(x, Tensor) for x in out):
+        wanted = "a tensor" if len(results) == 1 else f"a tuple of {len(results)} tensors"
+        raise TypeError(f"{op}: out must be {wanted}")
+    for result, target in zip(results, out, strict=True):
+        if result.requires_grad or (target.requires_grad and torch.is_grad_enabled()):
+            raise RuntimeError(
+                f"{op}: out does not support automatic differentiation, but an argument requires grad"
+            )
+        if not torch.can_cast(result.dtype, target.dtype):
+            raise RuntimeError(
+                f"{op}: out has dtype {target.dtype}, which cannot hold a {result.dtype} result"
+            )
+        if target.device != result.device:
+            raise RuntimeError(f"{op}: out must be on {result.device}, but it is on {target.device}")
+    for result, target in zip(results, out, strict=True):
+        if target.shape != result.shape:
+            if target.numel() > 0:
+                message = f"{op}: out was resized from {tuple(target.shape)} to {tuple(result.shape)}"
+                warnings.warn(message, stacklevel=3)
+            target.resize_(result.shape)
+        target.copy_(result)
+    return tuple(out)

@@ -1,0 +1,227 @@
+"""The singular value decomposition."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dispatch import native
+from .._dispatch.autograd import Call
+from .._dispatch.failure import ANY_PHASE, PLAIN, Fallible, ex_arguments
+from .._dispatch.operator import Run, operator
+from .._dispatch.ownership import owns
+from .._dispatch.primitive import Spec, Tensors
+from . import spectrum
+from .algebra import H, diagonal, mm, total
+from .checks import check_choice, check_matrix
+from .handover import by_aten, one_by_one_on_failure
+from .results import Out, Outs, SvdEx, deliver, deliver_all, torch_types
+
+_ONLY_VALUES, _FULL = 1, 2  # the flags of csrc/kernels/svd.h
+_DRIVERS = (None, "gesvd", "gesvdj", "gesvda")
+
+
+def _large_svd(A: Tensor, full: bool, driver: str | None) -> Tensors:
+    U, S, Vh, info = one_by_one_on_failure(lambda A: torch.linalg.svd(A, full, driver=driver), A)
+    k = S.shape[-1]
+    conjugate_V, factors = spectrum.orient(Vh.mT)
+    U[..., :k] *= factors[..., :k].conj()
+    if U.shape[-1] > k:
+        U[..., k:] = spectrum.orient(U[..., k:])[0]
+    return U, S, conjugate_V.mT, info
+
+
+class _Side:
+    """The left or the right singular vectors: the k that have a singular value, then any extra ones."""
+
+    def __init__(self, vectors: Tensor, k: int) -> None:
+        self.k = k
+        self.thin, self.extra = self.split(vectors)
+        self.is_longer = vectors.shape[-2] > k
+
+    def split(self, x: Tensor | None) -> Tensors:
+        if x is None or x.shape[-1] == self.k:
+            return x, None
+        return x.narrow(-1, 0, self.k), x.narrow(-1, self.k, x.shape[-1] - self.k)
+
+    def outside(self, x: Tensor) -> Tensor:
+        """The part of x that is orthogonal to the thin vectors."""
+        return x - mm(self.thin, mm(H(self.thin), x))
+
+
+def _inverse_values(S: Tensor) -> Tensor:
+    return spectrum.reciprocal_unless(S.detach() <= spectrum.tie_tolerance(S), S).unsqueeze(-2)
+
+
+class _Svd(Fallible):
+    """With P = U^H dA V, F the inverse gaps and G the inverse sums: dS = Re diag P, and
+    U^H dU, V^H dV = F * (P + P^H) / 2 +- G * (P - P^H) / 2 (Townsend, "Differentiating the singular value
+    decomposition", 2016). On the longer side the vectors also leave their span, by Y = dA V S^-1 for U,
+    and the extra ones follow as one cluster, by -U Y^H. Then the pivots are turned back to the real axis."""
+
+    schema = "_linalg_svd(Tensor A, bool full, str? driver, str caller, int mode) -> (Tensor, Tensor, Tensor, Tensor)"
+    ranks = (2,)
+    output_ranks = saved_ranks = (2, 1, 2)
+
+    def specs(self, A: Tensor, full: bool, *_: Any) -> list[Spec]:
+        m, n = A.shape[-2:]
+        k = min(m, n)
+        U, Vh = ((m, m), (n, n)) if full else ((m, k), (k, n))
+        return [(U, A.dtype), ((k,), A.dtype.to_real()), (Vh, A.dtype), ((), torch.int32)]
+
+    def attempt(self, flags: int, A: Tensor, full: bool, driver: str | None) -> Tensors:
+        shape = A.shape
+        if owns(shape[-2], shape[-1], full) and (backend := native.backend_for(A)):
+            S, U, Vh, info = native.run(backend, "svd", flags | _FULL * full, A)
+            return U, S, Vh, info
+        return by_aten(lambda A: _large_svd(A, full, driver if A.is_cuda else None), A)
+
+    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
+        return outputs[:3]
+
+    def jvp(self, call: Call, dA: Tensor) -> Tensors:
+        U, S, Vh = call.saved
+        V, k = H(Vh), S.shape[-1]
+        left, right = _Side(U, k), _Side(V, k)
+        P = mm(H(left.thin), dA, right.thin)
+        together = spectrum.inverse_gaps(S) * (P + H(P)) * 0.5
+        apart = spectrum.inverse_sums(S) * (P - H(P)) * 0.5
+
+        def tangent(side: _Side, within: Tensor, dA: Tensor, other: _Side) -> Any:
+            thin = mm(side.thin, within)
+            if not side.is_longer:
+                return thin
+            Y = mm(dA, other.thin) * _inverse_values(S)
+            thin = thin + side.outside(Y)
+            return thin if side.extra is None else torch.cat([thin, -mm(side.thin, mm(H(Y), side.extra))], -1)
+
+        dU, dV = tangent(left, together + apart, dA, right), tangent(right, together - apart, H(dA), left)
+        if spectrum.has_phase(U) and spectrum.has_phase(V):
+            drift = spectrum.phase_drift(V, dV)
+            dV = dV - V * drift
+            drift = drift.narrow(-1, 0, k)  # a left vector turns with its right one
+            if left.extra is not None:
+                drift = torch.cat([drift, spectrum.phase_drift(left.extra, left.split(dU)[1])], -1)
+            dU = dU - U * drift
+        return dU, diagonal(P).real.clone(), dV.mT.conj_physical()
+
+    def vjp(self, call: Call, gU: Tensor | None, gS: Tensor | None, gVh: Tensor | None) -> Tensors:
+        U, S, Vh = call.saved
+        V, gV, k = H(Vh), None if gVh is None else H(gVh), S.shape[-1]
+        left, right = _Side(U, k), _Side(V, k)
+        stretching = None if gS is None else left.thin * gS.unsqueeze(-2)
+        if gU is None and gV is None:
+            return (mm(stretching, H(right.thin)),)
+        if spectrum.has_phase(U) and spectrum.has_phase(V):
+            gU, gV = _with_real_pivots(call, U, V, gU, gV, k)
+
+        def skew(side: _Side, g: Tensor | None) -> Any:
+            M = mm(H(side.thin), side.split(g)[0])
+            return None if M is None else M - H(M)
+
+        def leaving(side: _Side, g: Tensor | None, other: _Side) -> Any:
+            if g is None or not side.is_longer:
+                return None
+            g_thin, g_extra = side.split(g)
+            gY = total(
+                side.outside(g_thin), mm(side.extra, None if g_extra is None else -mm(H(g_extra), side.thin))
+            )
+            return mm(gY * _inverse_values(S), H(other.thin))
+
+        J, K = skew(left, gU), skew(right, gV)
+        F, G = spectrum.inverse_gaps(S), spectrum.inverse_sums(S)
+        gP = total(None if J is None else (F + G) * J, None if K is None else (F - G) * K) * 0.5
+        within = mm(total(mm(left.thin, gP), stretching), H(right.thin))
+        from_right = leaving(right, gV, left)
+        return (total(within, leaving(left, gU, right), None if from_right is None else H(from_right)),)
+
+
+def _with_real_pivots(
+    call: Call, U: Tensor, V: Tensor, gU: Tensor | None, gV: Tensor | None, k: int
+) -> Tensors:
+    """Checks that the loss ignores the vectors' phases, and adds what it gains from the pivots' rule."""
+    m, n = U.shape[-1], V.shape[-1]
+    of_left = None if gU is None else spectrum.phase_sensitivity(U, gU)
+    of_pairs = None if of_left is None else torch.nn.functional.pad(of_left.narrow(-1, 0, k), (0, n - k))
+    of_right = total(of_pairs, None if gV is None else spectrum.phase_sensitivity(V, gV))
+    of_extra = None
+    if of_left is not None and m > k:
+        of_extra = torch.nn.functional.pad(of_left.narrow(-1, k, m - k), (k, 0))
+    caller, mode = call.options[-2:]
+    for sensitivity in (of_right, of_extra):
+        if mode == PLAIN and sensitivity is not None:
+            spectrum.check_phase(caller, sensitivity, gU, gV)
+    if of_extra is not None:
+        gU = total(gU, spectrum.pivot_cotangent(U, of_extra))
+    return gU, total(gV, spectrum.pivot_cotangent(V, of_right))
+
+
+class _Svdvals(spectrum.ValuesOnly):
+    schema = "_linalg_svdvals(Tensor A, str caller, int mode) -> (Tensor, Tensor)"
+    whole_options = (False, None)
+    position = 1
+
+    def attempt(self, flags: int, A: Tensor) -> Tensors:
+        if owns(*A.shape[-2:]) and (backend := native.backend_for(A)):
+            S, _, _, info = native.run(backend, "svd", flags | _ONLY_VALUES, A)
+            return S, info
+        return by_aten(lambda A: one_by_one_on_failure(lambda A: (torch.linalg.svdvals(A),), A), A)
+
+
+SVD = _Svd()
+_SVDVALS = _Svdvals(SVD)
+
+
+def _check(op: str, A: Tensor, driver: str | None) -> None:
+    check_matrix(op, A)
+    check_choice(op, "driver", driver, _DRIVERS)
+
+
+@operator(
+    "linalg_svd(Tensor A, bool full_matrices=True, *, str? driver=None) -> (Tensor U, Tensor S, Tensor Vh)"
+)
+def _svd(run: Run, A: Tensor, full: bool, driver: str | None) -> Tensors:
+    _check("linalg.svd", A, driver)
+    return run(SVD, A, full, driver, "linalg.svd", PLAIN)[:3]
+
+
+@operator(
+    "linalg_svd_ex(Tensor A, bool full_matrices=True, *, str? driver=None, bool check_errors=False)"
+    " -> (Tensor U, Tensor S, Tensor Vh, Tensor info)"
+)
+def _svd_ex(run: Run, A: Tensor, full: bool, driver: str | None, check_errors: bool) -> Tensors:
+    _check("linalg.svd_ex", A, driver)
+    return run(SVD, A, full, driver, *ex_arguments("linalg.svd_ex", check_errors))
+
+
+@operator("linalg_svdvals(Tensor A, *, str? driver=None) -> Tensor")
+def _svdvals(run: Run, A: Tensor, driver: str | None) -> Any:
+    _check("linalg.svdvals", A, driver)
+    return _SVDVALS.values(run, A, "linalg.svdvals", ANY_PHASE)
+
+
+def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None, out: Outs = None) -> Any:
+    """`(U, S, Vh)` with A = U diag(S) Vh; U and Vh are square if `full_matrices`.
+
+    S descends, and each right vector has a real, positive pivot. A non-finite matrix raises `LinAlgError`.
+    Derivatives hold the rotation among the vectors of tied values, and among the extra vectors, fixed.
+    `driver` has no effect on our kernels.
+    """
+    return torch_types.linalg_svd(deliver_all("linalg.svd", _svd(A, full_matrices, driver), out))
+
+
+def svd_ex(
+    A: Tensor,
+    full_matrices: bool = True,
+    *,
+    driver: str | None = None,
+    check_errors: bool = False,
+    out: Outs = None,
+) -> SvdEx:
+    """`svd` that returns `(U, S, Vh, info)` instead of raising."""
+    return SvdEx(*deliver_all("linalg.svd_ex", _svd_ex(A, full_matrices, driver, check_errors), out))
+
+
+def svdvals(A: Tensor, *, driver: str | None = None, out: Out = None) -> Tensor:
+    """The singular values of `svd`, without the cost of the vectors."""
+    return deliver("linalg.svdvals", _svdvals(A, driver), out)

@@ -1,0 +1,143 @@
+"""solve_triangular and cholesky_solve."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dispatch import native
+from .._dispatch.autograd import Call
+from .._dispatch.operator import Run, operator
+from .._dispatch.ownership import owns
+from .._dispatch.primitive import Primitive, Spec, Tensors
+from .algebra import H, diagonal, mm, spare_unused, total
+from .checks import check_alike, check_square, check_system
+from .handover import by_aten
+from .results import Out, deliver
+
+_UPPER, _UNIT, _CHOLESKY = 1, 2, 4  # the flags of csrc/kernels/solve_triangular.h
+
+
+def _triangle(A: Tensor, upper: bool = False, unit: bool = False) -> Tensor:
+    """The part of A that is read."""
+    return A.triu(int(unit)) if upper else A.tril(-int(unit))
+
+
+class _Substitution(Primitive):
+    ranks = (2, 2)
+
+    def specs(self, A: Tensor, B: Tensor, *_: Any) -> list[Spec]:
+        return [(B.shape[-2:], A.dtype)]
+
+    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
+        return operands[0], outputs[0]
+
+    def substitute(self, A: Tensor, B: Tensor, flags: int, aten: Callable[[Tensor], Tensor]) -> Tensors:
+        n = A.shape[-1]
+        if owns(n, n) and (backend := native.backend_for(A)):
+            return tuple(native.run(backend, "solve_triangular", flags, A, B)[:1])
+        upper, unit = bool(flags & _UPPER), bool(flags & _UNIT)
+
+        def with_info(A: Tensor) -> Tensors:
+            singular = (diagonal(A) == 0).any(-1) & (not unit)
+            X = aten(A)
+            return X, singular.expand(X.shape[:-2])
+
+        return by_aten(with_info, A, lambda A: _triangle(A, upper, unit))[:1]
+
+
+class _SolveTriangular(_Substitution):
+    schema = "_linalg_solve_triangular(Tensor A, Tensor B, bool upper, bool unit) -> Tensor"
+
+    def compute(self, A: Tensor, B: Tensor, upper: bool, unit: bool) -> Tensors:
+        flags = _UPPER * upper | _UNIT * unit
+        return self.substitute(
+            A, B, flags, lambda A: torch.linalg.solve_triangular(A, B, upper=upper, unitriangular=unit)
+        )
+
+    def vjp(self, call: Call, gX: Tensor) -> Tensors:
+        (A, X), (upper, unit) = call.saved, call.options
+        (gB,) = self(H(A), gX, not upper, unit)
+        gA = _triangle(mm(-gB, H(X)), upper, unit) if call.needed[0] else None
+        return spare_unused(gA, (gX, 2)), spare_unused(gB, (gX, 2))
+
+    def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None) -> Tensors:
+        A, X = call.saved
+        moved = None if dA is None else mm(_triangle(dA, *call.options), -X)
+        return self(A, total(dB, moved), *call.options)
+
+
+class _CholeskySolve(_Substitution):
+    schema = "_linalg_cholesky_solve(Tensor L, Tensor B) -> Tensor"
+
+    def compute(self, L: Tensor, B: Tensor) -> Tensors:
+        return self.substitute(L, B, _CHOLESKY, lambda L: torch.cholesky_solve(B, L))
+
+    def vjp(self, call: Call, gX: Tensor) -> Tensors:
+        L, X = call.saved
+        (gB,) = self(L, gX)
+        gL = None
+        if call.needed[0]:
+            gA = mm(-gB, H(X))
+            gL = mm(gA + H(gA), L.tril()).tril()
+        return spare_unused(gL, (gX, 2)), spare_unused(gB, (gX, 2))
+
+    def jvp(self, call: Call, dL: Tensor | None, dB: Tensor | None) -> Tensors:
+        L, X = call.saved
+        if dL is not None:
+            half = mm(dL.tril(), H(L.tril()))
+            dB = total(dB, mm(half + H(half), -X))
+        return self(L, dB)
+
+
+_SOLVE_TRIANGULAR, _CHOLESKY_SOLVE = _SolveTriangular(), _CholeskySolve()
+
+
+def divide_left(T: Tensor, B: Tensor, *, upper: bool) -> Any:
+    """T^-1 B."""
+    return _SOLVE_TRIANGULAR(T, B, upper, False)[0]
+
+
+def divide_right(B: Tensor, T: Tensor, *, upper: bool) -> Any:
+    """B T^-1."""
+    return divide_left(T.mT, B.mT, upper=not upper).mT
+
+
+@operator(
+    "linalg_solve_triangular(Tensor self, Tensor B, *, bool upper, bool left=True, bool unitriangular=False)"
+    " -> Tensor",
+    ("A", "B"),
+)
+def _solve_triangular(run: Run, A: Tensor, B: Tensor, upper: bool, left: bool, unit: bool) -> Any:
+    op = "linalg.solve_triangular"
+    check_square(op, A)
+    check_alike(op, "A", A, "B", B)
+    check_system(op, A, B, left)
+    if left:
+        return run(_SOLVE_TRIANGULAR, A, B, upper, unit)[0]
+    return run(_SOLVE_TRIANGULAR, A.mT, B.mT, not upper, unit)[0].mT
+
+
+@operator("cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor", ("B", "L"))
+def _cholesky_solve(run: Run, B: Tensor, L: Tensor, upper: bool) -> Any:
+    check_square("cholesky_solve", L, "L")
+    check_alike("cholesky_solve", "L", L, "B", B)
+    check_system("cholesky_solve", L, B, True, "L")
+    return run(_CHOLESKY_SOLVE, H(L) if upper else L, B)[0]
+
+
+def solve_triangular(
+    input: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False, out: Out = None
+) -> Tensor:
+    """X with A X = B, or with X A = B if `left` is false, for the triangular matrices A in `input`.
+
+    Only that triangle is read, and its diagonal is taken as ones if `unitriangular`. A singular or
+    non-finite matrix gives NaN.
+    """
+    return deliver("linalg.solve_triangular", _solve_triangular(input, B, upper, left, unitriangular), out)
+
+
+def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: Out = None) -> Tensor:
+    """X with A X = B, given B (`input`) and then A's Cholesky factor (`input2`), as in torch.cholesky_solve."""
+    return deliver("cholesky_solve", _cholesky_solve(input, input2, upper), out)

@@ -1,0 +1,62 @@
+"""A drop-in for `torch.linalg`. A name that is not defined here resolves to torch's own."""
+
+from typing import Any
+
+import torch
+
+from ._dispatch.failure import INFO_NON_FINITE
+from ._ops.apply_spectral import apply_spectral
+from ._ops.cholesky import cholesky, cholesky_ex
+from ._ops.det import det, slogdet
+from ._ops.eig import eig, eig_ex, eigvals
+from ._ops.eigh import eigh, eigh_ex, eigvalsh
+from ._ops.matrix_functions import matrix_exph, matrix_logh, matrix_powh, matrix_sqrth
+from ._ops.pinv import pinv, pinv_ex
+from ._ops.polar import nearest_rotation, polar
+from ._ops.qr import qr
+from ._ops.solve import inv, inv_ex, solve, solve_ex
+from ._ops.svd import svd, svd_ex, svdvals
+from ._ops.triangular import cholesky_solve, solve_triangular
+
+__all__ = [
+    "INFO_NON_FINITE",
+    "apply_spectral",
+    "cholesky",
+    "cholesky_ex",
+    "cholesky_solve",
+    "det",
+    "eig",
+    "eig_ex",
+    "eigh",
+    "eigh_ex",
+    "eigvals",
+    "eigvalsh",
+    "inv",
+    "inv_ex",
+    "matrix_exph",
+    "matrix_logh",
+    "matrix_powh",
+    "matrix_sqrth",
+    "nearest_rotation",
+    "pinv",
+    "pinv_ex",
+    "polar",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_ex",
+    "solve_triangular",
+    "svd",
+    "svd_ex",
+    "svdvals",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_") or not hasattr(torch.linalg, name):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(torch.linalg, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *(name for name in dir(torch.linalg) if not name.startswith("_"))})
