@@ -5,16 +5,18 @@ BIN := $(VENV)/bin
 
 # Under a CPU-only torch the CUDA library could not be loaded, so it is not built.
 CUDA = $$($(BIN)/python -c "import torch; print('' if torch.version.cuda else 0)")
-BUILD = TORCH_LINALG_EXT_CUDA=$${TORCH_LINALG_EXT_CUDA:-$(CUDA)} $(BIN)/python build_kernels.py
+WITH_CUDA = TORCH_LINALG_EXT_CUDA=$${TORCH_LINALG_EXT_CUDA:-$(CUDA)}
+BUILD = $(WITH_CUDA) $(BIN)/python build_kernels.py
+PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-.PHONY: demo test build lint benchmark cuda-compile gpu sanitize install-check clean
+.PHONY: demo test build lint benchmark cuda-compile gpu sanitize install-check test-torch clean
 
 demo: build
 	PYTHONPATH=. $(BIN)/python examples/terrain_curvature.py
 
 test: $(VENV)/ready
 	TORCH_LINALG_EXT_EMULATOR=1 $(BUILD)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/python $(PYTEST)
 
 build: $(VENV)/ready
 	$(BUILD)
@@ -44,8 +46,34 @@ sanitize: build
 	    $(BIN)/python -m pytest -q test/test_isolation.py -k cuda || exit 1; \
 	done
 
+# Installs the last commit from an sdist, a wheel and a git URL, each into a new environment.
+install-check: $(VENV)/ready
+	$(BIN)/python tools/check_install.py $(ARGS)
+
+# The tests against one wheel under another torch, as in `make test-torch TORCH=2.11.0`.
+# They run in a copy of the checkout that lacks the package, so they can import only the installed one.
+TORCH_VENV ?= build/torch-$(or $(TORCH),newest)
+TORCH_PYTHON = $(abspath $(TORCH_VENV))/bin/python
+TEST_WHEEL := build/test-wheel
+
+test-torch: $(TEST_WHEEL)/ready
+	test -x $(TORCH_PYTHON) || $(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_PYTHON) -m pip install -q $(if $(TORCH),torch==$(TORCH),--upgrade torch)
+	$(TORCH_PYTHON) -m pip install -q $$(grep -v == requirements-dev.txt)
+	$(TORCH_PYTHON) -m pip install -q --force-reinstall --no-deps $(TEST_WHEEL)/*.whl
+	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
+	  git ls-files -z --cached --others --exclude-standard -- ':!torch_linalg_ext' | \
+	  xargs -0 cp --parents -t "$$copy" && cd "$$copy" && unset PYTHONPATH && \
+	  $(TORCH_PYTHON) -m torch_linalg_ext && $(TORCH_PYTHON) $(PYTEST)
+
+$(TEST_WHEEL)/ready: $(VENV)/ready setup.py build_kernels.py pyproject.toml \
+    $(shell find csrc -type f) $(shell find torch_linalg_ext -name '*.py')
+	rm -rf $(TEST_WHEEL) build/lib.*
+	TORCH_LINALG_EXT_EMULATOR=1 $(WITH_CUDA) $(BIN)/python -m build --wheel --no-isolation --outdir $(TEST_WHEEL)
+	touch $@
+
 clean:
-	rm -rf build dist torch_linalg_ext/_lib
+	rm -rf build dist *.egg-info torch_linalg_ext/_lib
 
 $(VENV)/ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
