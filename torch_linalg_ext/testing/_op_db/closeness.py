@@ -52,7 +52,7 @@ def _overload(kwargs: Mapping[str, object]) -> str:
 _CASES = [
     Case(palette(2, 5), palette(2, 5), rtol=0.1, atol=0.5).small(),
     Case(
-        palette(4, 3), palette(3), rtol=tolerance([0, 0.1, 0.3]), atol=tolerance([[0], [0.5], [1.5], [7]])
+        palette(4, 3), palette(3), rtol=tolerance([0, 0.1, 0.3]), atol=tolerance([[0.0], [0.5], [1.5], [7.0]])
     ).small(),
     Case(palette(), palette()),
     Case(palette(), palette(37), rtol=tolerance(0.1), atol=tolerance(0), equal_nan=True),

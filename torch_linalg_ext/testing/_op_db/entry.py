@@ -116,6 +116,11 @@ class ExtOpInfo(OpInfo):
         self.raw_name = name.replace(".", "_") if raw_name is None else raw_name
         self.overload, self.comparable = overload, comparable
 
+    def message_pattern(self, detail: str) -> str:
+        """A regular expression for an error message that starts with the op's name and holds `detail`."""
+        name = self.raw_name.replace("linalg_", "linalg.") or self.name
+        return rf"^{re.escape(name)}: .*{detail}"
+
     def raw_op(self, kwargs: Mapping[str, object]) -> Any:
         """The overload in `torch.ops.torch_linalg_ext` that takes these keyword arguments."""
         return getattr(getattr(torch.ops.torch_linalg_ext, self.raw_name), self.overload(kwargs))
@@ -139,7 +144,7 @@ def _sample_inputs(
 def _error_inputs(op: ExtOpInfo, device: str, **unused: object) -> Iterator[ErrorInput]:
     dtype = torch.float32 if torch.float32 in op.dtypes else torch.complex64
     for wrong in op.errors:
-        regex = rf"^{re.escape(op.name)}: .*{wrong.pattern}"
+        regex = op.message_pattern(wrong.pattern)
         yield ErrorInput(wrong.case.build(device, dtype, False, 0), error_type=wrong.error, error_regex=regex)
 
 
@@ -159,6 +164,7 @@ def ex_form(plain: ExtOpInfo, fields: Sequence[str] = (), **options: Any) -> Ext
     ]
     checked = plain.cases[0].having(check_errors=True)
     checked.is_small = False
+    options.setdefault("gradcheck_wrapper", plain.gradcheck_wrapper)
     return ExtOpInfo(
         f"{plain.name}_ex",
         ref=ref,
@@ -167,7 +173,7 @@ def ex_form(plain: ExtOpInfo, fields: Sequence[str] = (), **options: Any) -> Ext
         fields=(*(fields or plain.fields), "info"),
         overload=plain.overload,
         comparable=plain.comparable,
-        **({"gradcheck_wrapper": plain.gradcheck_wrapper} | options),
+        **options,
     )
 
 

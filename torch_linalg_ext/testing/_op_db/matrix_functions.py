@@ -71,6 +71,7 @@ ENTRIES = [
     _entry(
         "linalg.apply_spectral",
         raw_name="",
+        supports_out=False,
         ref=_apply_spectral,
         cases=[*square_cases(indefinite, _bump), Case(_TIED, _bump)],
         errors=[*square_errors(_bump), *non_finite_errors(_bump)],

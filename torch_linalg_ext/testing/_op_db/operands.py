@@ -42,7 +42,8 @@ class Operand:
 
     def build(self, rng: Generator, device: str, dtype: torch.dtype, requires_grad: bool) -> torch.Tensor:
         dtype = self.dtype or dtype
-        tensor = torch.from_numpy(np.array(self.draw(rng, self.shape, dtype), order="C")).to(device, dtype)
+        values = torch.from_numpy(np.array(self.draw(rng, self.shape, dtype)))
+        tensor = torch.empty(self.shape, device=device, dtype=dtype).copy_(values)
         if not self.contiguous:
             tensor = torch.stack([torch.zeros_like(tensor), tensor], dim=-1)[..., 1]
         return tensor.requires_grad_(requires_grad and self.dtype is None)

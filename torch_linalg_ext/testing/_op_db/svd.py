@@ -110,7 +110,7 @@ _PINV = ExtOpInfo(
         Case(general(3, 4), atol=0.7, rtol=0.7).not_smooth(),
         Case(general(3, 3, 3), rcond=tolerance([0.1, 0.35, 0.7])).not_smooth(),
         Case(general(2, 4, 3, 3), atol=tolerance([0, 0.7, 1.4, 3])).not_smooth(),
-        Case(general(2, 2, 3, 3), atol=tolerance([0, 0.7]), rtol=tolerance([[0], [0.7]])).not_smooth(),
+        Case(general(2, 2, 3, 3), atol=tolerance([0, 0.7]), rtol=tolerance([[0.0], [0.7]])).not_smooth(),
         Case(indefinite(19, 3, 3), rtol=0.35, hermitian=True).not_smooth(),
         Case(general(2, 400, 3), rtol=tolerance([0.35, 0.7])).not_smooth(),
     ],
@@ -136,5 +136,5 @@ ENTRIES = [
         errors=_SVD.errors,
     ),
     _PINV,
-    ex_form(_PINV, ["inverse"]),
+    ex_form(_PINV, ["result"]),
 ]
