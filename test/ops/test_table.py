@@ -1,5 +1,7 @@
 """The table covers the package, and torch's own test machinery can read it."""
 
+import inspect
+
 import pytest
 import torch
 from torch.testing._internal.opinfo.core import ErrorInput, OpInfo, SampleInput
@@ -13,12 +15,10 @@ SIMD_PACK = 16
 
 
 def test_every_public_op_has_an_entry():
-    functions = {
-        f"linalg.{name}": getattr(torch_linalg_ext.linalg, name) for name in torch_linalg_ext.linalg.__all__
-    }
-    functions |= {name: getattr(torch_linalg_ext, name) for name in torch_linalg_ext.__all__}
-    ops = {name for name, value in functions.items() if callable(value) and not isinstance(value, type)}
-    assert ops - set(OPS) == {"cpu_instruction_set"}
+    linalg = torch_linalg_ext.linalg
+    ops = {f"linalg.{name}" for name in linalg.__all__ if inspect.isfunction(getattr(linalg, name))}
+    ops |= {name for name in torch_linalg_ext.__all__ if inspect.isbuiltin(getattr(torch, name, None))}
+    assert ops == set(OPS) - {"linalg.eig_backward"}  # which has only its raw op
     assert len(OPS) == len(op_db)
 
 
