@@ -55,26 +55,29 @@ struct Bidiagonal {
     }
   }
 
-  // One sweep with Wilkinson's shift for B^T B. Its rotations are kept for the singular vectors.
+  // One sweep, shifted by the smaller singular value of the last 2x2 block (Demmel and Kahan,
+  // "Accurate singular values of bidiagonal matrices", 1990). Its rotations are kept for the
+  // vectors.
   TLE_FN void chase(const Window<R>& window, Vector<R> d, R floor) const {
-    R above = 0, before = 0, coupling = 0, corner = 0;
+    R before = 0, coupling = 0, corner = 0;
     for (int k = window.first; k < window.last; ++k) {
       // A zero on the diagonal would swallow the bulge. Raising it to the floor is within the
       // backward error, and spares the lanes a second kind of sweep.
       d[k] = select(window.rotates(k) && abs(d[k]) < floor, floor, d[k]);
       const auto at_end = window.hi == R(k + 1);
-      if (k > 0) above = select(at_end, e[k - 1], above);
       before = select(at_end, d[k], before);
       coupling = select(at_end, e[k], coupling);
       corner = select(at_end, d[k + 1], corner);
     }
-    const R shift = wilkinson_shift(abs2(before) + abs2(above), before * coupling,
-                                    abs2(corner) + abs2(coupling));
+    before = abs(before), corner = abs(corner);
+    const R twice_larger =
+        sqrt(abs2(before + corner) + abs2(coupling)) + sqrt(abs2(before - corner) + abs2(coupling));
+    const R shift = R(2) * before * corner / nonzero(twice_larger);
 
     R x = 0, bulge = 0;
     for (int k = window.first; k < window.last; ++k) {
       const auto starts = window.starts_at(k), moves = window.rotates(k);
-      const Givens<R> right(select(starts, d[k] * d[k] - shift, x),
+      const Givens<R> right(select(starts, (d[k] - shift) * (d[k] + shift), x),
                             select(starts, d[k] * e[k], select(moves, bulge, R(0))));
       if (k > window.first) e[k - 1] = select(moves && !starts, right.r, e[k - 1]);
       rotate(d[k], e[k], right.c, right.s);

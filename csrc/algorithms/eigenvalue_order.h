@@ -5,10 +5,6 @@
 
 namespace tle {
 
-// Values are tied when they differ by at most this many ulps of the largest modulus.
-// `tie_tolerance` in torch_linalg_ext/_ops/spectrum.py is the same rule.
-constexpr int tie_ulps(int n) { return n < 4 ? 8 : 2 * n; }
-
 // Replaces each key by the least one that a chain of ties leads to. Unlike being tied, having the
 // same result is transitive, which a sort needs.
 template <class R, class Tied>
@@ -39,9 +35,7 @@ struct EigenvalueOrder {
 
   template <class Team>
   TLE_FN void plan(Team team, Vector<Complex<R>> values) const {
-    R largest = 0;
-    TLE_UNROLL for (int i = 0; i < n; ++i) largest = max(largest, abs2(values[i]));
-    const R tolerance = sqrt(largest) * R(tie_ulps(n) * Limits<R>::ulp);
+    const R tolerance = tie_tolerance(values);
     if (team.leader()) {
       TLE_UNROLL for (int i = 0; i < n; ++i) {
         real_key[i] = values[i].re;

@@ -57,4 +57,19 @@ TLE_FN void divide_by_lower_factor(Team team, Matrix<T> lu, Vector<Real<T>> swap
   unpermute_rows(team, x.transposed(), swaps);
 }
 
+// x <- U^-1 L^-1 P. Solving for its rows keeps I - X A small, as LAPACK's getri does.
+template <class Team, class T>
+TLE_FN void lu_invert(Team team, Matrix<T> lu, Vector<Real<T>> swaps, Matrix<T> x) {
+  TLE_UNROLL for (int j = 0; j < lu.rows; ++j) {
+    const Divisor<T> pivot(lu(j, j));
+    TLE_UNROLL for (int i : team.share(0, lu.rows)) {
+      T sum = i == j ? one<T>() : zero<T>();
+      TLE_UNROLL for (int k = i; k < j; ++k) sum = minus_product(sum, x(i, k), lu(k, j));
+      x(i, j) = i <= j ? sum / pivot : sum;
+    }
+  }
+  team.sync();
+  divide_by_lower_factor(team, lu, swaps, x);
+}
+
 }  // namespace tle

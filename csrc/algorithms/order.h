@@ -70,31 +70,54 @@ TLE_FN void plan_sort(Team team, Vector<R> swaps, Before before) {
   team.sync();
 }
 
-// Makes a vector's pivot real and positive, and returns the unit factor that did it. The pivot is
-// the first component within a factor 1 - 2^-8 of the largest, so that a symmetric vector does not
-// flip on rounding. The largest component must be near 1.
+// Values are tied when they differ by at most this share of the largest modulus. `tie_ratio` in
+// torch_linalg_ext/_ops/spectrum.py is the same rule.
+template <class R>
+TLE_OP R tie_ratio(int n) {
+  return R((n < 4 ? 8 : 2 * n) * Limits<R>::ulp);
+}
+
+template <class T>
+TLE_FN Real<T> tie_tolerance(Vector<T> values) {
+  Real<T> largest = 0;
+  TLE_UNROLL for (int i = 0; i < values.size; ++i) largest = max(largest, modulus(values[i]));
+  return largest * tie_ratio<Real<T>>(values.size);
+}
+
+// A vector's first component within a factor 1 - 2^-8 of the largest, which must be near 1. The
+// margin keeps a symmetric vector from flipping on rounding.
+template <class T>
+struct Pivot {
+  using R = Real<T>;
+  T value = one<T>();
+  R position = 0;
+
+  TLE_FN explicit Pivot(Vector<T> v) {
+    R threshold = 0;
+    TLE_UNROLL for (int i = 0; i < v.size; ++i) threshold = max(threshold, abs2(v[i]));
+    threshold = threshold * R((1 - 0x1p-8) * (1 - 0x1p-8));
+    TLE_UNROLL for (int i = v.size - 1; i >= 0; --i) {
+      const auto large = abs2(v[i]) >= threshold;
+      value = select(large, v[i], value);
+      position = select(large, R(i), position);
+    }
+  }
+};
+
+// Makes a vector's pivot real and positive, and returns the unit factor that did it.
 template <class T>
 TLE_FN T orient(Vector<T> v) {
   using R = Real<T>;
-  R threshold = 0;
-  TLE_UNROLL for (int i = 0; i < v.size; ++i) threshold = max(threshold, abs2(v[i]));
-  threshold = threshold * R((1 - 0x1p-8) * (1 - 0x1p-8));
-  T pivot = one<T>();
-  R where = 0;
-  TLE_UNROLL for (int i = v.size - 1; i >= 0; --i) {
-    const auto large = abs2(v[i]) >= threshold;
-    pivot = select(large, v[i], pivot);
-    where = select(large, R(i), where);
-  }
+  const Pivot<T> pivot(v);
   T factor;
   if constexpr (is_complex<T>) {
-    factor = conj(pivot) / sqrt(abs2(pivot));
+    factor = conj(pivot.value) / sqrt(abs2(pivot.value));
   } else {
-    factor = flip_sign(R(1), pivot);
+    factor = flip_sign(R(1), pivot.value);
   }
   TLE_UNROLL for (int i = 0; i < v.size; ++i) {
     v[i] = v[i] * factor;
-    if constexpr (is_complex<T>) v[i].im = select(where == R(i), R(0), v[i].im);
+    if constexpr (is_complex<T>) v[i].im = select(pivot.position == R(i), R(0), v[i].im);
   }
   return factor;
 }

@@ -5,9 +5,19 @@
 
 namespace tle {
 
+// The conjugate transpose of a matrix, as a factor of a product.
+template <class T>
+struct Adjoint {
+  Matrix<T> of;
+  int cols;
+
+  TLE_OP explicit Adjoint(Matrix<T> matrix) : of(matrix), cols(matrix.rows) {}
+  TLE_OP T operator()(int i, int j) const { return conj(of(j, i)); }
+};
+
 // c <- a b.
-template <class Team, class T>
-TLE_FN void multiply(Team team, Matrix<T> a, Matrix<T> b, Matrix<T> c) {
+template <class Team, class A, class B, class T>
+TLE_FN void multiply(Team team, A a, B b, Matrix<T> c) {
   share_in_blocks<T>(team, c.rows, [&](int i, auto rows) {
     constexpr int height = rows;
     share_in_blocks<T>(Solo(), c.cols, [&](int j, auto width) {

@@ -8,6 +8,14 @@
 
 namespace tle {
 
+// The eigenvalue of [[a, b], [b, c]] that is closer to c: Wilkinson's shift.
+template <class R>
+TLE_OP R wilkinson_shift(R a, R b, R c) {
+  const R half_gap = (a - c) * R(0.5);
+  const R sum = abs(half_gap) + hypotenuse(half_gap, b);
+  return c - b * (b / nonzero(select(half_gap < R(0), -sum, sum)));
+}
+
 template <class T>
 struct Tridiagonal {
   using R = Real<T>;

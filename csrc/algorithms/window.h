@@ -31,14 +31,6 @@ struct Window {
   TLE_OP Mask<R> rotates(int k) const { return lo <= R(k) && R(k) < hi; }
 };
 
-// The eigenvalue of [[a, b], [b, c]] that is closer to c: Wilkinson's shift.
-template <class R>
-TLE_OP R wilkinson_shift(R a, R b, R c) {
-  const R half_gap = (a - c) * R(0.5);
-  const R sum = abs(half_gap) + hypotenuse(half_gap, b);
-  return c - b * (b / nonzero(select(half_gap < R(0), -sum, sum)));
-}
-
 // The symmetric iterations take about two sweeps for each value.
 constexpr int max_sweeps(int n) { return 30 * n; }
 

@@ -29,15 +29,29 @@ void with_executor(const Tensor&, const std::function<void(const Executor&)>& us
 }
 #endif
 
+// TORCH_BOX for any number of inputs.
+static void boxed_run(StableIValue* stack, uint64_t arguments, uint64_t) {
+  namespace abi = torch::stable::detail;
+  Inputs inputs;
+  for (uint64_t i = 1; i < arguments; ++i) inputs[i - 1] = abi::to<Tensor>(stack[i]);
+  const Outputs outputs = run(abi::to<int64_t>(stack[0]), inputs);
+  for (size_t i = 0; i < outputs.size(); ++i) stack[i] = abi::from(outputs[i]);
+}
+
 // One more expansion, so that torch's macros see the values of ours.
 #define TLE_LIBRARY(name, library) STABLE_TORCH_LIBRARY(name, library)
 #define TLE_LIBRARY_IMPL(name, key, library) STABLE_TORCH_LIBRARY_IMPL(name, key, library)
 
 TLE_LIBRARY(TLE_NAMESPACE, library) {
   library.def("find_kernel(str name) -> int");
-  library.def(
-      "run(int request, Tensor a, Tensor? b=None, Tensor? c=None)"
-      " -> (Tensor?, Tensor?, Tensor?, Tensor?)");
+  std::string inputs;
+  for (int count = 1; count <= kMaxInputs; ++count) {
+    const std::string number = std::to_string(count);
+    inputs += ", Tensor input" + number;
+    library.def(
+        ("run" + number + "(int request" + inputs + ") -> (Tensor?, Tensor?, Tensor?, Tensor?)")
+            .c_str());
+  }
   library.def(
       "is_close(Tensor a, Tensor b, Tensor? rtols, Tensor? atols, float rtol, float atol,"
       " int flags) -> Tensor");
@@ -48,7 +62,9 @@ TLE_LIBRARY_IMPL(TLE_NAMESPACE, CompositeExplicitAutograd, library) {
 }
 
 TLE_LIBRARY_IMPL(TLE_NAMESPACE, TLE_DISPATCH_KEY, library) {
-  library.impl("run", TORCH_BOX(&run));
+  for (int count = 1; count <= kMaxInputs; ++count) {
+    library.impl(("run" + std::to_string(count)).c_str(), boxed_run);
+  }
   library.impl("is_close", TORCH_BOX(&compare_tensors));
 }
 

@@ -6,7 +6,7 @@
 namespace tle {
 namespace {
 
-constexpr int kConjugateBit = 8, kOmitCleanInfoBit = 10, kKernelBit = 11;
+constexpr int kConjugateBit = 8, kOmitCleanInfoBit = 14, kKernelBit = 15;
 constexpr int64_t kMaxExtent = 1024;  // keeps a workspace's size within an int
 
 constexpr ScalarType kDtypes[] = {ScalarType::Float, ScalarType::Double, ScalarType::ComplexFloat,
@@ -21,11 +21,11 @@ int dtype_index(const Tensor& tensor) {
 // Holds the operands of one call, and runs them in groups of at most kMaxColumns columns.
 class Call {
  public:
-  Call(int64_t request, const Tensor* const (&inputs)[3]) : request_(request), inputs_(inputs) {
+  Call(int64_t request, const Inputs& inputs) : request_(request), inputs_(inputs) {
     const size_t id = size_t(request >> kKernelBit);
     STD_TORCH_CHECK(id < compiled_kernels().size(), "torch_linalg_ext: no such kernel");
     const CompiledKernel& kernel = compiled_kernels()[id];
-    const Tensor& a = *inputs[0];
+    const Tensor& a = *inputs_[0];
     dtype_ = dtype_index(a);
     typed_ = kernel.typed[dtype_];
     has_columns_ = kernel.has_columns;
@@ -35,8 +35,8 @@ class Call {
     const int64_t m = sizes[sizes.size() - 2], n = sizes[sizes.size() - 1];
     STD_TORCH_CHECK(std::max(m, n) <= kMaxExtent, "torch_linalg_ext: the matrix is too large");
     if (has_columns_) {
-      STD_TORCH_CHECK(inputs[1] && inputs[1]->dim() >= 2, "torch_linalg_ext: no right-hand side");
-      columns_ = inputs[1]->size(-1);
+      STD_TORCH_CHECK(inputs_[1] && inputs_[1]->dim() >= 2, "torch_linalg_ext: no right-hand side");
+      columns_ = inputs_[1]->size(-1);
     }
     // The last group has at least one column, if there is any: it is the one that sets `info`.
     groups_ = columns_ > 0 ? (columns_ - 1) / kMaxColumns : 0;
@@ -53,7 +53,7 @@ class Call {
       const Operand& operand = layout_.operands[i];
       Strided strided;
       if (i < layout_.inputs) {
-        strided.conjugate = operand.parts == 2 && i < 2 && (request_ >> (kConjugateBit + i) & 1);
+        strided.conjugate = operand.parts == 2 && (request_ >> (kConjugateBit + i) & 1);
         loop.add(*inputs_[i], operand.rank, operand.parts, strided);
       } else {
         Shape shape = batch_;
@@ -93,6 +93,8 @@ class Call {
       const Tensor& input = *inputs_[i];
       const Operand& operand = layout_.operands[i];
       broadcast_into(batch_, input, operand.rank);
+      STD_TORCH_CHECK(operand.rank != 1 || input.size(-1) == operand.rows,
+                      "torch_linalg_ext: an operand has the wrong length");
       STD_TORCH_CHECK(
           operand.rank < 2 || (input.size(-2) == operand.rows && input.size(-1) == cols_of(i)),
           "torch_linalg_ext: an operand has the wrong shape");
@@ -127,7 +129,7 @@ class Call {
   }
 
   int64_t request_;
-  const Tensor* const (&inputs_)[3];
+  const Inputs& inputs_;
   int dtype_;
   CompiledKernel::Typed typed_;
   bool has_columns_;
@@ -153,9 +155,6 @@ int64_t find_kernel(std::string name) {
   return (found - kernels.begin()) << kKernelBit;
 }
 
-Outputs run(int64_t request, Tensor a, OptionalTensor b, OptionalTensor c) {
-  const Tensor* const inputs[3] = {&a, b ? &*b : nullptr, c ? &*c : nullptr};
-  return Call(request, inputs).run();
-}
+Outputs run(int64_t request, const Inputs& inputs) { return Call(request, inputs).run(); }
 
 }  // namespace tle

@@ -17,7 +17,7 @@
 namespace tle {
 
 inline constexpr int kInfoNonFinite = 1 << 30;  // exact in float, and above any LAPACK code
-inline constexpr int kMaxOperands = 4;
+inline constexpr int kMaxInputs = 6, kMaxOperands = 7;
 
 // The first input is m x n. A kernel with right-hand sides has k of them, in its second input.
 struct Problem {

@@ -63,7 +63,10 @@ template <class R>
 struct Divisor {
   R value;
   TLE_OP explicit Divisor(R divisor) : value(divisor) {}
-  friend TLE_OP R operator/(R x, Divisor y) { return x / y.value; }
+  template <class T>
+  friend TLE_OP T operator/(T x, Divisor y) {
+    return x / y.value;
+  }
 };
 
 template <class R>
@@ -71,7 +74,8 @@ struct Divisor<Complex<R>> {
   R down, norm;
   Complex<R> conjugate;
 
-  TLE_OP explicit Divisor(Complex<R> divisor) : down(Scale<R>(peak(divisor)).down) {
+  // The scaled divisor is below 1, so no intermediate exceeds the quotient.
+  TLE_OP explicit Divisor(Complex<R> divisor) : down(Scale<R>(peak(divisor)).down * R(0.25)) {
     conjugate = conj(divisor * down);
     norm = rounded_product(divisor * down, conjugate).re;
   }

@@ -62,7 +62,7 @@ template <template <class> class Kernel, class T, int N, int K>
 struct ByThread {
   using S = Real<T>;
 
-  // No flag moves an operand of a square problem; some only add or drop the last outputs.
+  // No flag moves an operand of a square problem, and only the lowest adds or drops outputs.
   static constexpr Layout widest_layout() {
     const Layout plain = layout_of<Kernel, T>({N, N, K, 0});
     const Layout flagged = layout_of<Kernel, T>({N, N, K, 1});

@@ -1,4 +1,4 @@
-// The inverse, as U^-1 L^-1 P. Solving for its rows keeps I - X A small, as LAPACK's getri does.
+// The inverse.
 #pragma once
 
 #include "algorithms/lu.h"
@@ -24,25 +24,14 @@ struct Inv {
 
   template <class Team>
   TLE_FN R run(Team team) const {
-    const auto finite = is_finite(largest_entry(team, a));
+    // A small matrix is scaled up, so that U^-1 cannot overflow where the inverse does not. A large
+    // one is left alone: its small entries could underflow.
+    const R largest = largest_entry(team, a), factor = max(Scale<R>(largest).down, R(1));
+    assign(team, a, [&](int i, int j) { return a(i, j) * factor; });
     lu_factor(team, a, swaps);
-    invert_upper(team);
-    divide_by_lower_factor(team, a, swaps, x);
-    return info_of(finite, first_zero_pivot(a));
-  }
-
-  // x <- U^-1, each row from x U = I.
-  template <class Team>
-  TLE_FN void invert_upper(Team team) const {
-    TLE_UNROLL for (int j = 0; j < p.n; ++j) {
-      const Divisor<T> pivot(a(j, j));
-      TLE_UNROLL for (int i : team.share(0, p.n)) {
-        T sum = i == j ? one<T>() : zero<T>();
-        TLE_UNROLL for (int k = i; k < j; ++k) sum = minus_product(sum, x(i, k), a(k, j));
-        x(i, j) = i <= j ? sum / pivot : sum;
-      }
-    }
-    team.sync();
+    lu_invert(team, a, swaps, x);
+    assign(team, x, [&](int i, int j) { return x(i, j) * factor; });
+    return info_of(is_finite(largest), first_zero_pivot(a));
   }
 };
 

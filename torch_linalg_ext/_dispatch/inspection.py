@@ -12,7 +12,16 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def has_tangent(tensor: Tensor) -> bool:
-    return private.unpack_dual(tensor, 0)[1] is not None
+    return private.is_forward_grad_enabled() and private.unpack_dual(tensor, 0)[1] is not None
+
+
+def is_unwatched(tensor: Tensor) -> bool:
+    """Whether it is plain and carries no derivative, so that a kernel may be called on it directly."""
+    return (
+        is_plain(tensor)
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+        and not has_tangent(tensor)
+    )
 
 
 def is_capturing(tensor: Tensor) -> bool:

@@ -18,7 +18,8 @@ _LIBRARIES = Path(__file__).parents[1] / "_lib"
 _ISA_VARIABLE = "TORCH_LINALG_EXT_ISA"
 
 # Bits of a request, as csrc/bindings/ops.h defines them.
-_CONJUGATE_A, _CONJUGATE_B, OMIT_CLEAN_INFO = 1 << 8, 1 << 9, 1 << 10
+_FIRST_CONJUGATE, OMIT_CLEAN_INFO = 1 << 8, 1 << 14
+_RUN_OPS = [f"run{inputs}" for inputs in range(1, 7)]
 
 
 class Backend:
@@ -31,11 +32,11 @@ class Backend:
         ops = getattr(torch.ops, namespace)
         # The kernels read conjugate views in place, and derivatives are attached further up.
         self._library = torch.library.Library(namespace, "IMPL")
-        for op in ("run", "is_close"):
+        for op in (*_RUN_OPS, "is_close"):
             for key in ("Conjugate", "Autograd"):
                 self._library.impl(op, torch.library.fallthrough_kernel, key)
         self.find_kernel = functools.cache(ops.find_kernel)
-        self.run = private.unwrapped(ops.run.default)
+        self.runs = [private.unwrapped(getattr(ops, name).default) for name in _RUN_OPS]
         self.is_close = private.unwrapped(ops.is_close.default)
 
 
@@ -109,8 +110,7 @@ def reads_conjugated(tensor: Tensor) -> bool:
 
 def run(backend: Backend, kernel: str, flags: int, *operands: Tensor) -> Any:
     """Runs csrc/kernels/<kernel>.h. Returns its outputs, padded with None to three, then `info`."""
-    if operands[0].is_conj():
-        flags |= _CONJUGATE_A * reads_conjugated(operands[0])
-    if len(operands) > 1 and operands[1].is_conj():
-        flags |= _CONJUGATE_B * reads_conjugated(operands[1])
-    return backend.run(backend.find_kernel(kernel) | flags, *operands)
+    for position, operand in enumerate(operands):
+        if operand.is_conj() and reads_conjugated(operand):
+            flags |= _FIRST_CONJUGATE << position
+    return backend.runs[len(operands) - 1](backend.find_kernel(kernel) | flags, *operands)

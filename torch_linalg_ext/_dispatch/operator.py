@@ -23,6 +23,7 @@ _PYTHON_TYPES: dict[str, Any] = {"Tensor": Tensor, "bool": bool, "float": number
 
 
 def _direct(primitive: Primitive, *args: Any) -> Tensors:
+    # ATen's column-major results stay as they are: no tracer has been promised a layout.
     return primitive.compute(*args)
 
 

@@ -18,3 +18,9 @@ def owns_product(m: int, n: int, k: int) -> bool:
     """Whether our kernel multiplies m x n by n x k."""
     columns = min(k, _COLUMNS_AT_A_TIME)
     return owns(m, n) and owns(n, columns) and owns(m, columns) and owns(min(m, n), k)
+
+
+def fuses_backward(n: int, element_size: int) -> bool:
+    """Whether the first derivative of an n x n eigh, svd or eig has one kernel, rather than a formula of
+    several. Its five matrices must fit a GPU's shared memory."""
+    return owns(n, n) and n * n * element_size <= 8 * MAX_ENTRIES

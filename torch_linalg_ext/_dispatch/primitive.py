@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import private
 from .autograd import Call, register_derivatives
-from .inspection import has_tangent, is_plain
+from .inspection import is_unwatched
 
 NAMESPACE = "torch_linalg_ext"
 LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
@@ -80,17 +80,13 @@ class Primitive:
         """Runs under whatever autograd, transforms and tracers there are."""
         if not torch.compiler.is_compiling():
             operands = args[: len(self.ranks)]
-            if all(map(self._is_unwatched, operands)) and not private.is_function_mode_enabled():
-                return self.compute(*args)
+            if all(map(is_unwatched, operands)) and not private.is_function_mode_enabled():
+                return tuple(y if y is None else _canonical(y) for y in self.compute(*args))
             for operand in operands:
                 if type(operand) in self.subclass_handlers:
                     return self.subclass_handlers[type(operand)](self, args)
         outputs = self.op(*args)
         return outputs if isinstance(outputs, tuple) else (outputs,)
-
-    @staticmethod
-    def _is_unwatched(x: Tensor) -> bool:
-        return is_plain(x) and not (x.requires_grad and torch.is_grad_enabled()) and not has_tangent(x)
 
     def batch_shape(self, args: Sequence[Any]) -> torch.Size:
         shapes = [x.shape[: x.ndim - rank] for x, rank in zip(args, self.ranks, strict=False)]
@@ -107,6 +103,8 @@ class Primitive:
         with (
             private.set_key_excluded(private.DispatchKey.Conjugate, False),
             private.set_key_excluded(private.DispatchKey.Negative, False),
+            torch.no_grad(),
+            private.set_forward_grad_enabled(False),
         ):
             outputs = [
                 args[0].new_zeros(self.batch_shape(args), dtype=torch.int32) if y is None else _canonical(y)

@@ -10,14 +10,21 @@ from torch import Tensor
 from .._dispatch import native, private
 from .._dispatch.autograd import Call
 from .._dispatch.failure import per_matrix
-from .._dispatch.inspection import is_free_to_read
+from .._dispatch.inspection import has_tangent, is_free_to_read, is_plain
 from .._dispatch.ownership import owns_product
 from .._dispatch.primitive import Primitive, Spec, Tensors
 
 
+def conj(x: Tensor) -> Tensor:
+    """The conjugate: a view, except in plain forward mode, where torch cannot batch such a view's tangent."""
+    if x.is_complex() and private.in_dual_level() and is_plain(x) and has_tangent(x):
+        return x.conj_physical()
+    return x.conj()
+
+
 def H(A: Tensor) -> Tensor:
-    """The conjugate transpose, as a view."""
-    return A.mT.conj()
+    """The conjugate transpose."""
+    return conj(A.mT)
 
 
 def hermitian_part(A: Tensor) -> Tensor:
@@ -44,6 +51,13 @@ def total(*terms: Tensor | None) -> Any:
     return functools.reduce(operator.add, present) if present else None
 
 
+def _any_nonzero(x: Tensor, rank: int) -> Tensor:
+    flags = x != 0
+    for _ in range(rank):
+        flags = flags.any(-1)
+    return flags
+
+
 def spare_unused(gradient: Tensor | None, *cotangents: tuple[Tensor | None, int]) -> Tensor | None:
     """Gives a zero gradient to a singular matrix whose cotangents, each given with its rank, are all zero.
 
@@ -51,7 +65,7 @@ def spare_unused(gradient: Tensor | None, *cotangents: tuple[Tensor | None, int]
     """
     if gradient is None or (is_free_to_read(gradient) and gradient.detach().sum().isfinite()):
         return gradient
-    used = [(g != 0).flatten(-rank).any(-1) if rank else g != 0 for g, rank in cotangents if g is not None]
+    used = [_any_nonzero(g, rank) for g, rank in cotangents if g is not None]
     return torch.where(per_matrix(functools.reduce(operator.or_, used), 2) | gradient.isfinite(), gradient, 0)
 
 

@@ -51,6 +51,7 @@ class _Complex(_Constructor):
         return self(*(zeros if d is None else d for d in tangents))
 
     def vjp(self, call: Call, g: Tensor) -> Tensors:
+        g = g.resolve_conj()
         return g.real, g.imag
 
 
@@ -74,7 +75,7 @@ class _Polar(_Constructor):
 
     def vjp(self, call: Call, g: Tensor) -> Tensors:
         radius, angle = call.saved
-        cos, sin = angle.cos(), angle.sin()
+        g, cos, sin = g.resolve_conj(), angle.cos(), angle.sin()
         return g.real * cos + g.imag * sin, radius * (g.imag * cos - g.real * sin)
 
 
@@ -93,9 +94,9 @@ def _polar(run: Run, radius: Tensor, angle: Tensor) -> Any:
 
 def complex(real: Tensor, imag: Tensor, *, out: Out = None) -> Tensor:
     """real + i imag. The two broadcast."""
-    return deliver("complex", _complex(real, imag), out)
+    return deliver("complex", _complex(real, imag), out, exact=True)
 
 
 def polar(abs: Tensor, angle: Tensor, *, out: Out = None) -> Tensor:
     """abs (cos angle + i sin angle). The two broadcast, and `abs` may be zero or negative."""
-    return deliver("polar", _polar(abs, angle), out)
+    return deliver("polar", _polar(abs, angle), out, exact=True)

@@ -61,7 +61,7 @@ class _Adjugate(Primitive):
 
     def vjp(self, call: Call, g: Tensor) -> Tensors:
         # tr(M d adj[E]) is det's second derivative along M and E, which is symmetric in the two.
-        return (self.jvp(call, H(g))[0].mT.conj_physical(),)
+        return (H(self.jvp(call, H(g))[0]).clone(),)
 
 
 class _Det(Primitive):

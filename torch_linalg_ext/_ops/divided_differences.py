@@ -61,7 +61,7 @@ def of_power(L: Tensor, p: float) -> Tensor:
 def slope(fn: Function, x: Tensor) -> Tensor:
     """The derivative of an elementwise function."""
     # Forward mode also works under activation checkpointing, but cannot be nested in plain forward AD.
-    if torch.compiler.is_compiling() or private.in_dual_level():
+    if private.in_dual_level():
         return torch.func.grad(lambda x: fn(x).sum())(x)
     return torch.func.jvp(fn, (x,), (torch.ones_like(x),))[1]
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from .._dispatch import native
 from .._dispatch.autograd import Call
 from .._dispatch.failure import ANY_PHASE, PLAIN, Fallible, ex_arguments, per_matrix
-from .._dispatch.inspection import is_free_to_read
 from .._dispatch.operator import Run, operator
 from .._dispatch.ownership import owns
 from .._dispatch.primitive import Spec, Tensors
+from .._dispatch.private import is_subclass_like
 from . import spectrum
-from .algebra import H, diagonal, eye, mm, spare_unused, total
+from .algebra import H, conj, diagonal, eye, mm, spare_unused, total
 from .checks import check_alike, check_square
 from .eig_by_aten import large_eig, large_eigvals
 from .handover import by_aten
@@ -31,24 +31,14 @@ def _left_vectors(L: Tensor, V: Tensor) -> Any:
     """
     inverse = invert_quietly(V)
     ulp = torch.finfo(V.dtype).eps
-    if is_free_to_read(inverse) and _all_smaller(inverse.detach(), (2 * V.shape[-1] * ulp + ulp) ** -0.5):
-        return inverse
     condition = spectrum.squared_modulus(inverse.detach()).sum(-1).sqrt()
     tied = ((spectrum.inverse_gaps(L.detach()) == 0) & (eye(condition, L.shape[-1]) == 0)).any(-1)
     dependent = (condition * spectrum.tie_ratio(L) >= 1) | (tied & (condition > ulp**-0.5))
     return inverse * per_matrix(torch.where(dependent.any(-1), torch.nan, 1.0), 2)
 
 
-def _all_smaller(x: Tensor, bound: float) -> bool:
-    """Whether every real and imaginary part is."""
-    if x.numel() == 0:
-        return True
-    least, greatest = torch.view_as_real(x).aminmax()
-    return bool(-bound < least and greatest < bound)
-
-
 def _real_inner_products(V: Tensor, X: Tensor) -> Tensor:
-    return (V.conj() * X).real.sum(-2, keepdim=True)
+    return (conj(V) * X).real.sum(-2, keepdim=True)
 
 
 @operator(
@@ -63,15 +53,18 @@ def _eig_backward(
     _check_backward(gL, gV, L, V)
     if gL is None and gV is None:
         return torch.zeros_like(V, memory_format=torch.contiguous_format)
+    fused = spectrum.fused_backward("eig_backward", "linalg.eig" if check_phase else "", (V, L), (gV, gL))
+    if fused is not None:
+        return fused
     turning = None
     if gV is not None:
         free = gV - V * _real_inner_products(V, gV)
         if spectrum.has_phase(V):
             sensitivity = spectrum.phase_sensitivity(V, gV)
-            if check_phase and not any(x is not None and spectrum.is_subclass_like(x) for x in (gL, L)):
+            if check_phase and not any(x is not None and is_subclass_like(x) for x in (gL, L)):
                 spectrum.check_phase("linalg.eig", sensitivity, gV)
             free = free + spectrum.pivot_cotangent(V, sensitivity)
-        turning = mm(spectrum.inverse_gaps(L).conj() * mm(H(V), free), H(V))
+        turning = mm(conj(spectrum.inverse_gaps(L)) * mm(H(V), free), H(V))
     stretching = None if gL is None else gL.unsqueeze(-1) * H(V)
     return spare_unused(mm(H(_left_vectors(L, V)), total(turning, stretching)), (gL, 1), (gV, 2))
 
@@ -147,7 +140,8 @@ def _eig(run: Run, A: Tensor) -> Tensors:
 
 
 @operator(
-    "linalg_eig_ex(Tensor self, *, bool check_errors=False) -> (Tensor eigenvalues, Tensor eigenvectors, Tensor info)"
+    "linalg_eig_ex(Tensor self, *, bool check_errors=False)"
+    " -> (Tensor eigenvalues, Tensor eigenvectors, Tensor info)"
 )
 def _eig_ex(run: Run, A: Tensor, check_errors: bool) -> Tensors:
     check_square("linalg.eig_ex", A)

@@ -56,6 +56,9 @@ class _Eigh(Fallible):
 
     def vjp(self, call: Call, gL: Tensor | None, gV: Tensor | None) -> Tensors:
         (L, V), (caller, mode) = call.saved, call.options
+        fused = spectrum.fused_backward("eigh_backward", caller if mode == PLAIN else "", (V, L), (gV, gL))
+        if fused is not None:
+            return (fused,)
         turning = None
         if gV is not None:
             if spectrum.has_phase(V):

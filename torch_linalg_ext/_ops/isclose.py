@@ -37,7 +37,8 @@ class _IsClose(Primitive):
 
     def __init__(self, overload: str, tolerance: str) -> None:
         name = "_allclose" if self.reduces else "_isclose"
-        self.schema = f"{name}{overload}(Tensor a, Tensor b, {tolerance} rtol, {tolerance} atol, bool equal_nan) -> Tensor"
+        parameters = f"Tensor a, Tensor b, {tolerance} rtol, {tolerance} atol, bool equal_nan"
+        self.schema = f"{name}{overload}({parameters}) -> Tensor"
         self.ranks = (0,) * (4 if tolerance == "Tensor" else 2)
         super().__init__()
 

@@ -33,7 +33,10 @@ def _derivative(A: Tensor, X: Tensor, dA: Tensor) -> Any:
 
 
 class _Pinv(Fallible):
-    schema = "_linalg_pinv(Tensor A, Tensor atol, Tensor rtol, bool hermitian, str caller, int mode) -> (Tensor, Tensor)"
+    schema = (
+        "_linalg_pinv(Tensor A, Tensor atol, Tensor rtol, bool hermitian, str caller, int mode)"
+        " -> (Tensor, Tensor)"
+    )
     ranks = (2, 0, 0)
     output_ranks = (2,)
     saved_ranks = (2, 2)

@@ -44,9 +44,13 @@ for _type in (EigenEx, SvdEx, PinvEx, Polar):
     private.register_namedtuple(_type, serialized_type_name=f"torch_linalg_ext.{_type.__name__}")
 
 
-def deliver(op: str, result: Tensor, out: Out) -> Tensor:
-    """`result`, or `out` after it has been filled with it."""
-    return result if out is None else deliver_all(op, (result,), (out,))[0]
+def deliver(op: str, result: Tensor, out: Out, exact: bool = False) -> Tensor:
+    """`result`, or `out` after it has been filled with it. If `exact`, their dtypes must be the same."""
+    if out is None:
+        return result
+    if exact and isinstance(out, Tensor) and out.dtype != result.dtype:
+        raise RuntimeError(f"{op}: out must have dtype {result.dtype}, but got {out.dtype}")
+    return deliver_all(op, (result,), (out,))[0]
 
 
 def deliver_all(op: str, results: tuple[Tensor, ...], out: Outs) -> tuple[Tensor, ...]:

@@ -5,17 +5,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .._dispatch import native
 from .._dispatch.autograd import Call
 from .._dispatch.failure import QUIET, Fallible
-from .._dispatch.inspection import is_capturing
+from .._dispatch.inspection import is_capturing, is_unwatched
 from .._dispatch.operator import Run
+from .._dispatch.ownership import fuses_backward
 from .._dispatch.primitive import Spec, Tensors
 from .._dispatch.private import is_subclass_like
+from .algebra import conj
 
 _PIVOT_RATIO = 1 - 2.0**-8
+_CHECK_PHASE = 1  # a flag of csrc/algorithms/phase.h
 
 
 def squared_modulus(x: Tensor) -> Tensor:
+    x = x.resolve_conj()
     return x.real.square() + x.imag.square() if x.is_complex() else x.square()
 
 
@@ -85,12 +90,12 @@ def phase_drift(V: Tensor, dV: Tensor) -> Tensor:
 
 def phase_sensitivity(V: Tensor, gV: Tensor) -> Tensor:
     """Im(v^H g) for each column: how fast the loss changes as v is turned."""
-    return (V.conj() * gV).imag.sum(-2, keepdim=True)
+    return (conj(V) * gV).imag.sum(-2, keepdim=True)
 
 
 def pivot_cotangent(V: Tensor, sensitivity: Tensor) -> Tensor:
     """What a cotangent of V gains from the rule that pivots stay real: the adjoint of `phase_drift`."""
-    return (-1j * sensitivity) * _at_pivots(V).conj()
+    return (-1j * sensitivity) * conj(_at_pivots(V))
 
 
 def check_phase(op: str, sensitivity: Tensor, *cotangents: Tensor | None) -> None:
@@ -104,11 +109,34 @@ def check_phase(op: str, sensitivity: Tensor, *cotangents: Tensor | None) -> Non
     present = [g.detach() for g in cotangents if g is not None]
     norms = torch.stack([torch.linalg.matrix_norm(g, keepdim=True) for g in present]).norm(dim=0)
     if (suspect & (size > 1e-3 * norms) & size.isfinite()).any():
-        raise RuntimeError(
-            f"{op}: complex vectors are defined only up to a factor e^(i phi), but the loss depends on "
-            "this phase, so its gradient is ill-defined. Use a loss that does not, such as one of "
-            "v v^H or of |v|."
-        )
+        raise _phase_error(op)
+
+
+def _phase_error(op: str) -> RuntimeError:
+    return RuntimeError(
+        f"{op}: complex vectors are defined only up to a factor e^(i phi), but the loss depends on this "
+        "phase, so its gradient is ill-defined. Use a loss that does not, such as one of v v^H or of |v|."
+    )
+
+
+def fused_backward(kernel: str, checked_op: str, outputs: Tensors, cotangents: Tensors) -> Tensor | None:
+    """The gradient from one kernel, or None if it must come from the formula: because it may be traced or
+    differentiated again, or because of its shape. The phase is checked if `checked_op` has a name."""
+    V = outputs[0]
+    if not all(is_unwatched(x) for x in (*outputs, *cotangents) if x is not None):
+        return None
+    if not fuses_backward(V.shape[-1], V.element_size()) or not (backend := native.backend_for(V)):
+        return None
+    check = bool(checked_op) and V.is_complex() and not is_capturing(V)
+    filled = (
+        y.new_zeros(()).expand(y.shape) if g is None else g for y, g in zip(outputs, cotangents, strict=True)
+    )
+    gA, _, _, info = native.run(
+        backend, kernel, _CHECK_PHASE * check | native.OMIT_CLEAN_INFO, *outputs, *filled
+    )
+    if check and info is not None and info.any():
+        raise _phase_error(checked_op)
+    return gA
 
 
 class ValuesOnly(Fallible):

@@ -59,7 +59,10 @@ class _Svd(Fallible):
     decomposition", 2016). On the longer side the vectors also leave their span, by Y = dA V S^-1 for U,
     and the extra ones follow as one cluster, by -U Y^H. Then the pivots are turned back to the real axis."""
 
-    schema = "_linalg_svd(Tensor A, bool full, str? driver, str caller, int mode) -> (Tensor, Tensor, Tensor, Tensor)"
+    schema = (
+        "_linalg_svd(Tensor A, bool full, str? driver, str caller, int mode)"
+        " -> (Tensor, Tensor, Tensor, Tensor)"
+    )
     ranks = (2,)
     output_ranks = saved_ranks = (2, 1, 2)
 
@@ -103,10 +106,17 @@ class _Svd(Fallible):
             if left.extra is not None:
                 drift = torch.cat([drift, spectrum.phase_drift(left.extra, left.split(dU)[1])], -1)
             dU = dU - U * drift
-        return dU, diagonal(P).real.clone(), dV.mT.conj_physical()
+        return dU, diagonal(P).real.clone(), H(dV).clone()
 
     def vjp(self, call: Call, gU: Tensor | None, gS: Tensor | None, gVh: Tensor | None) -> Tensors:
         U, S, Vh = call.saved
+        if U.shape[-2] == Vh.shape[-1]:
+            caller, mode = call.options[-2:]
+            fused = spectrum.fused_backward(
+                "svd_backward", caller if mode == PLAIN else "", call.saved, (gU, gS, gVh)
+            )
+            if fused is not None:
+                return (fused,)
         V, gV, k = H(Vh), None if gVh is None else H(gVh), S.shape[-1]
         left, right = _Side(U, k), _Side(V, k)
         stretching = None if gS is None else left.thin * gS.unsqueeze(-2)

@@ -139,5 +139,5 @@ def solve_triangular(
 
 
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: Out = None) -> Tensor:
-    """X with A X = B, given B (`input`) and then A's Cholesky factor (`input2`), as in torch.cholesky_solve."""
+    """X with A X = B, given B (`input`) and then A's Cholesky factor (`input2`), as in `torch`."""
     return deliver("cholesky_solve", _cholesky_solve(input, input2, upper), out)

@@ -1,0 +1,61 @@
+// The phase of complex vectors in a backward pass. torch_linalg_ext/_ops/spectrum.py derives this.
+#pragma once
+
+#include "algorithms/order.h"
+
+namespace tle {
+
+inline constexpr int kCheckPhase = 1;  // the flag of the backward kernels
+
+// v^H g.
+template <class T>
+TLE_FN T inner_product(Vector<T> v, Vector<T> g) {
+  T sum = zero<T>();
+  TLE_UNROLL for (int i = 0; i < v.size; ++i) sum = plus_product(sum, conj(v[i]), g[i]);
+  return sum;
+}
+
+template <class T>
+TLE_FN Real<T> squared_norm(Matrix<T> a) {
+  Real<T> sum = 0;
+  TLE_UNROLL for (int i = 0; i < a.rows; ++i) {
+    TLE_UNROLL for (int j = 0; j < a.cols; ++j) sum = sum + abs2(a(i, j));
+  }
+  return sum;
+}
+
+// Adds to the cotangent g what it gains from the rule that the pivots of v's columns stay real.
+// sensitivity(j) is how fast the loss changes as column j is turned, and `other_norm2` the squared
+// norm of any other cotangent. Returns the lanes in which the loss depends on a phase.
+template <class Team, class T, class Sensitivity>
+TLE_FN Mask<Real<T>> keep_pivots_real(Team team, Matrix<T> v, Matrix<T> g, Real<T> other_norm2,
+                                      Sensitivity sensitivity) {
+  using R = Real<T>;
+  if constexpr (is_complex<T>) {
+    const R threshold = max(R(1e-2), R(1e-3) * sqrt(squared_norm(g) + other_norm2));
+    team.sync();
+    R worst = 0;
+    TLE_UNROLL for (int j : team.share(0, v.cols)) {
+      const R c = sensitivity(j);
+      const Pivot<T> pivot(v.col(j));
+      const T gain = T(R(0), -c) * pivot.value / abs2(pivot.value);
+      TLE_UNROLL for (int i = 0; i < v.rows; ++i) {
+        g(i, j) = select(pivot.position == R(i), g(i, j) + gain, g(i, j));
+      }
+      worst = max_or_nan(worst, abs(c));
+    }
+    worst = team.largest(worst);
+    team.sync();
+    return worst > threshold && is_finite(worst);
+  } else {
+    return R(0) > R(0);
+  }
+}
+
+// x / divisor, or zero where the divisor is within the tolerance of zero.
+template <class T, class D>
+TLE_OP T divide_unless_tied(T x, D divisor, Real<T> tolerance) {
+  return select(modulus(divisor) <= tolerance, zero<T>(), x / Divisor<D>(divisor));
+}
+
+}  // namespace tle
