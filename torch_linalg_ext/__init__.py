@@ -1,14 +1,28 @@
 """Fast, differentiable linear algebra for batches of small matrices in PyTorch."""
 
+import importlib as _importlib
+import typing as _typing
+
 from . import linalg
 from ._dispatch import native as _native
 from ._ops.constructors import complex, polar
 from ._ops.isclose import allclose, isclose
+from ._override import override
 
 __version__ = "0.1.0"
-__all__ = ["allclose", "complex", "cpu_instruction_set", "isclose", "linalg", "polar"]
+__all__ = ["allclose", "complex", "cpu_instruction_set", "isclose", "linalg", "override", "polar"]
 
 
 def cpu_instruction_set() -> str:
     """The instruction set of the CPU kernels in use: "avx512", "avx2" or "baseline"."""
     return _native.cpu.name
+
+
+if _typing.TYPE_CHECKING:
+    from . import testing as testing
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "testing":
+            return _importlib.import_module(f"{__name__}.testing")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,457 @@
+import collections
+import contextlib
+import subprocess
+import sys
+import threading
+
+import kornia
+import pytest
+import roma
+import torch
+from torch.distributions import MultivariateNormal, constraints
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import torch_linalg_ext
+from torch_linalg_ext import linalg, override
+from torch_linalg_ext._dispatch import native
+
+pytestmark = pytest.mark.filterwarnings(r"ignore:torch\.(cholesky|qr) is deprecated")
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """How often each of our kernels has run."""
+    counts = collections.Counter()
+    run, is_close = native.run, native.cpu.is_close
+
+    def counted_run(backend, kernel, *args):
+        counts[kernel] += 1
+        return run(backend, kernel, *args)
+
+    def counted_is_close(*args):
+        counts["is_close"] += 1
+        return is_close(*args)
+
+    monkeypatch.setattr(native, "run", counted_run)
+    monkeypatch.setattr(native.cpu, "is_close", counted_is_close)
+    return counts
+
+
+def definite(*shape, dtype=torch.float64):
+    X = torch.randn(*shape, shape[-1], dtype=dtype)
+    return X @ X.mH / shape[-1] + torch.eye(shape[-1])
+
+
+def evaluate(call, dtype=torch.float64):
+    """The value of an expression in square A, definite P, tall T, and right-hand sides B."""
+    torch.manual_seed(0)
+    shapes = {"A": (5, 3, 3), "B": (5, 3, 2), "T": (5, 4, 3), "long": (40, 3), "large": (33, 33)}
+    names = {name: torch.randn(shape, dtype=dtype) for name, shape in shapes.items()}
+    helpers = {"P": definite(5, 3, dtype=dtype), "empty": lambda: torch.empty(0, dtype=dtype)}
+    return eval(call, {"torch": torch, **names, **helpers})
+
+
+def skip_if_torch_lacks(call):
+    try:
+        evaluate(call)
+    except (AttributeError, RuntimeError) as error:
+        if "has no attribute" in str(error) or "is now removed" in str(error):
+            pytest.skip("this torch does not have the function")
+        raise
+
+
+ROUTED = [
+    "torch.linalg.solve(A, B)",
+    "torch.linalg.solve(B=B.mT, A=A, left=False)",
+    "torch.linalg.solve(A, B[..., 0], out=empty())",
+    "torch.linalg.solve_ex(A, B, check_errors=True)",
+    "torch.linalg.inv(A=A)",
+    "torch.linalg.inv_ex(A)",
+    "torch.linalg.det(torch.nn.Parameter(A))",
+    "torch.linalg.slogdet(A)",
+    "torch.linalg.cholesky(input=P, upper=True)",
+    "torch.linalg.cholesky_ex(P)",
+    "torch.linalg.solve_triangular(input=A, B=B, upper=True, unitriangular=True)",
+    "torch.linalg.qr(T)",
+    "torch.linalg.qr(A=T, mode='complete')",
+    "torch.linalg.qr(long, 'r')",
+    "torch.linalg.eigvalsh(x=P, UPLO='U')",
+    "torch.linalg.svdvals(long, driver=None)",
+    "torch.linalg.pinv(T)",
+    "torch.linalg.pinv(T, 0.5)",
+    "torch.linalg.pinv(input=P, rcond=0.5, hermitian=True)",
+    "torch.linalg.pinv(T, atol=torch.tensor(1.0), rtol=torch.tensor(0.0))",
+    "torch.linalg.polar(T)",
+    "torch.linalg.matrix_sqrth(input=P)",
+    "torch.inverse(input=A, out=empty())",
+    "torch.det(input=A)",
+    "torch.slogdet(A)",
+    "torch.logdet(A)",
+    "torch.pinverse(T)",
+    "torch.pinverse(T, rcond=0.5)",
+    "torch.cholesky(P, True)",
+    "torch.cholesky_solve(input2=A, input=B, upper=True)",
+    "torch.qr(T, some=False)",
+    "torch.svd(T, compute_uv=False)",
+    "torch.isclose(input=A, other=A.mT, rtol=1, atol=0.1)",
+    "torch.isclose(A.real.int(), A.real.mT.int())",
+    "torch.allclose(A, A + 1e-3, 0, 1e-2, True)",
+    "torch.allclose(A, A + 1)",
+    "A.inverse()",
+    "A.det()",
+    "A.slogdet()",
+    "A.logdet()",
+    "T.pinverse(0.5)",
+    "P.cholesky(upper=True)",
+    "B.cholesky_solve(A)",
+    "T.qr()",
+    "A.isclose(A.mT)",
+    "A.allclose(other=A)",
+]
+# Signs, or the order, are ours.
+DECOMPOSITIONS = [
+    "torch.linalg.eigh(P, 'U')",
+    "torch.linalg.eig(input=A)",
+    "torch.linalg.eigvals(A)",
+    "torch.linalg.svd(T)",
+    "torch.linalg.svd(A=long, full_matrices=False)",
+    "torch.svd(long)",
+    "torch.svd(input=T, some=False)",
+    "T.mT.svd()",
+]
+PASSED_THROUGH = [
+    "torch.linalg.inv(large)",
+    "torch.linalg.eigh(large)",
+    "torch.linalg.svd(long)",
+    "torch.svd(long, some=False)",
+    "torch.linalg.qr(long, 'complete')",
+    "torch.linalg.matrix_exp(A)",
+    "torch.linalg.lstsq(A, B, driver='gels').solution",
+    "torch.linalg.inv(A.to('meta'))",
+    "torch.linalg.solve_triangular(A, B.float(), upper=True)",
+    "torch.isclose(A, A.mT, torch.tensor(0.5))",
+    "torch.det(A.as_subclass(type('Subclass', (torch.Tensor,), {}))).as_subclass(torch.Tensor)",
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@pytest.mark.parametrize("call", ROUTED)
+def test_routed_call_gives_torchs_result(call, dtype, kernels):
+    skip_if_torch_lacks(call)
+    expected = evaluate(call, dtype)
+    with override():
+        actual = evaluate(call, dtype)
+    assert kernels
+    assert type(actual) is type(expected)
+    assert_close(actual, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("call", DECOMPOSITIONS)
+def test_decomposition_has_torchs_type_and_shapes(call, kernels):
+    def moduli(result):
+        parts = result if isinstance(result, tuple) else (result,)
+        return [(x.shape, x.dtype) for x in parts], [x.abs().flatten().sort().values for x in parts]
+
+    expected = evaluate(call)
+    with override():
+        actual = evaluate(call)
+    assert kernels
+    assert type(actual) is type(expected)
+    assert moduli(actual)[0] == moduli(expected)[0]
+    assert_close(moduli(actual)[1], moduli(expected)[1])
+
+
+def test_old_svd_returns_v_and_fills_out():
+    A = torch.randn(5, 4, 3, dtype=torch.complex128)
+    out = (A.new_empty(0), A.real.new_empty(0), A.new_empty(0))
+    with override():
+        U, S, V = torch.svd(A)
+        filled = torch.svd(A, out=out)
+    assert_close((U * S.unsqueeze(-2)) @ V.mH, A)
+    assert V.is_contiguous() and not V.is_conj()
+    assert all(x is y for x, y in zip(filled, out, strict=True))
+    assert_close(out, (U, S, V))
+
+
+@pytest.mark.parametrize("call", PASSED_THROUGH)
+def test_other_calls_pass_through(call, kernels):
+    expected = evaluate(call)
+    with override(), override():
+        actual = evaluate(call)
+    assert not kernels
+    assert_close(actual, expected, rtol=1e-13, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.linalg.inv(T)",
+        "torch.linalg.inv(A * 0)",
+        "torch.linalg.inv(A.half())",
+        "torch.linalg.inv(A.long())",
+        "torch.linalg.inv(A.to_sparse())",
+        "torch.linalg.det(A[0, 0])",
+        "torch.linalg.solve(A, B.float())",
+        "torch.linalg.cholesky(-P)",
+        "torch.linalg.qr(A, 'thin')",
+        "torch.linalg.svd(A, driver='gesvd')",
+        "torch.isclose(A, A.float())",
+        "torch.isclose(A, A, rtol=-1.0)",
+    ],
+)
+def test_wrong_call_raises_torchs_error(call):
+    with pytest.raises(RuntimeError) as expected:
+        evaluate(call)
+    with pytest.raises(RuntimeError) as actual, override():
+        evaluate(call)
+    assert (actual.type, str(actual.value)) == (expected.type, str(expected.value))
+
+
+def test_values_that_only_torch_accepts_go_to_torch():
+    A = torch.full((1, 1), torch.nan)
+    with pytest.raises(torch.linalg.LinAlgError):
+        linalg.eigh(A)
+    with override():
+        assert torch.linalg.eigh(A).eigenvalues.isnan().all()
+
+
+def test_our_own_ops_do_not_recurse():
+    A = torch.randn(2, 33, 33, dtype=torch.float64, requires_grad=True)
+
+    def gradient():
+        return torch.autograd.grad(linalg.det(A).sum() + linalg.svdvals(A).sum(), A)
+
+    expected = gradient()
+    with override(), override():
+        assert_close(gradient(), expected)
+
+
+def test_autocast(kernels):
+    A = definite(5, 3).bfloat16()
+    with torch.autocast("cpu"), override():
+        inverse = torch.linalg.inv(A)
+    assert kernels["inv"] == 1
+    assert_close(inverse, torch.linalg.inv(A.float()))
+
+
+# Entering and leaving.
+
+
+def is_routed():
+    return bool(torch.linalg.cholesky_ex(-torch.eye(2)).L.isnan().all())
+
+
+def test_nests_and_ends():
+    mode = override()
+    with mode:
+        with mode:
+            assert is_routed()
+        assert is_routed()
+    assert not is_routed()
+    with pytest.raises(KeyError), mode:
+        raise KeyError
+    assert not is_routed()
+
+
+def test_decorates_a_recursive_function():
+    @override()
+    def descend(depth):
+        """Its docstring."""
+        return descend(depth - 1) if depth else is_routed()
+
+    assert descend(300)
+    assert descend.__doc__ == "Its docstring."
+    assert not is_routed()
+
+
+def test_decorator_works_among_other_modes():
+    class Passive(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    with Passive(), torch.device("cpu"):
+        assert override()(is_routed)()
+        assert not is_routed()
+
+
+def test_generator_cannot_be_decorated():
+    with pytest.raises(TypeError, match="generator"):
+        override()(lambda: (yield))
+
+
+def test_each_thread_has_its_own_state():
+    mode, barrier, seen = override(), threading.Barrier(3, timeout=60), {}
+
+    def work(name, context):
+        with context:
+            barrier.wait()
+            seen[name] = is_routed()
+            barrier.wait()
+
+    contexts = {"first": mode, "second": mode, "outside": contextlib.nullcontext()}
+    threads = [threading.Thread(target=work, args=item) for item in contexts.items()]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert seen == {"first": True, "second": True, "outside": False}
+
+
+def test_testing_module_loads_on_first_use():
+    code = (
+        "import sys, torch_linalg_ext as t; assert 'torch_linalg_ext.testing' not in sys.modules;"
+        "t.testing.assert_close(1, 1)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+    assert not hasattr(torch_linalg_ext, "no_such_name")
+
+
+# Transforms.
+
+
+def loss(A):
+    P = A @ A.mT + torch.eye(3)
+    return (torch.linalg.eigh(P).eigenvalues.sum(-1) * P.logdet() + torch.svd(input=A).S[..., 0]).sum()
+
+
+def gradient_of(function, A):
+    A = A.detach().requires_grad_()
+    return torch.autograd.grad(function(A), A)[0]
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        pytest.param(lambda A: gradient_of(loss, A), id="autograd"),
+        pytest.param(torch.func.vmap(torch.func.grad(loss)), id="vmap-grad"),
+        pytest.param(torch.func.jacfwd(loss), id="jacfwd"),
+        pytest.param(torch.inference_mode()(loss), id="inference"),
+    ],
+)
+def test_transforms(transformed, kernels):
+    A = torch.randn(4, 3, 3, dtype=torch.float64)
+    expected = transformed(A)
+    with override():
+        assert_close(transformed(A), expected)
+    assert kernels["eigh"] and kernels["svd"] and kernels["det"]
+
+
+def with_block(A):
+    with override():
+        return loss(A)
+
+
+@pytest.mark.parametrize("where", ["around", "decorator", "inside"])
+def test_compile(where, kernels):
+    torch.compiler.reset()
+    function = {"around": loss, "decorator": override()(loss), "inside": with_block}[where]
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    A = torch.randn(4, 3, 3, dtype=torch.float64)
+    with override() if where == "around" else contextlib.nullcontext():
+        actual = gradient_of(compiled, A)
+    assert kernels["eigh"] and kernels["svd"] and kernels["det"]
+    assert_close(actual, gradient_of(loss, A))
+
+
+def test_export():
+    class Model(torch.nn.Module):
+        @override()
+        def forward(self, A):
+            return torch.linalg.inv(A)
+
+    A = definite(4, 3)
+    program = torch.export.export(Model(), (A,))
+    assert "torch_linalg_ext" in str(program.graph)
+    assert_close(program.module()(A), torch.linalg.inv(A))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_of_a_decorated_function(reentrant, kernels):
+    A = torch.randn(4, 3, 3, dtype=torch.float64, requires_grad=True)
+    with override():
+        checkpoint(override()(loss), A, use_reentrant=reentrant).backward()
+    assert kernels["eigh"] == 2
+    assert_close(A.grad, gradient_of(loss, A))
+
+
+# Code that we did not write.
+
+
+def compare(function, *inputs):
+    """Checks that the value and the gradients are those that torch's kernels give."""
+
+    def differentiate():
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        y = function(*leaves)
+        return y, torch.autograd.grad(y, leaves, torch.linspace(-1, 2, y.numel()).view(y.shape).to(y.dtype))
+
+    expected = differentiate()
+    with override():
+        actual = differentiate()
+    assert_close(actual, expected, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("parameter", ["covariance_matrix", "precision_matrix"])
+def test_multivariate_normal(parameter, kernels):
+    def log_prob(mean, matrix, x):
+        normal = MultivariateNormal(mean, validate_args=True, **{parameter: matrix})
+        return normal.log_prob(x) + normal.entropy()
+
+    mean, x = torch.randn(2, 7, 3, dtype=torch.float64)
+    compare(log_prob, mean, definite(7, 3), x)
+    assert kernels["cholesky"] and kernels["solve_triangular"] and kernels["is_close"]
+
+
+def test_distributions_still_reject_bad_covariances(kernels):
+    matrices = definite(3, 3)
+    matrices[1] *= -1
+    with override():
+        assert constraints.positive_definite.check(matrices).tolist() == [True, False, True]
+        with pytest.raises(ValueError, match="PositiveDefinite"):
+            MultivariateNormal(torch.zeros(3, dtype=torch.float64), matrices, validate_args=True)
+    assert kernels["cholesky"]
+
+
+@pytest.mark.parametrize("dimension", [2, 3, 4])
+def test_roma_rigid_registration(dimension, kernels):
+    def register(x, y):
+        R, t = roma.rigid_points_registration(x, y)
+        return torch.cat([R.flatten(1), t], 1)
+
+    compare(register, *torch.randn(2, 6, 20, dimension, dtype=torch.float64))
+    assert kernels["svd"] or kernels["solve"]
+
+
+def correspondences():
+    source = torch.rand(6, 12, 2, dtype=torch.float64)
+    return source, source / (1 + 0.2 * source[..., :1]) + 0.01 * torch.randn_like(source)
+
+
+@pytest.mark.parametrize("solver", ["svd", "lu"])
+def test_kornia_homography(solver, kernels):
+    compare(lambda x, y: kornia.geometry.find_homography_dlt(x, y, solver=solver), *correspondences())
+    assert kernels["inv"]
+    assert kernels["svd"] or solver == "lu"
+
+
+@pytest.mark.parametrize("solver", ["svd", "lu"])
+def test_kornia_homography_confines_a_bad_sample(solver):
+    source, target = correspondences()
+    target[2, 0, 0] = torch.nan
+    target[4] = source[4]
+    expected = kornia.geometry.find_homography_dlt(source, target, solver=solver)
+    with override():
+        actual = kornia.geometry.find_homography_dlt(source, target, solver=solver)
+    assert actual.isnan().flatten(1).any(1).tolist() == [False, False, True, False, False, False]
+    assert_close(actual, expected, equal_nan=True)
+
+
+def test_kornia_masks_a_singular_matrix(kernels):
+    A = definite(3, 5)
+    A[1] = 0
+    compare(lambda A: kornia.core.utils.safe_inverse_with_mask(A)[0], A)
+    with override():
+        assert kornia.core.utils.safe_inverse_with_mask(A)[1].tolist() == [True, False, True]
+    assert kernels["inv"]
