@@ -188,13 +188,11 @@ def test_other_calls_pass_through(call, kernels):
     "call",
     [
         "torch.linalg.inv(T)",
-        "torch.linalg.inv(A * 0)",
         "torch.linalg.inv(A.half())",
         "torch.linalg.inv(A.long())",
         "torch.linalg.inv(A.to_sparse())",
         "torch.linalg.det(A[0, 0])",
         "torch.linalg.solve(A, B.float())",
-        "torch.linalg.cholesky(-P)",
         "torch.linalg.qr(A, 'thin')",
         "torch.linalg.svd(A, driver='gesvd')",
         "torch.isclose(A, A.float())",
@@ -209,12 +207,12 @@ def test_wrong_call_raises_torchs_error(call):
     assert (actual.type, str(actual.value)) == (expected.type, str(expected.value))
 
 
-def test_values_that_only_torch_accepts_go_to_torch():
-    A = torch.full((1, 1), torch.nan)
-    with pytest.raises(torch.linalg.LinAlgError):
-        linalg.eigh(A)
-    with override():
-        assert torch.linalg.eigh(A).eigenvalues.isnan().all()
+@pytest.mark.parametrize(
+    "call", ["torch.linalg.inv(A * 0)", "torch.linalg.cholesky(-P)", "torch.linalg.eigvals(A * torch.nan)"]
+)
+def test_a_failed_matrix_raises_our_error(call):
+    with pytest.raises(torch.linalg.LinAlgError, match=r"^linalg\.\w+: .*the input"), override():
+        evaluate(call)
 
 
 def test_our_own_ops_do_not_recurse():

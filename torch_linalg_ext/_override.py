@@ -184,8 +184,10 @@ def _attempt(route: _Route, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         kwargs = {name: value for name, value in kwargs.items() if name not in _FIRST_OPERAND}
     try:
         return route.function(*args, **kwargs) if route.is_owned(*args, **kwargs) else None
+    except torch.linalg.LinAlgError:
+        raise  # on a non-finite matrix torch may crash, or return finite numbers
     except (RuntimeError, TypeError):
-        # Torch accepts some of what we reject, such as NaN in eigh. For the rest it raises its own error.
+        # Torch accepts a few arguments that we reject. For the rest it raises its own error.
         return None
 
 
@@ -232,7 +234,7 @@ def override() -> _Override:
 
     It covers the functions of `torch.linalg` that we have, their older aliases and Tensor methods
     (`inverse`, `det`, `svd`, ...), `isclose` and `allclose`. A call whose shape, dtype or device our kernels
-    do not own, or that they reject, runs on torch as usual. The results of the others have our order, signs
-    and derivatives at ties, and a matrix that fails in an `_ex` form is NaN.
+    do not own, or whose arguments they reject, runs on torch as usual. The others have our order, signs,
+    failures and derivatives at ties.
     """
     return _Override()

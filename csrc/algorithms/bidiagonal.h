@@ -17,6 +17,8 @@ struct Bidiagonal {
   Vector<R> left_c{memory, n}, left_s{memory, n}, right_c{memory, n}, right_s{memory, n};
   Vector<T> left_tau{memory, n}, right_tau{memory, n};
 
+  constexpr Bidiagonal(Workspace<R>& memory, int n) : memory(memory), n(n) {}
+
   // a = u diag(d) w^T, for a tall matrix whose norm is near 1; d is unsorted and of either sign.
   // Returns the lanes that did not converge.
   template <class Team>

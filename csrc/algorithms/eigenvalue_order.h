@@ -33,6 +33,8 @@ struct EigenvalueOrder {
   int n;
   Vector<R> real_key{memory, n}, imag_key{memory, n}, swaps{memory, n};
 
+  constexpr EigenvalueOrder(Workspace<R>& memory, int n) : memory(memory), n(n) {}
+
   template <class Team>
   TLE_FN void plan(Team team, Vector<Complex<R>> values) const {
     const R tolerance = tie_tolerance(values);

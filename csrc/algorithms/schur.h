@@ -53,6 +53,8 @@ struct Schur {
   Matrix<T> h{memory, n, n}, z{memory, n, n};
   Vector<T> tau{memory, n};
 
+  constexpr Schur(Workspace<R>& memory, int n) : memory(memory), n(n) {}
+
   // h <- z^H h z in Schur form, for h of norm near 1; z is set only if vectors are wanted.
   // Returns the lanes that did not converge.
   template <class Team>

@@ -19,6 +19,9 @@ struct TallSvd {
   Vector<R> s{memory, n}, swaps{memory, n};
   Bidiagonal<T> bidiagonal{memory, n};
 
+  constexpr TallSvd(Workspace<R>& memory, int m, int n, int u_cols)
+      : memory(memory), m(m), n(n), u_cols(u_cols) {}
+
   // The norm of a must be near 1. Returns the lanes that did not converge.
   template <class Team>
   TLE_FN Mask<R> solve(Team team, bool vectors) const {

@@ -24,6 +24,8 @@ struct Tridiagonal {
   Vector<R> e{memory, n}, cosines{memory, n}, sines{memory, n};
   Vector<T> tau{memory, n}, w{memory, n};
 
+  constexpr Tridiagonal(Workspace<R>& memory, int n) : memory(memory), n(n) {}
+
   // Diagonalizes the Hermitian matrix a, whose norm is near 1. The eigenvalues go to d and, if
   // wanted, the eigenvectors to v. Returns the lanes that did not converge.
   template <class Team>

@@ -3,6 +3,7 @@
 // A kernel is a struct template over its element type T, in csrc/kernels/<name>.h, with
 //
 //   Workspace<Real<T>>& memory; Problem p;   its first members, from which the others are built
+//   a constexpr constructor from those two   nvcc cannot evaluate it as an aggregate
 //   family                                   its row in core/tuning.h
 //   declare(Layout&)                         which of its matrices are the inputs and the outputs
 //   run(team)                                the mathematics; returns each lane's `info`

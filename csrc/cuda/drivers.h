@@ -72,7 +72,8 @@ struct ByThread {
   // A thread's share of the staging memory is odd, which avoids bank conflicts.
   static constexpr int staging_words() {
     int most = 0;
-    for (const Operand& a : widest_layout().operands) most = a.words() > most ? a.words() : most;
+    const Layout layout = widest_layout();
+    for (const Operand& a : layout.operands) most = a.words() > most ? a.words() : most;
     return kWarp * (most | 1);
   }
 
@@ -107,6 +108,16 @@ struct ByThread {
     }
   }
 
+  // Shares out the words of the warp's matrices. Unrolling keeps many of a thread's loads in
+  // flight.
+  template <int kWords, class Warp, class Move>
+  TLE_FN void for_each_staged(Warp warp, Move move) const {
+    TLE_UNROLL for (int turn = 0; turn < kWords; ++turn) {
+      const unsigned e = warp.rank + turn * kWarp;
+      if (e < unsigned(count * kWords)) move(e, staging[e / kWords * (kWords | 1) + e % kWords]);
+    }
+  }
+
   template <int I, class Warp>
   TLE_FN void load(Warp warp, S* workspace) const {
     if constexpr (I < widest_layout().inputs) {
@@ -115,7 +126,7 @@ struct ByThread {
       const S* source = matrix_data<S>(launch, I, first + mine);
       if (launch.tensors[I].dense(a)) {
         const S* const all = source - mine * words;
-        for (int e : warp.share(0, count * words)) staging[e / words * pitch + e % words] = all[e];
+        for_each_staged<words>(warp, [&](int e, S& staged) { staged = all[e]; });
         source = staging + mine * pitch;
       }
       warp.sync();
@@ -145,7 +156,7 @@ struct ByThread {
       warp.sync();
       if (dense) {
         S* const all = own - mine * words;
-        for (int e : warp.share(0, count * words)) all[e] = staging[e / words * pitch + e % words];
+        for_each_staged<words>(warp, [&](int e, S& staged) { all[e] = staged; });
       }
       warp.sync();
       store<I + 1>(warp, workspace, info);

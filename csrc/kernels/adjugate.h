@@ -16,6 +16,8 @@ struct Adjugate {
   Matrix<T> a{memory, p.n, p.n}, x{memory, p.n, p.n};
   Vector<R> swaps{memory, p.n};
 
+  constexpr Adjugate(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(a);
     layout.output(x);

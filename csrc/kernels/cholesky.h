@@ -14,6 +14,8 @@ struct Cholesky {
   Problem p;
   Matrix<T> a{memory, p.n, p.n};
 
+  constexpr Cholesky(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(a);
     layout.output(a);

@@ -31,6 +31,8 @@ struct Det {
   Vector<T> value{memory, 1};
   Vector<R> logarithm{memory, 1}, swaps{memory, p.n};
 
+  constexpr Det(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(a);
     layout.output(value, 0);

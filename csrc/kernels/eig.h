@@ -24,6 +24,8 @@ struct Eig {
   Vector<R> isolating{memory, p.n}, balance{memory, p.n};
   EigenvalueOrder<T> order{memory, p.n};
 
+  constexpr Eig(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(a);
     layout.output(values, 1);

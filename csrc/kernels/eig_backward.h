@@ -20,6 +20,8 @@ struct EigBackward {
   Vector<T> values{memory, p.n}, g_values{memory, p.n};
   Vector<R> swaps{memory, p.n};
 
+  constexpr EigBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(v);
     layout.input(values, 1);

@@ -20,6 +20,8 @@ struct Eigh {
   Vector<R> values{memory, p.n}, swaps{memory, p.n};
   Tridiagonal<T> tridiagonal{memory, p.n};
 
+  constexpr Eigh(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(a);
     layout.output(values, 1);

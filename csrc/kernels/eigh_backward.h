@@ -17,6 +17,8 @@ struct EighBackward {
   Matrix<T> v{memory, p.n, p.n}, g{memory, p.n, p.n}, work{memory, p.n, p.n};
   Vector<R> values{memory, p.n}, g_values{memory, p.n};
 
+  constexpr EighBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(v);
     layout.input(values, 1);

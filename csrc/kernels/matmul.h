@@ -14,6 +14,8 @@ struct Matmul {
   Problem p;
   Matrix<T> a{memory, p.m, p.n}, b{memory, p.n, p.k}, c{memory, p.m, p.k};
 
+  constexpr Matmul(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(a);
     layout.input(b);

@@ -18,6 +18,8 @@ struct Pinv {
   TallSvd<T> svd{memory, p.longer(), p.shorter(), p.shorter()};
   Vector<R> atol{memory, 1}, rtol{memory, 1};
 
+  constexpr Pinv(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     const Matrix<T> a = p.m < p.n ? svd.a.transposed() : svd.a;
     layout.input(a);

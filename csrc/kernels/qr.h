@@ -18,6 +18,8 @@ struct Qr {
   Matrix<T> a{memory, p.m, p.n}, q{memory, p.m, inner};
   Vector<T> tau{memory, p.shorter()};
 
+  constexpr Qr(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(a);
     layout.output(a.transposed().first_cols(inner).transposed());

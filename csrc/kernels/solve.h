@@ -16,6 +16,8 @@ struct Solve {
   Matrix<T> a{memory, p.n, p.n}, b{memory, p.n, p.k};
   Vector<R> swaps{memory, p.n};
 
+  constexpr Solve(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(a);
     layout.input(b);

@@ -16,6 +16,8 @@ struct SolveTriangular {
   Problem p;
   Matrix<T> a{memory, p.n, p.n}, b{memory, p.n, p.k};
 
+  constexpr SolveTriangular(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(a);
     layout.input(b);

@@ -18,6 +18,8 @@ struct Svd {
   // A = left diag(S) right^T.
   Matrix<T> left = p.m < p.n ? svd.w : svd.u, right = p.m < p.n ? svd.u : svd.w;
 
+  constexpr Svd(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(p.m < p.n ? svd.a.transposed() : svd.a);
     layout.output(svd.s, 1);

@@ -18,6 +18,8 @@ struct SvdBackward {
   Matrix<T> gu{memory, p.n, p.n}, gvh{memory, p.n, p.n};
   Vector<R> s{memory, p.n}, gs{memory, p.n};
 
+  constexpr SvdBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
   constexpr void declare(Layout& layout) const {
     layout.input(u);
     layout.input(s, 1);

@@ -186,7 +186,7 @@ def on_real_coordinates(fn, sample):
 
     def flatten(tensors):
         # The clone resolves a lazy conjugate, whose imaginary part is a view that vmap has no rule for.
-        parts = [part for x in tensors for part in ((x.real, x.clone().imag) if x.is_complex() else (x,))]
+        parts = [torch.stack([x.real, x.clone().imag], -1) if x.is_complex() else x for x in tensors]
         return torch.cat([part.reshape(-1) for part in parts])
 
     def g(vector):

@@ -60,7 +60,7 @@ def register_derivatives(library: torch.library.Library, primitive: "Primitive")
             results = primitive.push_forward(Call(saved, ctx.options, (), ctx.dtypes), tangents)
         return results[0] if ctx.output_count == 1 else _padded(results, ctx.output_count)
 
-    methods = {"forward": forward, "backward": backward, "jvp": jvp}
+    methods: dict[str, Any] = {"forward": forward, "backward": backward, "jvp": jvp}
     function: Any = type(
         type(primitive).__name__.lstrip("_"),
         (private.SingleLevelFunction,),

@@ -9,6 +9,7 @@ from .autograd import Call
 from .inspection import is_capturing, is_free_to_read
 from .native import OMIT_CLEAN_INFO
 from .primitive import Primitive, Tensors
+from .private import is_subclass_like
 
 INFO_NON_FINITE = 1 << 30  # kInfoNonFinite in csrc/core/kernel.h
 
@@ -78,6 +79,9 @@ class Fallible(Primitive):
         return (*saved, outputs[-1]) if options[-1] == MASKED else saved
 
     def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
+        # Decided here, because the wrappers of a finished torch.func.vjp vanish at the first op.
+        if call.options[-1] == PLAIN and any(map(is_subclass_like, call.saved)):
+            call = call._replace(options=(*call.options[:-1], ANY_PHASE))
         return self._masked(super().pull_back, call, cotangents[:-1], self.output_ranks, self.ranks)
 
     def push_forward(self, call: Call, tangents: Tensors) -> Tensors:

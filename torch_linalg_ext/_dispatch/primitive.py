@@ -6,7 +6,7 @@ its batching rule and its sharding. Public ops (operator.py) check arguments and
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class Primitive:
     differentiable: ClassVar[bool] = True
 
     # How a tensor subclass runs primitives, if not through the dispatcher: handler(primitive, args).
-    subclass_handlers: ClassVar[dict[type, Callable[["Primitive", tuple[Any, ...]], Tensors]]] = {}
+    subclass_handlers: ClassVar[dict[type, Callable[[Any, tuple[Any, ...]], Tensors]]] = {}
 
     def specs(self, *args: Any) -> list[Spec]:
         raise NotImplementedError
@@ -78,13 +78,16 @@ class Primitive:
 
     def __call__(self, *args: Any) -> Tensors:
         """Runs under whatever autograd, transforms and tracers there are."""
-        if not torch.compiler.is_compiling():
-            operands = args[: len(self.ranks)]
-            if all(map(is_unwatched, operands)) and not private.is_function_mode_enabled():
-                return tuple(y if y is None else _canonical(y) for y in self.compute(*args))
-            for operand in operands:
-                if type(operand) in self.subclass_handlers:
-                    return self.subclass_handlers[type(operand)](self, args)
+        operands = args[: len(self.ranks)]
+        if (
+            not torch.compiler.is_compiling()
+            and all(map(is_unwatched, operands))
+            and not private.is_function_mode_enabled()
+        ):
+            return tuple(y if y is None else _canonical(y) for y in self.compute(*args))
+        for operand in operands:
+            if type(operand) in self.subclass_handlers:
+                return self.subclass_handlers[type(operand)](self, args)
         outputs = self.op(*args)
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
@@ -125,6 +128,24 @@ class Primitive:
             moved.append(x)
         outputs = self.op(*moved, *args[len(moved) :])
         return outputs, (0,) * len(outputs) if isinstance(outputs, tuple) else 0
+
+
+class _Composite(NamedTuple):
+    """A function of batches, as a subclass's handler sees a primitive."""
+
+    function: Callable[..., Tensor]
+    ranks: tuple[int, ...]
+
+    def __call__(self, *operands: Tensor | None) -> Tensors:
+        return (self.function(*operands),)
+
+
+def on_batches(function: Callable[..., Tensor], ranks: tuple[int, ...], *operands: Tensor | None) -> Any:
+    """function(*operands), which a subclass that has a handler runs on its plain parts."""
+    for operand in operands:
+        if type(operand) in Primitive.subclass_handlers:
+            return Primitive.subclass_handlers[type(operand)](_Composite(function, ranks), operands)[0]
+    return function(*operands)
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:

@@ -5,11 +5,8 @@ import importlib
 from typing import Any
 
 import torch
-from torch.torch_version import TorchVersion
 
-OLDEST_TORCH = (2, 11)
-
-if TorchVersion(torch.__version__.split(".dev")[0].split("a")[0]) < OLDEST_TORCH:
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
     raise ImportError(
         f"torch_linalg_ext needs torch 2.11 or newer, but torch {torch.__version__} is installed. "
         "Upgrade it: pip install --upgrade torch"

@@ -16,8 +16,11 @@ from .._dispatch.primitive import Primitive, Spec, Tensors
 
 
 def conj(x: Tensor) -> Tensor:
-    """The conjugate: a view, except in plain forward mode, where torch cannot batch such a view's tangent."""
-    if x.is_complex() and private.in_dual_level() and is_plain(x) and has_tangent(x):
+    """The conjugate, as a view where that is safe. A wrapper subclass can lose a view's conjugate bit, and
+    in plain forward mode torch cannot batch its tangent."""
+    if x.is_complex() and (
+        type(x) is not Tensor or (private.in_dual_level() and is_plain(x) and has_tangent(x))
+    ):
         return x.conj_physical()
     return x.conj()
 
@@ -77,7 +80,7 @@ class _Matmul(Primitive):
         return [((A.shape[-2], B.shape[-1]), A.dtype)]
 
     def compute(self, A: Tensor, B: Tensor) -> Tensors:
-        if owns_product(*A.shape[-2:], B.shape[-1]) and (backend := native.backend_for(A)):
+        if owns_product(A.shape[-2], A.shape[-1], B.shape[-1]) and (backend := native.backend_for(A)):
             return tuple(native.run(backend, "matmul", 0, A, B)[:1])
         with private.disable_autocast():
             return (A @ B,)

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._dispatch.autograd import Call
 from .._dispatch.failure import ANY_PHASE
 from .._dispatch.operator import in_float32
-from .._dispatch.primitive import Primitive, Spec, Tensors
+from .._dispatch.primitive import Primitive, Spec, Tensors, on_batches
 from . import divided_differences, spectrum
 from .algebra import H, diagonal, eye, hermitian_part, mm, total
 from .checks import check_square
@@ -66,7 +66,6 @@ def _evaluate(fn: Function, x: Tensor) -> Tensor:
 
 
 def _apply(A: Tensor, fn: Function) -> Any:
-    check_square(_OP, A)
     L, V, _ = EIGH(A, _OP, ANY_PHASE)
 
     # An eigenvalue that is zero up to rounding, where fn or its slope is not finite, is held at zero:
@@ -96,4 +95,9 @@ def apply_spectral(A: Tensor, fn: Function) -> Tensor:
         raise TypeError(f"{_OP}: A must be Tensor, but got {type(A).__name__}")
     if not callable(fn):
         raise TypeError(f"{_OP}: fn must be callable, but got {type(fn).__name__}")
-    return in_float32(_OP, lambda A: _apply(A, fn), A=A)
+
+    def checked(A: Tensor) -> Any:
+        check_square(_OP, A)
+        return on_batches(lambda A: _apply(A, fn), (2,), A)
+
+    return in_float32(_OP, checked, A=A)

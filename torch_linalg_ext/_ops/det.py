@@ -11,7 +11,7 @@ from .._dispatch.failure import per_matrix
 from .._dispatch.operator import Run, operator
 from .._dispatch.ownership import owns
 from .._dispatch.primitive import Primitive, Spec, Tensors
-from .algebra import H, eye, mm, spare_unused, total
+from .algebra import H, conj, eye, mm, spare_unused, total
 from .checks import check_square
 from .handover import by_aten, no_failures
 from .results import Out, Outs, deliver, deliver_all, torch_types
@@ -115,7 +115,7 @@ class _Slogdet(Primitive):
 
     def vjp(self, call: Call, g_sign: Tensor | None, g_log: Tensor | None) -> Tensors:
         A, sign = call.saved
-        turning = 1j * (sign.conj() * g_sign).imag if g_sign is not None and A.is_complex() else None
+        turning = 1j * (conj(sign) * g_sign).imag if g_sign is not None and A.is_complex() else None
         g = total(g_log, turning)
         if g is None:
             return (torch.zeros_like(A),)

@@ -10,7 +10,7 @@ from .._dispatch.autograd import Call
 from .._dispatch.failure import ANY_PHASE, PLAIN, Fallible, ex_arguments, per_matrix
 from .._dispatch.operator import Run, operator
 from .._dispatch.ownership import owns
-from .._dispatch.primitive import Spec, Tensors
+from .._dispatch.primitive import Spec, Tensors, on_batches
 from .._dispatch.private import is_subclass_like
 from . import spectrum
 from .algebra import H, conj, diagonal, eye, mm, spare_unused, total
@@ -48,9 +48,15 @@ def _real_inner_products(V: Tensor, X: Tensor) -> Tensor:
 def _eig_backward(
     _: Run, gL: Tensor | None, gV: Tensor | None, L: Tensor, V: Tensor, check_phase: bool
 ) -> Any:
+    _check_backward(gL, gV, L, V)
+    operands = (gL, gV, L, V)
+    check_phase = check_phase and not any(x is not None and is_subclass_like(x) for x in operands)
+    return on_batches(lambda *parts: _adjoint(check_phase, *parts), (1, 2, 1, 2), *operands)
+
+
+def _adjoint(check_phase: bool, gL: Tensor | None, gV: Tensor | None, L: Tensor, V: Tensor) -> Any:
     """The adjoint of `_Eig.jvp`: gA = V^-H (diag gL + conj(F) * V^H gV) V^H, once gV has lost what the
     vectors' length and pivots hold fixed."""
-    _check_backward(gL, gV, L, V)
     if gL is None and gV is None:
         return torch.zeros_like(V, memory_format=torch.contiguous_format)
     fused = spectrum.fused_backward("eig_backward", "linalg.eig" if check_phase else "", (V, L), (gV, gL))
@@ -61,7 +67,7 @@ def _eig_backward(
         free = gV - V * _real_inner_products(V, gV)
         if spectrum.has_phase(V):
             sensitivity = spectrum.phase_sensitivity(V, gV)
-            if check_phase and not any(x is not None and is_subclass_like(x) for x in (gL, L)):
+            if check_phase:
                 spectrum.check_phase("linalg.eig", sensitivity, gV)
             free = free + spectrum.pivot_cotangent(V, sensitivity)
         turning = mm(conj(spectrum.inverse_gaps(L)) * mm(H(V), free), H(V))

@@ -74,11 +74,15 @@ class _AllClose(_IsClose):
         return close.unsqueeze(-1).flatten(1).all(1), 0
 
 
+def _number(op: str, name: str, value: float) -> float:
+    if not value >= 0:
+        raise RuntimeError(f"{op}: {name} must be greater than or equal to zero, but got {value}")
+    return float(value)
+
+
 def _tolerance(op: str, a: Tensor, name: str, value: float | Tensor) -> float | Tensor:
     if not isinstance(value, Tensor):
-        if not value >= 0:
-            raise RuntimeError(f"{op}: {name} must be greater than or equal to zero, but got {value}")
-        return float(value)
+        return _number(op, name, value)
     check_dense(op, name, value)
     if value.is_complex():
         raise RuntimeError(f"{op}: {name} must be real, but got {value.dtype}")
@@ -119,12 +123,13 @@ def _compare(
 ) -> Any:
     if not isinstance(rtol, Tensor) and not isinstance(atol, Tensor):
         return _WITH_NUMBERS[op](a, b, rtol, atol, equal_nan)
-    rtol, atol = (
-        x
-        if isinstance(x, Tensor)
-        else torch.full((), _tolerance(op, a, name, x), dtype=torch.float64, device=a.device)
-        for name, x in (("rtol", rtol), ("atol", atol))
-    )
+
+    def as_tensor(name: str, value: float | Tensor) -> Tensor:
+        if isinstance(value, Tensor):
+            return value
+        return torch.full((), _number(op, name, value), dtype=torch.float64, device=a.device)
+
+    rtol, atol = as_tensor("rtol", rtol), as_tensor("atol", atol)
     return _WITH_TENSORS[op](a, b, rtol, atol, equal_nan)
 
 

@@ -116,7 +116,8 @@ def _define(overload: str, parameters: str, ex: bool) -> Operator:
     has_rcond = "rcond" in parameters
 
     def body(run: Run, A: Tensor, *args: Any) -> Any:
-        atol, rtol, hermitian, *check_errors = (None, *args) if has_rcond else args
+        args = (None, *args) if has_rcond else args
+        atol, rtol, hermitian, *check_errors = args
         if ex:
             return _invert(run, op, A, atol, rtol, hermitian, *ex_arguments(op, *check_errors))
         return _invert(run, op, A, atol, rtol, hermitian, op, PLAIN)[0]
