@@ -56,7 +56,10 @@ def assert_derivatives(op, reference, A, E, ulps=100):
     expected = exact_derivative(reference, A, E)
     tolerance = ulps * torch.finfo(A.dtype).eps * expected.abs().max().item()
     leaf = A.clone().requires_grad_()
-    for derivative in (jvp(op, (A,), (E,))[1], *torch.autograd.grad(op(leaf), leaf, E)):
+    fused, by_formula = (
+        torch.autograd.grad(op(leaf), leaf, E, create_graph=again)[0] for again in (False, True)
+    )
+    for derivative in (jvp(op, (A,), (E,))[1], fused, by_formula):
         assert_close(derivative.double(), expected, rtol=0, atol=tolerance)
 
 

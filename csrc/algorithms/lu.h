@@ -2,7 +2,9 @@
 #pragma once
 
 #include "algorithms/order.h"
+#include "algorithms/prepare.h"
 #include "algorithms/substitution.h"
+#include "core/kernel.h"
 
 namespace tle {
 
@@ -40,6 +42,17 @@ TLE_FN void lu_factor(Team team, Matrix<T> a, Vector<Real<T>> swaps) {
     });
     team.sync();
   }
+}
+
+// b <- A^-1 b, leaving the factors in a. Returns `info`.
+template <class Team, class T>
+TLE_FN Real<T> lu_solve(Team team, Matrix<T> a, Vector<Real<T>> swaps, Matrix<T> b) {
+  const auto finite = is_finite(largest_entry(team, a));
+  lu_factor(team, a, swaps);
+  permute_rows(team, b, swaps);
+  solve_lower(team, a, b, Diagonal::kUnit);
+  solve_upper(team, a, b, Diagonal::kStored);
+  return info_of(finite, first_zero_pivot(a));
 }
 
 // det P.

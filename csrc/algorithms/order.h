@@ -16,15 +16,36 @@ TLE_OP void swap_where(M mask, T& x, T& y) {
   y = select(mask, old, y);
 }
 
+// swap_rows for a pack of larger matrices, which visits only the rows that some lane chose.
+template <class T>
+TLE_FN void swap_chosen_rows(Matrix<T> a, int k, Real<T> partner) {
+  using R = Real<T>;
+  int rows[sizeof(R) / sizeof(Scalar<R>) + 1], count = 0;
+  for (int i = k + 1; i < a.rows; ++i) {
+    rows[count] = i;
+    count += any(partner == R(i));
+  }
+  share_in_blocks<T>(Solo(), count ? a.cols : 0, [&](int j, auto width) {
+    T held[width];
+    for (int c = 0; c < width; ++c) held[c] = a(k, j + c);
+    for (int r = 0; r < count; ++r) {
+      const auto chosen = partner == R(rows[r]);
+      for (int c = 0; c < width; ++c) swap_where(chosen, held[c], a(rows[r], j + c));
+    }
+    for (int c = 0; c < width; ++c) a(k, j + c) = held[c];
+  });
+}
+
 // Exchanges rows k and `partner` >= k. Each member touches its own columns, so there is no barrier.
 template <class Team, class T>
 TLE_FN void swap_rows(Team team, Matrix<T> a, int k, Real<T> partner) {
   if constexpr (is_solo<Team>) {
-    TLE_UNROLL for (int i = k + 1; i < a.rows; ++i) {
-      const auto chosen = partner == Real<T>(i);
-      // On a few entries the masked swap is cheaper than a mispredicted branch.
-      if (a.cols > 8 && !any(chosen)) continue;
-      TLE_UNROLL for (int j = 0; j < a.cols; ++j) swap_where(chosen, a(k, j), a(i, j));
+    if (a.rows > 8) return swap_chosen_rows(a, k, partner);
+    TLE_UNROLL for (int j = 0; j < a.cols; ++j) {
+      T held = a(k, j);
+      TLE_UNROLL for (int i = k + 1; i < a.rows; ++i)
+          swap_where(partner == Real<T>(i), held, a(i, j));
+      a(k, j) = held;
     }
   } else {
     for (int j : team.share(0, a.cols)) swap_where(true, a(k, j), a(int(partner), j));

@@ -28,13 +28,12 @@ class Call {
     const Tensor& a = *inputs_[0];
     dtype_ = dtype_index(a);
     typed_ = kernel.typed[dtype_];
-    has_columns_ = kernel.has_columns;
 
     const auto sizes = a.sizes();
     STD_TORCH_CHECK(sizes.size() >= 2, "torch_linalg_ext: the first operand must be a matrix");
     const int64_t m = sizes[sizes.size() - 2], n = sizes[sizes.size() - 1];
     STD_TORCH_CHECK(std::max(m, n) <= kMaxExtent, "torch_linalg_ext: the matrix is too large");
-    if (has_columns_) {
+    if (kernel.has_columns) {
       STD_TORCH_CHECK(inputs_[1] && inputs_[1]->dim() >= 2, "torch_linalg_ext: no right-hand side");
       columns_ = inputs_[1]->size(-1);
     }
@@ -42,6 +41,8 @@ class Call {
     groups_ = columns_ > 0 ? (columns_ - 1) / kMaxColumns : 0;
     problem_ = {int(m), int(n), int(columns_ - groups_ * kMaxColumns), int(request & 0xff)};
     layout_ = typed_.layout(problem_);
+    // Only independent columns can be cut into groups: B in, and as many columns out.
+    STD_TORCH_CHECK(groups_ == 0 || layout_.count == 3, "torch_linalg_ext: too many columns");
     check_inputs();
   }
 
@@ -78,9 +79,9 @@ class Call {
   }
 
  private:
-  // In a kernel with right-hand sides, every operand but the first has one column for each.
+  // Where columns are cut into groups, every operand but the first has all of them.
   int64_t cols_of(int i) const {
-    return has_columns_ && i > 0 ? columns_ : layout_.operands[i].cols;
+    return groups_ > 0 && i > 0 ? columns_ : layout_.operands[i].cols;
   }
 
   ScalarType dtype_of(int i) const {
@@ -132,7 +133,6 @@ class Call {
   const Inputs& inputs_;
   int dtype_;
   CompiledKernel::Typed typed_;
-  bool has_columns_;
   int64_t columns_ = 0, groups_ = 0;
   Problem problem_;
   Layout layout_;

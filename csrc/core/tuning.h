@@ -17,7 +17,7 @@ inline constexpr int kJacobiSvdMax = 4;
 // The CPU runs square matrices from 2x2 to this size through code compiled for that size.
 constexpr int cpu_unrolled_max(Family family, bool complex) {
   if (complex) return family == Family::kDirect || family == Family::kColumns ? 3 : 0;
-  return family == Family::kSchur ? 3 : family == Family::kSpectral ? 4 : 6;
+  return family == Family::kSchur ? 3 : family == Family::kSpectral ? 4 : 8;
 }
 
 // A GPU gives square matrices from 2x2 to this size one thread each, and all others a team.

@@ -53,6 +53,13 @@ TLE_OP void write(S* target, Pack<S> x) {
   memcpy(target, &value, sizeof value);
 }
 
+// Tiles jump between W matrices, which the hardware does not foresee. The address may be past the
+// tensor's end, which a prefetch ignores.
+template <class S>
+TLE_OP void prefetch(const S* near, int64_t distance) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(near) + distance * sizeof(S)), 0, 2);
+}
+
 // Dense batches of matrices with up to this many numbers are moved a whole pack of them at a time.
 constexpr int kMaxDense = 18;
 
@@ -91,7 +98,10 @@ void Transfer<S>::choose_dense(std::integer_sequence<int, N...>) {
 
 template <class S>
 Transfer<S>::Transfer(const Operand& operand, const Strided& tensor, const Batch& batch)
-    : tensor_(&tensor), batch_(&batch), words_(operand.words()) {
+    : data_(static_cast<S*>(tensor.data)),
+      tensor_(&tensor),
+      batch_(&batch),
+      words_(operand.words()) {
   const bool by_columns =
       operand.cols == 1 || (operand.rows > 1 && tensor.row_stride < tensor.col_stride);
   const int outer = by_columns ? operand.cols : operand.rows;
@@ -117,7 +127,6 @@ Transfer<S>::Transfer(const Operand& operand, const Strided& tensor, const Batch
 
 template <class S>
 void Transfer<S>::locate(int64_t first, int count, S* (&lanes)[W]) const {
-  S* const data = static_cast<S*>(tensor_->data);
   const int64_t row_length = tensor_->linear ? batch_->count : batch_->sizes[0];
   int64_t offset = 0, left_in_row = 0;
   for (int lane = 0; lane < count; ++lane, --left_in_row, offset += tensor_->batch_strides[0]) {
@@ -125,7 +134,7 @@ void Transfer<S>::locate(int64_t first, int count, S* (&lanes)[W]) const {
       offset = tensor_->offset(*batch_, first + lane);
       left_in_row = tensor_->linear ? W : row_length - (first + lane) % row_length;
     }
-    lanes[lane] = data + offset;
+    lanes[lane] = data_ + offset;
   }
   std::fill(lanes + count, lanes + W, lanes[count - 1]);
 }
@@ -140,47 +149,47 @@ TLE_OP void Transfer<S>::for_each_tile(Move move) const {
 }
 
 template <class S>
-void Transfer<S>::load(Pack<S>* workspace, int64_t first, int count) const {
-  if (load_dense_ && count == W) {
-    load_dense_(static_cast<const S*>(tensor_->data) + first * run_, words_.data(), workspace);
-  } else {
-    S* lanes[W];
-    locate(first, count, lanes);
-    if (count == 1 || (tensor_->linear && tensor_->batch_strides[0] == 0)) {
-      for (const Word& word : words_) workspace[word.slot] = lanes[0][word.memory];
-    } else if (run_ >= W) {
-      for_each_tile([&](const Word* words) {
-        Pack<S> x[W];
+void Transfer<S>::load_strided(Pack<S>* workspace, int64_t first, int count) const {
+  S* lanes[W];
+  locate(first, count, lanes);
+  if (count == 1 || (tensor_->linear && tensor_->batch_strides[0] == 0)) {
+    for (const Word& word : words_) workspace[word.slot] = lanes[0][word.memory];
+  } else if (run_ >= W) {
+    const int64_t next_pack = W * tensor_->batch_strides[0];
+    for_each_tile([&](const Word* words) {
+      Pack<S> x[W];
 #pragma GCC unroll 16
-        for (int lane = 0; lane < W; ++lane) x[lane] = read(lanes[lane] + words->memory);
-        to_lanes(x, std::make_integer_sequence<int, W>());
-#pragma GCC unroll 16
-        for (int e = 0; e < W; ++e) workspace[words[e].slot] = x[e];
-      });
-    } else {
-      for (const Word& word : words_) {
-        typename Pack<S>::V x;
-#pragma GCC unroll 16
-        for (int lane = 0; lane < W; ++lane) x[lane] = lanes[lane][word.memory];
-        workspace[word.slot] = x;
+      for (int lane = 0; lane < W; ++lane) {
+        x[lane] = read(lanes[lane] + words->memory);
+        prefetch(lanes[lane] + words->memory, next_pack);
       }
-    }
-  }
-  if (tensor_->conjugate) {
-    for (size_t e = 1; e < words_.size(); e += 2) {
-      workspace[words_[e].slot] = -workspace[words_[e].slot];
+      to_lanes(x, std::make_integer_sequence<int, W>());
+#pragma GCC unroll 16
+      for (int e = 0; e < W; ++e) workspace[words[e].slot] = x[e];
+    });
+  } else {
+    for (const Word& word : words_) {
+      typename Pack<S>::V x;
+#pragma GCC unroll 16
+      for (int lane = 0; lane < W; ++lane) x[lane] = lanes[lane][word.memory];
+      workspace[word.slot] = x;
     }
   }
 }
 
 template <class S>
-void Transfer<S>::store(const Pack<S>* workspace, int64_t first, int count) const {
-  if (store_dense_ && count == W) {
-    return store_dense_(static_cast<S*>(tensor_->data) + first * run_, words_.data(), workspace);
+void Transfer<S>::conjugate(Pack<S>* workspace) const {
+  for (size_t e = 1; e < words_.size(); e += 2) {
+    workspace[words_[e].slot] = -workspace[words_[e].slot];
   }
+}
+
+template <class S>
+void Transfer<S>::store_strided(const Pack<S>* workspace, int64_t first, int count) const {
   S* lanes[W];
   locate(first, count, lanes);
   if (run_ >= W && count > 1) {
+    const int64_t next_pack = W * tensor_->batch_strides[0];
     for_each_tile([&](const Word* words) {
       Pack<S> x[W];
 #pragma GCC unroll 16
@@ -189,6 +198,7 @@ void Transfer<S>::store(const Pack<S>* workspace, int64_t first, int count) cons
 #pragma GCC unroll 16
       for (int lane = 0; lane < W; ++lane) {
         if (lane < count) write(lanes[lane] + words->memory, x[lane]);
+        prefetch(lanes[lane] + words->memory, next_pack);
       }
     });
   } else {

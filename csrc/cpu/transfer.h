@@ -15,8 +15,21 @@ class Transfer {
 
   // Both act on `count` matrices from `first`. Spare lanes repeat the last matrix, so that they
   // never take longer to converge than the real ones.
-  void load(Pack<S>* workspace, int64_t first, int count) const;
-  void store(const Pack<S>* workspace, int64_t first, int count) const;
+  void load(Pack<S>* workspace, int64_t first, int count) const {
+    if (load_dense_ && count == W) {
+      load_dense_(data_ + first * run_, words_.data(), workspace);
+    } else {
+      load_strided(workspace, first, count);
+    }
+    if (tensor_->conjugate) conjugate(workspace);
+  }
+  void store(const Pack<S>* workspace, int64_t first, int count) const {
+    if (store_dense_ && count == W) {
+      store_dense_(data_ + first * run_, words_.data(), workspace);
+    } else {
+      store_strided(workspace, first, count);
+    }
+  }
 
   // Overwrites the operand with NaN in some lanes.
   void poison(Pack<S>* workspace, PackMask<S> failed) const;
@@ -37,10 +50,14 @@ class Transfer {
   template <int... N>
   void choose_dense(std::integer_sequence<int, N...>);
 
+  void load_strided(Pack<S>* workspace, int64_t first, int count) const;
+  void store_strided(const Pack<S>* workspace, int64_t first, int count) const;
+  void conjugate(Pack<S>* workspace) const;
   void locate(int64_t first, int count, S* (&lanes)[W]) const;
   template <class Move>
   void for_each_tile(Move move) const;
 
+  S* data_ = nullptr;
   const Strided* tensor_ = nullptr;
   const Batch* batch_ = nullptr;
   std::vector<Word> words_;  // in the order of memory

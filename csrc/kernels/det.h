@@ -1,24 +1,12 @@
 // The determinant, or its sign and the logarithm of its modulus.
 #pragma once
 
+#include "algorithms/elementary.h"
 #include "algorithms/lu.h"
 #include "algorithms/prepare.h"
 #include "core/kernel.h"
 
 namespace tle {
-
-// log(x 2^exponent) for x in [1, 2): the series of 2 atanh s, s = (y - 1) / (y + 1), at y = x or x
-// / 2.
-template <class R>
-TLE_FN R log_of_scaled(R x, R exponent) {
-  const auto halve = x > R(1.4142135623730951);
-  x = select(halve, x * R(0.5), x);
-  const R s = (x - R(1)) / (x + R(1));
-  constexpr int terms = sizeof(Scalar<R>) == 4 ? 5 : 11;  // |s| < 0.172
-  R series = 0;
-  TLE_UNROLL for (int k = terms - 1; k >= 0; --k) series = series * (s * s) + R(2.0 / (2 * k + 1));
-  return series * s + select(halve, exponent + R(1), exponent) * R(0.6931471805599453);
-}
 
 template <class T>
 struct Det {
@@ -63,10 +51,8 @@ struct Det {
     }
     if (p.has(kLogarithm)) {
       const R size = modulus(fraction);
-      const Scale<R> scale(size);
-      const R result = log_of_scaled(size * scale.down, exponent + scale.exponent());
       value[0] = fraction / nonzero(size);
-      logarithm[0] = select(size == R(0), R(-Limits<R>::infinity), result);
+      logarithm[0] = select(size == R(0), R(-Limits<R>::infinity), log_of_scaled(size, exponent));
     } else {
       const R limit = Limits<R>::bias - 1;
       const R first = min(max(exponent, -limit), limit);

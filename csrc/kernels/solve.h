@@ -2,7 +2,6 @@
 #pragma once
 
 #include "algorithms/lu.h"
-#include "algorithms/prepare.h"
 #include "core/kernel.h"
 
 namespace tle {
@@ -27,12 +26,7 @@ struct Solve {
 
   template <class Team>
   TLE_FN R run(Team team) const {
-    const auto finite = is_finite(largest_entry(team, a));
-    lu_factor(team, a, swaps);
-    permute_rows(team, b, swaps);
-    solve_lower(team, a, b, Diagonal::kUnit);
-    solve_upper(team, a, b, Diagonal::kStored);
-    return info_of(finite, first_zero_pivot(a));
+    return lu_solve(team, a, swaps, b);
   }
 };
 

@@ -25,10 +25,8 @@ def ex_arguments(name: str, check_errors: bool) -> tuple[str, int]:
     return name if check_errors else "", MASKED
 
 
-def first_failure(caller: str, failed: Tensor) -> tuple[str, tuple[int, ...]] | None:
+def first_failure(caller: str, failed: Tensor) -> tuple[str, tuple[int, ...]]:
     """The start of an error message about the first matrix that `failed` marks, and that matrix's index."""
-    if is_capturing(failed) or not failed.any():
-        return None
     index = tuple(failed.nonzero()[0].tolist())
     element = f" (Batch element {index[0] if len(index) == 1 else index}):" if index else ""
     return f"{caller}:{element}", index
@@ -66,8 +64,8 @@ class Fallible(Primitive):
 
     def _raise_for(self, info: Tensor, caller: str, mode: int) -> None:
         failed = info if self.raises_on_non_finite or mode == MASKED else info % INFO_NON_FINITE
-        if (failure := first_failure(caller, failed)) is not None:
-            prefix, index = failure
+        if not is_capturing(failed) and failed.any():
+            prefix, index = first_failure(caller, failed)
             code = int(info[index])
             non_finite = "the input matrix has non-finite values (NaN or infinity)"
             raise torch.linalg.LinAlgError(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import private
+from . import native, private
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -32,3 +32,10 @@ def is_capturing(tensor: Tensor) -> bool:
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether code may branch on the values: that neither waits for a GPU nor misleads a tracer."""
     return tensor.is_cpu and is_plain(tensor)
+
+
+def kernels_for(*tensors: Tensor | None) -> native.Backend | None:
+    """The library for a fused derivative of these tensors. None if it must come from the formula instead,
+    because it may be traced or differentiated again."""
+    present = [x for x in tensors if x is not None]
+    return native.backend_for(present[0]) if all(map(is_unwatched, present)) else None

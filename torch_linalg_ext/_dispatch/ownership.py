@@ -1,7 +1,7 @@
 """Which shapes run on our kernels. All others go to ATen."""
 
 MAX_ENTRIES = 32 * 32
-_COLUMNS_AT_A_TIME = 32  # kMaxColumns in csrc/core/tuning.h
+COLUMNS_AT_A_TIME = 32  # kMaxColumns in csrc/core/tuning.h
 
 
 def owns(m: int, n: int, square_factor: bool = False) -> bool:
@@ -16,7 +16,7 @@ def owns(m: int, n: int, square_factor: bool = False) -> bool:
 
 def owns_product(m: int, n: int, k: int) -> bool:
     """Whether our kernel multiplies m x n by n x k."""
-    columns = min(k, _COLUMNS_AT_A_TIME)
+    columns = min(k, COLUMNS_AT_A_TIME)
     return owns(m, n) and owns(n, columns) and owns(m, columns) and owns(min(m, n), k)
 
 

@@ -1,5 +1,6 @@
 """A user's own function of Hermitian matrices, differentiated as in matrix_functions.py."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from .._dispatch.autograd import Call
 from .._dispatch.failure import ANY_PHASE
+from .._dispatch.inspection import is_free_to_read, is_unwatched
 from .._dispatch.operator import in_float32
 from .._dispatch.primitive import Primitive, Spec, Tensors, on_batches
 from . import divided_differences, spectrum
@@ -67,6 +69,10 @@ def _evaluate(fn: Function, x: Tensor) -> Tensor:
 
 def _apply(A: Tensor, fn: Function) -> Any:
     L, V, _ = EIGH(A, _OP, ANY_PHASE)
+    if not torch.compiler.is_compiling() and is_free_to_read(A) and is_unwatched(A):
+        values = _evaluate(fn, L)
+        if is_unwatched(values) and math.isfinite(values.sum()):  # no derivative, and no value to mend
+            return assemble(_OP, L, V, values, None, "")
 
     # An eigenvalue that is zero up to rounding, where fn or its slope is not finite, is held at zero:
     # this is the square root on a singular matrix. fn is differentiated at another point in its place.

@@ -37,6 +37,10 @@ def _clusters(key: Tensor, within: Tensor, tolerance: Tensor) -> Tensor:
 def _order(L: Tensor, real: bool) -> Tensor:
     """The order of csrc/algorithms/eigenvalue_order.h."""
     tolerance = spectrum.tie_tolerance(L)
+    parts, order = L.real.sort(stable=True)
+    # Usually the only ties are a real matrix's pairs, which LAPACK returns in our order.
+    if (parts.diff() <= tolerance).sum() == ((L.imag > 0).sum() if real else 0):
+        return order
     by_real = _clusters(L.real, torch.zeros_like(L.real), tolerance)
     by_size = _clusters(L.imag.abs(), by_real, tolerance)
     return _sorted_by(L.real, by_size if real else 2 * by_size + (L.imag < -tolerance))

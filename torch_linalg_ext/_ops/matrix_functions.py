@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._dispatch import native
 from .._dispatch.autograd import Call
-from .._dispatch.failure import ANY_PHASE, first_failure, per_matrix
+from .._dispatch.failure import ANY_PHASE, first_failure
+from .._dispatch.inspection import is_capturing, kernels_for
 from .._dispatch.operator import Run, operator
+from .._dispatch.ownership import owns
 from .._dispatch.primitive import Primitive, Spec, Tensors
 from . import divided_differences, spectrum
 from .algebra import H, hermitian_part, mm, spare_unused
@@ -23,17 +26,25 @@ from .eigh import EIGH
 from .lyapunov import solve_lyapunov, weighted_in_basis
 from .results import Out, deliver
 
+_FLAGS = {"power": 0, "log": 1, "exp": 2}  # of csrc/kernels/matrix_function_backward.h
+
 
 def assemble(caller: str, L: Tensor, V: Tensor, values: Tensor, outside: Tensor | None, domain: str) -> Any:
     """V diag(values) V^H. `outside` marks the eigenvalues L for which there is an error to raise."""
-    if outside is not None:
-        if (failure := first_failure(caller, outside.any(-1))) is not None:
-            prefix, index = failure
-            eigenvalue = L.expand(outside.shape)[index][outside[index]][0]
-            raise torch.linalg.LinAlgError(f"{prefix} {domain}, but it has the eigenvalue {eigenvalue:.6g}")
-        if not V.is_cpu:  # while a CUDA graph is captured, NaN marks the failure
-            values = torch.where(per_matrix(outside.any(-1), 1), torch.nan, values)
+    if outside is not None and is_capturing(V):
+        values = torch.where(outside, torch.nan, values)
+    elif outside is not None and outside.any():
+        prefix, index = first_failure(caller, outside.any(-1))
+        eigenvalue = L.expand(outside.shape)[index][outside[index]][0]
+        raise torch.linalg.LinAlgError(f"{prefix} {domain}, but it has the eigenvalue {eigenvalue:.6g}")
+    n = V.shape[-1]
+    if owns(n, n) and (backend := native.backend_for(V)):
+        return native.run(backend, "congruence", 0, V, values)[0]
     return hermitian_part(mm(V * values.unsqueeze(-2), H(V)))
+
+
+def _images(L: Tensor, function: str, p: float) -> Tensor:
+    return L.log() if function == "log" else L.exp() if function == "exp" else _in_domain(L, p).pow(p)
 
 
 class _MatrixFunction(Primitive):
@@ -52,10 +63,11 @@ class _MatrixFunction(Primitive):
         if function == "log" or (p < 0 and not p.is_integer()):
             outside, kind = L <= 0, "positive definite"
         elif not p.is_integer():
-            outside, kind = -spectrum.tie_tolerance(L) > L, "positive semidefinite"
+            if not L.is_cpu or (L < 0).any():
+                outside, kind = L < -spectrum.tie_tolerance(L), "positive semidefinite"
         elif p < 0:
             outside, kind = L == 0, "nonsingular"
-        values = L.log() if function == "log" else L.exp() if function == "exp" else _in_domain(L, p) ** p
+        values = _images(L, function, p)
         return (assemble(caller, L, V, values, outside, f"the input matrix must be {kind}"),)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
@@ -76,6 +88,11 @@ class _MatrixFunction(Primitive):
         return (hermitian_part(weighted_in_basis(V, weights, dA)),)
 
     def vjp(self, call: Call, g: Tensor) -> Tensors:
+        (L, V, X), (function, p, _) = call.saved, call.options
+        n = V.shape[-1]
+        if owns(n, n) and (backend := kernels_for(g, L, V, X)):
+            operands = V, _in_domain(L, p), _images(L, function, p), L.new_full((), p), g
+            return tuple(native.run(backend, "matrix_function_backward", _FLAGS[function], *operands)[:1])
         return (spare_unused(self.jvp(call, g)[0], (g, 2)),)
 
 

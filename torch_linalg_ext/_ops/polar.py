@@ -34,14 +34,14 @@ class _PolarFactor(Primitive):
 
     def compute(self, A: Tensor, U: Tensor, S: Tensor, Vh: Tensor, proper: bool) -> Tensors:
         """Q, and the eigenvalues of P."""
-        Q, S = mm(U, Vh), S.clone()
+        (Q,), S = MATMUL.compute(U, Vh), S.clone()
         if not proper or S.shape[-1] == 0:
             return Q, S
-        sign = DET(Q)[0].sign().unsqueeze(-1)
+        sign = DET.compute(Q)[0].sign().unsqueeze(-1)
         U = U.clone()
         U[..., -1] *= sign
         S[..., -1:] *= sign
-        return mm(U, Vh), S
+        return *MATMUL.compute(U, Vh), S
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands[0], operands[3], *outputs

@@ -8,8 +8,9 @@ from torch import Tensor
 from .._dispatch import native
 from .._dispatch.autograd import Call
 from .._dispatch.failure import PLAIN, QUIET, Fallible, ex_arguments
+from .._dispatch.inspection import kernels_for
 from .._dispatch.operator import Run, operator
-from .._dispatch.ownership import owns
+from .._dispatch.ownership import COLUMNS_AT_A_TIME, owns
 from .._dispatch.primitive import Spec, Tensors
 from .algebra import H, mm, spare_unused, total
 from .checks import check_alike, check_square, check_system
@@ -52,6 +53,9 @@ class _Solve(_ByLu):
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         # gB = A^-H gX and gA = -gB X^H (Giles, "Collected matrix derivative results", 2008).
         A, X = call.saved
+        n, k = X.shape[-2:]
+        if call.needed[0] and owns(n, n) and k <= COLUMNS_AT_A_TIME and (backend := kernels_for(A, X, gX)):
+            return tuple(native.run(backend, "solve_backward", 0, H(A), gX, X)[:2])
         gB = solve_quietly(H(A), gX)
         gA = mm(-gB, H(X)) if call.needed[0] else None
         return spare_unused(gA, (gX, 2)), spare_unused(gB, (gX, 2))

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._dispatch import native
 from .._dispatch.autograd import Call
 from .._dispatch.failure import QUIET, Fallible
-from .._dispatch.inspection import is_capturing, is_unwatched
+from .._dispatch.inspection import is_capturing, kernels_for
 from .._dispatch.operator import Run
 from .._dispatch.ownership import fuses_backward
 from .._dispatch.primitive import Spec, Tensors
@@ -120,12 +120,10 @@ def _phase_error(op: str) -> RuntimeError:
 
 
 def fused_backward(kernel: str, checked_op: str, outputs: Tensors, cotangents: Tensors) -> Tensor | None:
-    """The gradient from one kernel, or None if it must come from the formula: because it may be traced or
-    differentiated again, or because of its shape. The phase is checked if `checked_op` has a name."""
+    """The gradient from one kernel, if there is one. The phase is checked if `checked_op` has a name."""
     V = outputs[0]
-    if not all(is_unwatched(x) for x in (*outputs, *cotangents) if x is not None):
-        return None
-    if not fuses_backward(V.shape[-1], V.element_size()) or not (backend := native.backend_for(V)):
+    backend = kernels_for(*outputs, *cotangents)
+    if backend is None or not fuses_backward(V.shape[-1], V.element_size()):
         return None
     check = bool(checked_op) and V.is_complex() and not is_capturing(V)
     filled = (

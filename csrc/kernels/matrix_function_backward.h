@@ -1,0 +1,73 @@
+// The vjp of torch_linalg_ext/_ops/matrix_functions.py in one pass.
+#pragma once
+
+#include "algorithms/elementary.h"
+#include "algorithms/order.h"
+#include "algorithms/prepare.h"
+#include "algorithms/product.h"
+#include "core/kernel.h"
+
+namespace tle {
+
+template <class T>
+struct MatrixFunctionBackward {
+  using R = Real<T>;
+  static constexpr Family family = Family::kSpectral;
+  static constexpr int kLog = 1, kExp = 2;  // with neither, the function is a power
+  Workspace<R>& memory;
+  Problem p;
+  Matrix<T> v{memory, p.n, p.n}, g{memory, p.n, p.n}, work{memory, p.n, p.n};
+  Vector<R> values{memory, p.n}, images{memory, p.n}, exponent{memory, 1};
+
+  constexpr MatrixFunctionBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
+  constexpr void declare(Layout& layout) const {
+    layout.input(v);
+    layout.input(values, 1);
+    layout.input(images, 1);
+    layout.input(exponent, 0);
+    layout.input(g);
+    layout.output(g);
+  }
+
+  template <class Team>
+  TLE_FN R run(Team team) const {
+    multiply(team, Adjoint<T>(v), g, work);
+    multiply(team, work, v, g);
+    const R tolerance = tie_tolerance(values);
+    TLE_UNROLL for (int i : team.share(0, p.n)) {
+      TLE_UNROLL for (int j = 0; j <= i; ++j) {
+        const T mean = (g(i, j) + conj(g(j, i))) * R(0.5);
+        g(i, j) = select(is_zero(mean), mean, mean * divided_difference(i, j, tolerance));
+        g(j, i) = conj(g(i, j));
+      }
+    }
+    team.sync();
+    multiply(team, v, g, work);
+    multiply(team, work, Adjoint<T>(v), g);
+    mirror_lower(team, g);
+    return R(0);
+  }
+
+  // (f(a) - f(b)) / (a - b) for eigenvalues a >= b. The quotient itself serves where the two images
+  // differ by a factor of e or more; closer than that it would cancel.
+  TLE_FN R divided_difference(int i, int j, R tolerance) const {
+    const R a = values[i], b = values[j], quotient = (images[i] - images[j]) / (a - b);
+    if (p.has(kExp)) return select(a - b < R(1), images[i] * exp_quotient(b - a), quotient);
+
+    const R ratio = b / a, log_ratio = log_of_scaled(ratio);
+    const R of_log = select(ratio == R(1), R(1), log_ratio / (ratio - R(1))) / a;
+    const auto comparable = ratio >= R(Limits<R>::min) && ratio <= R(1 / Limits<R>::min) / 2;
+    if (p.has(kLog)) return select(comparable, of_log, quotient);
+
+    const R power = exponent[0], change = power * log_ratio;
+    const R of_power = select(comparable && abs(change) < R(1),
+                              images[i] * of_log * power * exp_quotient(change), quotient);
+    // Between two zeros the derivative is zero or, for a root, infinite and dropped.
+    const auto root = power > R(0) && power < R(1);
+    const auto vanishes = max(abs(a), abs(b)) <= select(root, tolerance, R(0));
+    return select(power == R(1), R(1), select(vanishes, R(0), of_power));
+  }
+};
+
+}  // namespace tle

@@ -1,0 +1,41 @@
+// The vjp of solve in one pass: gB = A^-H gX and gA = -gB X^H. The first input is A^H.
+#pragma once
+
+#include "algorithms/lu.h"
+#include "algorithms/prepare.h"
+#include "algorithms/product.h"
+#include "core/kernel.h"
+
+namespace tle {
+
+template <class T>
+struct SolveBackward {
+  using R = Real<T>;
+  static constexpr Family family = Family::kColumns;
+  Workspace<R>& memory;
+  Problem p;
+  Matrix<T> a{memory, p.n, p.n}, g{memory, p.n, p.k}, x{memory, p.n, p.k};
+  Vector<R> swaps{memory, p.n};
+
+  constexpr SolveBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
+  constexpr void declare(Layout& layout) const {
+    layout.input(a);
+    layout.input(g);
+    layout.input(x);
+    layout.output(a);
+    layout.output(g);
+  }
+
+  template <class Team>
+  TLE_FN R run(Team team) const {
+    const auto unused = largest_entry(team, g) == R(0);
+    const R info = lu_solve(team, a, swaps, g);
+    assign(team, g, [&](int i, int j) { return select(unused, zero<T>(), g(i, j)); });
+    assign(team, x, [&](int i, int j) { return select(unused, zero<T>(), -x(i, j)); });
+    multiply(team, g, Adjoint<T>(x), a);
+    return select(unused, R(0), info);
+  }
+};
+
+}  // namespace tle
