@@ -7,6 +7,7 @@ BIN := $(VENV)/bin
 CUDA = $$($(BIN)/python -c "import torch; print('' if torch.version.cuda else 0)")
 WITH_CUDA = TORCH_LINALG_EXT_CUDA=$${TORCH_LINALG_EXT_CUDA:-$(CUDA)}
 BUILD = $(WITH_CUDA) $(BIN)/python build_kernels.py
+# The tests run in one process for each core, where torch's own threads would only wait for each other.
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 .PHONY: demo test build lint benchmark cuda-compile gpu sanitize install-check test-torch clean
@@ -16,7 +17,7 @@ demo: build
 
 test: $(VENV)/ready
 	TORCH_LINALG_EXT_EMULATOR=1 $(BUILD)
-	$(BIN)/python $(PYTEST)
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 build: $(VENV)/ready
 	$(BUILD)
@@ -64,7 +65,7 @@ test-torch: $(TEST_WHEEL)/ready
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
 	  git ls-files -z --cached --others --exclude-standard -- ':!torch_linalg_ext' | \
 	  xargs -0 cp --parents -t "$$copy" && cd "$$copy" && unset PYTHONPATH && \
-	  $(TORCH_PYTHON) -m torch_linalg_ext && $(TORCH_PYTHON) $(PYTEST)
+	  $(TORCH_PYTHON) -m torch_linalg_ext && OMP_NUM_THREADS=1 $(TORCH_PYTHON) $(PYTEST)
 
 $(TEST_WHEEL)/ready: $(VENV)/ready setup.py build_kernels.py pyproject.toml \
     $(shell find csrc -type f) $(shell find torch_linalg_ext -name '*.py')

@@ -13,8 +13,9 @@ from torch_linalg_ext.testing import assert_close
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
 
 NEVER_WAIT = {
-    "solve_ex": lambda A: linalg.solve_ex(A, A.mT),
+    "solve_ex": lambda A: linalg.solve_ex(A, A.square()),
     "solve_triangular": lambda A: linalg.solve_triangular(A, A.mT, upper=True),
+    "pinv_ex with a tolerance on the host": lambda A: linalg.pinv_ex(A, rtol=torch.tensor(1e-4)),
     "cholesky_solve": lambda A: linalg.cholesky_solve(A.mT, A),
     **{
         name: getattr(linalg, name)
@@ -37,7 +38,7 @@ PLAIN_NAMES = (
 EVERY_OP = {
     **NEVER_WAIT,
     **{name: getattr(linalg, name) for name in PLAIN_NAMES.split()},
-    "solve": lambda A: linalg.solve(A, A.mT),
+    "solve": lambda A: linalg.solve(A, A.square()),
     "matrix_powh": lambda A: linalg.matrix_powh(A, -0.3),
     "apply_spectral": lambda A: linalg.apply_spectral(A, torch.tanh),
     "nearest_rotation": lambda A: linalg.nearest_rotation(A.real),
@@ -70,7 +71,9 @@ def test_cuda_forward_and_backward_never_synchronise(name, dtype, n):
         gradient = gradient_of(NEVER_WAIT[name], A)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_close(gradient.cpu(), gradient_of(NEVER_WAIT[name], A.cpu()), rtol=1e-2, atol=1e-2)
+    expected = gradient_of(NEVER_WAIT[name], A.cpu())
+    scale = expected.abs().amax((-2, -1), keepdim=True)
+    assert_close(gradient.cpu() / scale, expected / scale, rtol=0, atol=1e-3)
 
 
 @needs_gpu

@@ -51,8 +51,9 @@ def test_eig_of_one_entry_among_tiny_ones(n):
     assert (accuracy.eig_ratio(A, *linalg.eig(A)) < accuracy.LIMITS["eig"]).all()
 
 
-def test_a_large_singular_matrix_has_the_adjugate_as_gradient():
-    A = torch.diag(torch.tensor([0.0, 3.0] + [1.0] * 31, dtype=torch.float64)).requires_grad_()
+@pytest.mark.parametrize("smallest", [0, 1e-310])
+def test_a_large_singular_matrix_has_the_adjugate_as_gradient(smallest):
+    A = torch.diag(torch.tensor([smallest, 3.0] + [1.0] * 31, dtype=torch.float64)).requires_grad_()
     expected = torch.zeros_like(A)
     expected[0, 0] = 3
     assert_close(torch.autograd.grad(linalg.det(A), A)[0], expected)

@@ -86,7 +86,7 @@ def test_the_number_of_threads_changes_no_bit(name):
 def test_a_non_finite_matrix_fails_alone(backend, name, dtype, n):
     clean = positive_definite(19, n, dtype, backend.device)
     A = clean.clone()
-    A[1, -1, 0], A[16, 0, 0], A[18, -1, -1] = math.nan, math.inf, -math.inf
+    A[1, -1, 0], A[16, 0, 0], A[18, -1, -1] = -math.nan, math.inf, -math.inf
     failed = torch.isin(torch.arange(19), torch.tensor([1, 16, 18])).to(backend.device)
     outputs, expected = FORMS[name](A), FORMS[name](clean)
     if n <= 32:

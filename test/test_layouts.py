@@ -120,3 +120,8 @@ def test_no_backward_uses_atens_product(name, create_graph):
 def test_the_private_op_refuses_operands_that_do_not_fit(kernel, shapes):
     with pytest.raises(RuntimeError, match="torch_linalg_ext"):
         native.run(native.cpu, kernel, 0, *map(torch.ones, shapes))
+
+
+def test_an_output_too_large_for_memory_raises_torchs_error():
+    with pytest.raises(torch.OutOfMemoryError, match="could not allocate"):
+        linalg.inv(torch.eye(3).expand(2**50, 3, 3))

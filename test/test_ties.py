@@ -258,3 +258,28 @@ def test_a_users_function_with_a_kink_and_a_parameter():
         (A, floor),
         check_forward_ad=True,
     )
+
+
+def test_a_users_function_may_work_in_place():
+    A = with_spectrum([1, 1, 2]).requires_grad_()
+    doubled = linalg.apply_spectral(A, lambda x: x.mul_(2))
+    assert_close((doubled, *torch.autograd.grad(doubled.sum(), A)), (2 * A, torch.full_like(A, 2)))
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_a_power_out_of_range_has_its_gradient(backend, scale):
+    A = (torch.tensor([1.0, 2.0]).diag() * scale).to(backend.device).requires_grad_()
+    (gradient,) = torch.autograd.grad(linalg.matrix_powh(A, 4), A, torch.ones_like(A))
+    assert_close(
+        gradient.cpu().double() / scale**3, torch.tensor([[4, 15], [15, 32.0]]).double(), rtol=1e-5, atol=0
+    )
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(
+    "op", [linalg.pinv, linalg.nearest_rotation, lambda A: linalg.eigh(A)[1], lambda A: linalg.svd(A[:2])[2]]
+)
+def test_a_subnormal_matrix_that_is_unused_gets_a_zero_gradient(op, create_graph):
+    A = (torch.randn(3, 3) * 1e-40).requires_grad_()
+    result = op(A)
+    assert not torch.autograd.grad(result, A, torch.zeros_like(result), create_graph=create_graph)[0].any()

@@ -6,8 +6,11 @@
 
 namespace tle {
 
+// Also keeps the z of each 2x2 block in `tops`. Near a double eigenvalue the square root magnifies
+// rounding, so a second evaluation, compiled differently, would not match these eigenvalues.
 template <class Team, class T>
-TLE_FN void schur_eigenvalues(Team team, Matrix<T> h, Vector<Complex<Real<T>>> values) {
+TLE_FN void schur_eigenvalues(Team team, Matrix<T> h, Vector<Complex<Real<T>>> values,
+                              Vector<Complex<Real<T>>> tops) {
   using C = Complex<Real<T>>;
   assign(team, values.as_column(), [&](int k, int) { return C(h(k, k)); });
   if constexpr (!is_complex<T>) {
@@ -15,6 +18,7 @@ TLE_FN void schur_eigenvalues(Team team, Matrix<T> h, Vector<Complex<Real<T>>> v
       TLE_UNROLL for (int k = 0; k + 1 < h.rows; ++k) {
         const auto block = !is_zero(h(k + 1, k));
         const BlockEigenvalues<T> pair(h(k, k), h(k, k + 1), h(k + 1, k), h(k + 1, k + 1));
+        tops[k] = select(block, pair.z, one<C>());
         values[k] = select(block, pair.first, values[k]);
         values[k + 1] = select(block, pair.second, values[k + 1]);
       }
@@ -26,18 +30,16 @@ TLE_FN void schur_eigenvalues(Team team, Matrix<T> h, Vector<Complex<Real<T>>> v
 // Turns a real Schur form (h, z) into a complex one (t, q), with one rotation for each 2x2 block.
 // Only the entries of t above the diagonal are meaningful.
 template <class Team, class R>
-TLE_FN void triangularize(Team team, Matrix<R> h, Matrix<R> z, Matrix<Complex<R>> t,
-                          Matrix<Complex<R>> q) {
+TLE_FN void triangularize(Team team, Matrix<R> h, Matrix<R> z, Vector<Complex<R>> tops,
+                          Matrix<Complex<R>> t, Matrix<Complex<R>> q) {
   using C = Complex<R>;
   const int n = h.rows;
   assign(team, t, [&](int i, int j) { return C(h(i, j)); });
   assign(team, q, [&](int i, int j) { return C(z(i, j)); });
   TLE_UNROLL for (int k = 0; k + 1 < n; ++k) {
     const R below = h(k + 1, k);
-    const auto block = !is_zero(below);
-    if (!any(block)) continue;
-    const C top = select(block, BlockEigenvalues<R>(h(k, k), h(k, k + 1), below, h(k + 1, k + 1)).z,
-                         one<C>());
+    if (!any(!is_zero(below))) continue;
+    const C top = tops[k];
     const R down = Scale<R>(max(peak(top), abs(below))).down;
     const R length = sqrt(abs2(top * down) + abs2(below * down)), s = below * down / length;
     const C c = top * down / length;
@@ -49,11 +51,34 @@ TLE_FN void triangularize(Team team, Matrix<R> h, Matrix<R> z, Matrix<Complex<R>
   }
 }
 
+// weights[j] <- the smaller of the 1-norms of row j and column j.
+template <class Team, class T>
+TLE_FN void weigh_coordinates(Team team, Matrix<T> a, Vector<Real<T>> weights) {
+  assign(team, weights.as_column(), [&](int j, int) {
+    Real<T> row = 0, col = 0;
+    TLE_UNROLL for (int i = 0; i < a.rows; ++i) row = row + abs1(a(j, i)),
+                                                col = col + abs1(a(i, j));
+    return min(row, col);
+  });
+}
+
+// noise[k] <- how large rounding can be in the Schur form along vector k: some ulps of the weights
+// where that vector lies. In the small part of a graded matrix that is far below an ulp of the
+// whole.
+template <class Team, class R>
+TLE_FN void estimate_noise(Team team, Matrix<Complex<R>> q, Vector<R> weights, Vector<R> noise) {
+  assign(team, noise.as_column(), [&](int k, int) {
+    R sum = 0;
+    TLE_UNROLL for (int j = 0; j < q.rows; ++j) sum = sum + abs2(q(j, k) * weights[j]);
+    return sqrt(sum) * R(4 * Limits<R>::ulp);
+  });
+}
+
 // Overwrites the Schur vectors q with eigenvectors of any length. t, of norm near 1, is triangular
 // with the diagonal `values`; its lower triangle is used as scratch.
 template <class Team, class R>
 TLE_FN void schur_eigenvectors(Team team, Matrix<Complex<R>> t, Vector<Complex<R>> values,
-                               Matrix<Complex<R>> q) {
+                               Vector<R> noise, Matrix<Complex<R>> q) {
   using C = Complex<R>;
   const int n = t.rows;
   const R ulp = Limits<R>::ulp;
@@ -68,9 +93,9 @@ TLE_FN void schur_eigenvectors(Team team, Matrix<Complex<R>> t, Vector<Complex<R
       // A repeated eigenvalue whose coupling is only rounding has independent vectors. A defective
       // one is moved by the least gap, and gets a vector nearly parallel to its twin's.
       C gap = values[k] - values[i];
-      const auto repeated = abs1(gap) < least_gap;
-      gap = select(repeated, C(least_gap), gap);
-      sum = select(repeated && abs1(sum) <= R(2) * ulp * largest, zero<C>(), sum);
+      const R level = max(noise[i], noise[k]);
+      sum = select(abs1(gap) <= level && abs1(sum) <= level * largest, zero<C>(), sum);
+      gap = select(abs1(gap) < least_gap, C(least_gap), gap);
       x[i] = sum * (conj(gap) / abs2(gap));
       largest = max(largest, peak(x[i]));
       const auto growing = largest > R(1 << 20);  // one more step from here cannot overflow

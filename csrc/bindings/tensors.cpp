@@ -29,7 +29,8 @@ Tensor allocate(const Shape& shape, ScalarType dtype, const Tensor& like) {
   if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(),
                                abi::to<int32_t>(abi::from(dtype)), device_type,
                                like.get_device_index(), &handle) != TORCH_SUCCESS) {
-    throw std::runtime_error("torch_linalg_ext: out of memory while allocating an output");
+    // The stable ABI drops the cause. native.py knows this message.
+    throw std::runtime_error("torch_linalg_ext: could not allocate an output");
   }
   return Tensor(handle);
 }

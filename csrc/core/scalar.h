@@ -97,7 +97,13 @@ TLE_OP S rounded_product(S x, S y) {
 template <class R>
 TLE_OP R max_or_nan(R x, R y) {
   const auto a = to_bits(x), b = to_bits(y);
-  return reinterpret<R>(a > b ? a : b);
+  if constexpr (std::is_floating_point_v<R>) {
+    // Unsigned, because a GPU's abs leaves the sign of a double NaN as it is.
+    using Unsigned = std::make_unsigned_t<decltype(a)>;
+    return Unsigned(a) > Unsigned(b) ? x : y;
+  } else {
+    return reinterpret<R>(a > b ? a : b);
+  }
 }
 
 template <class R>

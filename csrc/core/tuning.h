@@ -12,12 +12,12 @@ enum class Family {
 
 // Jacobi's methods up to this size; above it, reduction and QR iteration.
 inline constexpr int kJacobiEighMax = 4;
-inline constexpr int kJacobiSvdMax = 4;
+inline constexpr int kJacobiSvdMax = 5;
 
 // The CPU runs square matrices from 2x2 to this size through code compiled for that size.
 constexpr int cpu_unrolled_max(Family family, bool complex) {
   if (complex) return family == Family::kDirect || family == Family::kColumns ? 3 : 0;
-  return family == Family::kSchur ? 3 : family == Family::kSpectral ? 4 : 8;
+  return family == Family::kSchur ? 3 : family == Family::kSpectral ? 6 : 8;
 }
 
 // A GPU gives square matrices from 2x2 to this size one thread each, and all others a team.

@@ -20,8 +20,9 @@ struct Eig {
   Matrix<T> a{memory, p.n, p.n};
   Schur<T> schur{memory, p.n};
   Matrix<C> t = complex_twin(schur.h), v = complex_twin(schur.z);
-  Vector<C> values{memory, p.n};
+  Vector<C> values{memory, p.n}, tops{memory, p.n};
   Vector<R> isolating{memory, p.n}, balance{memory, p.n};
+  Vector<R> weights{memory, p.n}, noise{memory, p.n};
   EigenvalueOrder<T> order{memory, p.n};
 
   constexpr Eig(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
@@ -72,11 +73,13 @@ struct Eig {
     assign(team, schur.h,
            [&](int i, int j) { return a(i, j) * (balance[j] * Scale<R>(balance[i]).down); });
     const Scale<R> scale = normalize(team, schur.h).scale;
+    if (vectors) weigh_coordinates(team, schur.h, weights);
     const Mask<R> open = schur.solve(team, vectors);
-    schur_eigenvalues(team, schur.h, values);
+    schur_eigenvalues(team, schur.h, values, tops);
     if (vectors) {
-      if constexpr (!is_complex<T>) triangularize(team, schur.h, schur.z, t, v);
-      schur_eigenvectors(team, t, values, v);
+      if constexpr (!is_complex<T>) triangularize(team, schur.h, schur.z, tops, t, v);
+      estimate_noise(team, v, weights, noise);
+      schur_eigenvectors(team, t, values, noise, v);
       TLE_UNROLL for (int j : team.share(0, p.n)) {
         R largest = 0;
         TLE_UNROLL for (int i = 0; i < p.n; ++i) largest = max(largest, peak(v(i, j)) * balance[i]);

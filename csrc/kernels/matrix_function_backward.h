@@ -17,6 +17,7 @@ struct MatrixFunctionBackward {
   Workspace<R>& memory;
   Problem p;
   Matrix<T> v{memory, p.n, p.n}, g{memory, p.n, p.n}, work{memory, p.n, p.n};
+  // `images` holds f at the eigenvalues; for a power f(x) / x, which is in range whenever f' is.
   Vector<R> values{memory, p.n}, images{memory, p.n}, exponent{memory, 1};
 
   constexpr MatrixFunctionBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
@@ -56,17 +57,20 @@ struct MatrixFunctionBackward {
     if (p.has(kExp)) return select(a - b < R(1), images[i] * exp_quotient(b - a), quotient);
 
     const R ratio = b / a, log_ratio = log_of_scaled(ratio);
-    const R of_log = select(ratio == R(1), R(1), log_ratio / (ratio - R(1))) / a;
+    const R log_quotient = select(ratio == R(1), R(1), log_ratio / (ratio - R(1)));
     const auto comparable = ratio >= R(Limits<R>::min) && ratio <= R(1 / Limits<R>::min) / 2;
-    if (p.has(kLog)) return select(comparable, of_log, quotient);
+    if (p.has(kLog)) return select(comparable, log_quotient / a, quotient);
 
     const R power = exponent[0], change = power * log_ratio;
-    const R of_power = select(comparable && abs(change) < R(1),
-                              images[i] * of_log * power * exp_quotient(change), quotient);
+    const R near = images[i] * (log_quotient * power * exp_quotient(change));
+    const auto term = [&](int k) {
+      return select(values[k] == R(0), R(0), images[k] * (values[k] / (a - b)));
+    };
+    const R of_power = select(comparable && abs(change) < R(1), near, term(i) - term(j));
     // Between two zeros the derivative is zero or, for a root, infinite and dropped.
     const auto root = power > R(0) && power < R(1);
     const auto vanishes = max(abs(a), abs(b)) <= select(root, tolerance, R(0));
-    return select(power == R(1), R(1), select(vanishes, R(0), of_power));
+    return select(power == R(0) || power == R(1), power, select(vanishes, R(0), of_power));
   }
 };
 

@@ -8,7 +8,7 @@ from . import native, private
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether this is an ordinary tensor with real values, which no transform or tracer watches."""
-    return type(tensor) is Tensor and not private.is_subclass_like(tensor)
+    return type(tensor) is Tensor and not private.is_subclass_like(tensor) and not private.is_jit_tracing()
 
 
 def has_tangent(tensor: Tensor) -> bool:

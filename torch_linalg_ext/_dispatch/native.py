@@ -113,4 +113,14 @@ def run(backend: Backend, kernel: str, flags: int, *operands: Tensor) -> Any:
     for position, operand in enumerate(operands):
         if operand.is_conj() and reads_conjugated(operand):
             flags |= _FIRST_CONJUGATE << position
-    return backend.runs[len(operands) - 1](backend.find_kernel(kernel) | flags, *operands)
+    return call(backend.runs[len(operands) - 1], backend.find_kernel(kernel) | flags, *operands)
+
+
+def call(op: Any, *args: Any) -> Any:
+    """Calls an op of a library, whose exceptions all arrive as RuntimeError."""
+    try:
+        return op(*args)
+    except RuntimeError as error:
+        if "could not allocate" in str(error):
+            raise torch.OutOfMemoryError(f"{error}; the device is probably out of memory") from None
+        raise

@@ -65,6 +65,7 @@ class Operator:
         self._names = [argument.name for argument in arguments]
         self._types = [str(argument.type) for argument in arguments]
         self._defaults = [argument.default_value for argument in arguments]
+        self._outputs = schema.partition("->")[2].count("Tensor")
         self._positional = sum(not argument.kwarg_only for argument in arguments)
         # For each combination of Python types that has passed the check: where its tensors are.
         self._tensor_positions: dict[tuple[type, ...], list[int]] = {}
@@ -78,7 +79,7 @@ class Operator:
         positions = self._tensor_positions.get(types)
         if positions is None:
             positions = self._tensor_positions[types] = self._check_types(args)
-        if private.in_dual_level() or private.is_function_mode_enabled():
+        if private.in_dual_level() or private.is_function_mode_enabled() or private.is_jit_tracing():
             return self._dispatch(args)
         for position in positions:
             x = args[position]
@@ -93,7 +94,9 @@ class Operator:
 
     def _dispatch(self, args: tuple[Any, ...]) -> Any:
         count = self._positional
-        return self.op(*args[:count], **dict(zip(self._names[count:], args[count:], strict=True)))
+        result = self.op(*args[:count], **dict(zip(self._names[count:], args[count:], strict=True)))
+        # One proxy of torch.fx stands for all the outputs, and can be indexed but not unpacked.
+        return result if self._outputs == 1 else tuple(result[i] for i in range(self._outputs))
 
     def _check_types(self, args: tuple[Any, ...]) -> list[int]:
         positions = []

@@ -30,6 +30,7 @@ below_autograd = _find("torch._C", "_AutoDispatchBelowAutograd")
 disable_autocast = _find("torch._C", "_DisableAutocast")
 is_forward_grad_enabled = _find("torch._C", "_is_fwd_grad_enabled")
 is_function_mode_enabled = _find("torch._C", "_is_torch_function_mode_enabled")
+is_jit_tracing = _find("torch._C", "_is_tracing")
 # ATen's own test: wrappers of torch.func, batched gradients, subclasses, dispatch modes, meta, sparse.
 is_subclass_like = _find("torch._C", "_dispatch_isTensorSubclassLike")
 set_key_excluded = _find("torch._C", "_SetExcludeDispatchKeyGuard")

@@ -31,7 +31,8 @@ def H(A: Tensor) -> Tensor:
 
 
 def hermitian_part(A: Tensor) -> Tensor:
-    return (A + H(A)) * 0.5
+    half = A * 0.5
+    return half + H(half)
 
 
 def diagonal(A: Tensor) -> Tensor:

@@ -104,6 +104,7 @@ def apply_spectral(A: Tensor, fn: Function) -> Tensor:
 
     def checked(A: Tensor) -> Any:
         check_square(_OP, A)
-        return on_batches(lambda A: _apply(A, fn), (2,), A)
+        # fn may work in place, and it is applied to the eigenvalues more than once.
+        return on_batches(lambda A: _apply(A, lambda x: fn(x.clone())), (2,), A)
 
     return in_float32(_OP, checked, A=A)

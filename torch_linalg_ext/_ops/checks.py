@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._dispatch.inspection import is_free_to_read
 from .._dispatch.primitive import broadcast_shapes
 
 _MATRIX_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -79,3 +80,17 @@ def check_system(op: str, A: Tensor, B: Tensor, left: bool, name: str = "A") -> 
 def check_choice(op: str, name: str, value: str | None, choices: Sequence[str | None]) -> None:
     if value not in choices:
         raise RuntimeError(f"{op}: {name} must be one of {', '.join(map(repr, choices))}, but got {value!r}")
+
+
+def checked_tolerance(
+    op: str, operand_name: str, operand: Tensor, name: str, value: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """A tolerance tensor, as a constant of the given dtype on the operand's device."""
+    check_dense(op, name, value)
+    if value.is_complex():
+        raise RuntimeError(f"{op}: {name} must be real, but got {value.dtype}")
+    if value.ndim > 0:
+        check_same_device(op, operand_name, operand, name, value)
+    elif not operand.is_cpu and is_free_to_read(value):  # a copy to the GPU would wait for it
+        return torch.full((), value.item(), dtype=dtype, device=operand.device)
+    return value.detach().to(operand.device, dtype)

@@ -26,8 +26,9 @@ def _trace_of_product(A: Tensor, B: Tensor) -> Tensor:
 
 def _large_adjugate(A: Tensor) -> Tensors:
     """det(A) A^-1 or, where that fails, det(U) det(Vh) V adj(S) U^H."""
-    adjugate = torch.linalg.inv_ex(A).inverse * per_matrix(torch.linalg.det(A), 2)
-    singular = ~adjugate.isfinite().flatten(-2).all(-1)
+    determinant = torch.linalg.det(A)
+    adjugate = torch.linalg.inv_ex(A).inverse * per_matrix(determinant, 2)
+    singular = ~adjugate.isfinite().flatten(-2).all(-1) | (determinant.abs() < torch.finfo(A.dtype).tiny)
     if singular.any():
         U, S, Vh = torch.linalg.svd(A[singular])
         others = torch.where(eye(S, S.shape[-1]).bool(), 1, S.unsqueeze(-1)).prod(-2, keepdim=True)

@@ -60,13 +60,10 @@ def of_power(L: Tensor, p: float) -> Tensor:
 
 def slope(fn: Function, x: Tensor) -> Tensor:
     """The derivative of an elementwise function."""
-    if torch.compiler.is_dynamo_compiling() or private.in_dual_level():  # plain forward AD does not nest
+    # Forward mode works under activation checkpointing and torch.export. But it does not nest in plain
+    # forward AD, and it can fix sizes that torch.compile would keep symbolic.
+    if private.in_dual_level() or (torch.compiler.is_compiling() and not torch.compiler.is_exporting()):
         return torch.func.grad(lambda x: fn(x).sum())(x)
-    if torch.compiler.is_exporting():  # which cannot trace torch.func with symbolic sizes
-        with torch.enable_grad():
-            probe = torch.zeros_like(x, requires_grad=True)
-            return torch.autograd.grad(fn(x + probe), probe, torch.ones_like(x), create_graph=True)[0]
-    # Unlike reverse mode, this works under activation checkpointing.
     return torch.func.jvp(fn, (x,), (torch.ones_like(x),))[1]
 
 

@@ -34,7 +34,7 @@ def _left_vectors(L: Tensor, V: Tensor) -> Any:
     condition = spectrum.squared_modulus(inverse.detach()).sum(-1).sqrt()
     tied = ((spectrum.inverse_gaps(L.detach()) == 0) & (eye(condition, L.shape[-1]) == 0)).any(-1)
     dependent = (condition * spectrum.tie_ratio(L) >= 1) | (tied & (condition > ulp**-0.5))
-    return inverse * per_matrix(torch.where(dependent.any(-1), torch.nan, 1.0), 2)
+    return inverse * per_matrix(torch.where(dependent.any(-1), torch.nan, condition.new_ones(())), 2)
 
 
 def _real_inner_products(V: Tensor, X: Tensor) -> Tensor:

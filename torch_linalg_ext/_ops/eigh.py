@@ -12,7 +12,7 @@ from .._dispatch.operator import Run, operator
 from .._dispatch.ownership import owns
 from .._dispatch.primitive import Spec, Tensors
 from . import spectrum
-from .algebra import H, diagonal, hermitian_part, mm, total
+from .algebra import H, diagonal, hermitian_part, mm, spare_unused, total
 from .checks import check_choice, check_square
 from .handover import by_aten, lower_hermitian, one_by_one_on_failure
 from .results import EigenEx, Out, Outs, deliver, deliver_all, torch_types
@@ -68,7 +68,7 @@ class _Eigh(Fallible):
                 gV = gV + spectrum.pivot_cotangent(V, sensitivity)
             turning = mm(V, spectrum.inverse_gaps(L) * mm(H(V), gV))
         stretching = None if gL is None else V * gL.unsqueeze(-2)
-        return (hermitian_part(mm(total(turning, stretching), H(V))),)
+        return (spare_unused(hermitian_part(mm(total(turning, stretching), H(V))), (gL, 1), (gV, 2)),)
 
 
 class _Eigvalsh(spectrum.ValuesOnly):

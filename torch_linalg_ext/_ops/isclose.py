@@ -9,7 +9,7 @@ from torch import Tensor
 from .._dispatch import native
 from .._dispatch.operator import Operator, Run
 from .._dispatch.primitive import Primitive, Spec, Tensors
-from .checks import check_alike, check_broadcast, check_dense, check_same_device
+from .checks import check_alike, check_broadcast, check_dense, checked_tolerance
 from .isclose_by_aten import isclose_by_aten
 
 _EQUAL_NAN, _CONJUGATE, _REDUCE = 1, 2, 4  # the flags of csrc/bindings/ops.h
@@ -54,7 +54,7 @@ class _IsClose(Primitive):
         conjugate = native.reads_conjugated(a) != native.reads_conjugated(b)
         flags = _EQUAL_NAN * equal_nan | _CONJUGATE * conjugate | _REDUCE * self.reduces
         tolerances = (rtol, atol, 0.0, 0.0) if isinstance(rtol, Tensor) else (None, None, rtol, atol)
-        return (backend.is_close(a, b, *tolerances, flags),)
+        return (native.call(backend.is_close, a, b, *tolerances, flags),)
 
 
 class _AllClose(_IsClose):
@@ -83,12 +83,7 @@ def _number(op: str, name: str, value: float) -> float:
 def _tolerance(op: str, a: Tensor, name: str, value: float | Tensor) -> float | Tensor:
     if not isinstance(value, Tensor):
         return _number(op, name, value)
-    check_dense(op, name, value)
-    if value.is_complex():
-        raise RuntimeError(f"{op}: {name} must be real, but got {value.dtype}")
-    if value.ndim > 0:
-        check_same_device(op, "input", a, name, value)
-    return value.detach().to(a.device, _TOLERANCE_DTYPES[a.dtype])
+    return checked_tolerance(op, "input", a, name, value, _TOLERANCE_DTYPES[a.dtype])
 
 
 def _define(op: str, overload: str, tolerances: str, primitive: _IsClose) -> Operator:
@@ -114,8 +109,9 @@ def _define_both(overload: str, tolerance: str, tolerances: str) -> dict[str, Op
     return {op: _define(op, overload, tolerances, primitive) for op, primitive in primitives.items()}
 
 
-_WITH_NUMBERS = _define_both("", "float", "float rtol=1e-05, float atol=1e-08")
+# A call takes the first overload that fits, and a tensor of one element would pass for a float.
 _WITH_TENSORS = _define_both(".Tensor", "Tensor", "Tensor rtol, Tensor atol")
+_WITH_NUMBERS = _define_both("", "float", "float rtol=1e-05, float atol=1e-08")
 
 
 def _compare(
@@ -127,7 +123,9 @@ def _compare(
     def as_tensor(name: str, value: float | Tensor) -> Tensor:
         if isinstance(value, Tensor):
             return value
-        return torch.full((), _number(op, name, value), dtype=torch.float64, device=a.device)
+        return torch.full(
+            (), _number(op, name, value), dtype=torch.float64, device=getattr(a, "device", None)
+        )
 
     rtol, atol = as_tensor("rtol", rtol), as_tensor("atol", atol)
     return _WITH_TENSORS[op](a, b, rtol, atol, equal_nan)

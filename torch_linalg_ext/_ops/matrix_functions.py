@@ -44,7 +44,7 @@ def assemble(caller: str, L: Tensor, V: Tensor, values: Tensor, outside: Tensor 
 
 
 def _images(L: Tensor, function: str, p: float) -> Tensor:
-    return L.log() if function == "log" else L.exp() if function == "exp" else _in_domain(L, p).pow(p)
+    return L.log() if function == "log" else L.exp() if function == "exp" else L.pow(p)
 
 
 class _MatrixFunction(Primitive):
@@ -67,7 +67,7 @@ class _MatrixFunction(Primitive):
                 outside, kind = L < -spectrum.tie_tolerance(L), "positive semidefinite"
         elif p < 0:
             outside, kind = L == 0, "nonsingular"
-        values = _images(L, function, p)
+        values = _images(_in_domain(L, p), function, p)
         return (assemble(caller, L, V, values, outside, f"the input matrix must be {kind}"),)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
@@ -91,7 +91,8 @@ class _MatrixFunction(Primitive):
         (L, V, X), (function, p, _) = call.saved, call.options
         n = V.shape[-1]
         if owns(n, n) and (backend := kernels_for(g, L, V, X)):
-            operands = V, _in_domain(L, p), _images(L, function, p), L.new_full((), p), g
+            L = _in_domain(L, p)
+            operands = V, L, _images(L, function, p - 1), L.new_full((), p), g
             return tuple(native.run(backend, "matrix_function_backward", _FLAGS[function], *operands)[:1])
         return (spare_unused(self.jvp(call, g)[0], (g, 2)),)
 

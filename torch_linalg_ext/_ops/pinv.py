@@ -1,5 +1,6 @@
 """The pseudoinverse."""
 
+import numbers
 from typing import Any
 
 import torch
@@ -7,12 +8,17 @@ from torch import Tensor
 
 from .._dispatch import native, private
 from .._dispatch.autograd import Call
-from .._dispatch.failure import PLAIN, Fallible, ex_arguments
+from .._dispatch.failure import MASKED, PLAIN, Fallible, ex_arguments
 from .._dispatch.operator import Operator, Run
 from .._dispatch.ownership import owns
 from .._dispatch.primitive import Spec, Tensors
-from .algebra import H, hermitian_part, mm
-from .checks import check_broadcast, check_dense, check_matrix, check_same_device, check_square
+from .algebra import H, hermitian_part, mm, spare_unused
+from .checks import (
+    check_broadcast,
+    check_matrix,
+    check_square,
+    checked_tolerance,
+)
 from .handover import by_aten, lower_hermitian, one_by_one_on_failure
 from .results import Out, Outs, PinvEx, deliver, deliver_all
 
@@ -68,9 +74,9 @@ class _Pinv(Fallible):
 
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         A, X = call.saved
-        if call.options[0]:
-            return (hermitian_part(_derivative(_mirrored(A), X, gX)),)
-        return (_derivative(H(A), H(X), gX),)
+        hermitian = call.options[0]
+        gA = hermitian_part(_derivative(_mirrored(A), X, gX)) if hermitian else _derivative(H(A), H(X), gX)
+        return (spare_unused(gA, (gX, 2)),)
 
 
 def _mirrored(A: Tensor) -> Tensor:
@@ -87,13 +93,9 @@ _PINV = _Pinv()
 def _tolerance(op: str, A: Tensor, name: str, value: float | Tensor) -> Tensor:
     if not isinstance(value, Tensor):
         return torch.full((), value, dtype=A.dtype.to_real(), device=A.device)
-    check_dense(op, name, value)
-    if value.is_complex():
-        raise RuntimeError(f"{op}: {name} must be real, but got {value.dtype}")
-    if value.ndim > 0:
-        check_same_device(op, "A", A, name, value)
-        check_broadcast(op, "batch shapes", **{"A": A.shape[:-2], name: value.shape})
-    return value.detach().to(A.device, A.dtype.to_real())
+    tolerance = checked_tolerance(op, "A", A, name, value, A.dtype.to_real())
+    check_broadcast(op, "batch shapes", **{"A": A.shape[:-2], name: value.shape})
+    return tolerance
 
 
 def _invert(
@@ -102,12 +104,16 @@ def _invert(
     (check_square if hermitian else check_matrix)(op, A)
     absolute = _tolerance(op, A, "atol", 0.0 if atol is None else atol)
     if rtol is None:  # as in torch: rounding's level, unless atol is given and positive
-        rounding = torch.finfo(A.dtype).eps * max(int(A.shape[-2]), int(A.shape[-1]))
+        rounding = torch.finfo(A.dtype).eps * torch.sym_max(A.shape[-2], A.shape[-1])
         rtol = rounding if atol is None else (absolute <= 0).to(absolute.dtype) * rounding
     relative = _tolerance(op, A, "rtol", rtol)
     if absolute.ndim > 0 and relative.ndim > 0:
         check_broadcast(op, "shapes", atol=absolute.shape, rtol=relative.shape)
-    return run(_PINV, A, absolute, relative, hermitian, caller, mode)
+    X, info = run(_PINV, A, absolute, relative, hermitian, caller, mode)
+    if mode == MASKED and X.shape[:-2] != A.shape[:-2]:  # `info` describes A alone
+        zero = _tolerance(op, A, "atol", 0.0)
+        _, info = run(_PINV, A.detach(), zero, zero, hermitian, caller, mode)
+    return X, info
 
 
 def _define(overload: str, parameters: str, ex: bool) -> Operator:
@@ -128,9 +134,10 @@ def _define(overload: str, parameters: str, ex: bool) -> Operator:
     return Operator(f"{signature}) -> {'(Tensor result, Tensor info)' if ex else 'Tensor'}", body, ("A",))
 
 
+# A call takes the first overload that fits, and a tensor of one element would pass for a float.
 _OVERLOADS = {
-    ".atol_rtol_float": "*, float? atol=None, float? rtol=None",
     ".atol_rtol_tensor": "*, Tensor? atol=None, Tensor? rtol=None",
+    ".atol_rtol_float": "*, float? atol=None, float? rtol=None",
     ".rcond_tensor": "Tensor rcond",
     "": "float rcond",
 }
@@ -147,8 +154,9 @@ def _call(
         rtol = rcond
     if not isinstance(atol, Tensor) and not isinstance(rtol, Tensor):
         return ops[".atol_rtol_float"](A, atol, rtol, *options)
+    device = getattr(A, "device", None)  # the op checks A's type
     atol, rtol = (
-        torch.full((), x, dtype=torch.float64, device=A.device) if isinstance(x, int | float) else x
+        torch.full((), float(x), dtype=torch.float64, device=device) if isinstance(x, numbers.Real) else x
         for x in (atol, rtol)
     )
     return ops[".atol_rtol_tensor"](A, atol, rtol, *options)

@@ -10,7 +10,7 @@ from .._dispatch.failure import ANY_PHASE
 from .._dispatch.operator import Run, operator
 from .._dispatch.primitive import Primitive, Spec, Tensors
 from . import spectrum
-from .algebra import MATMUL, H, eye, hermitian_part, mm
+from .algebra import MATMUL, H, eye, hermitian_part, mm, spare_unused
 from .checks import check_matrix, check_square
 from .det import DET
 from .lyapunov import solve_lyapunov
@@ -59,7 +59,7 @@ class _PolarFactor(Primitive):
         return self._change(call, dA), torch.zeros_like(call.saved[-1])
 
     def vjp(self, call: Call, gQ: Tensor | None, _: Tensor | None) -> Tensors:
-        return () if gQ is None else (self._change(call, gQ),)
+        return () if gQ is None else (spare_unused(self._change(call, gQ), (gQ, 2)),)
 
 
 _POLAR_FACTOR = _PolarFactor()

@@ -12,7 +12,7 @@ from .._dispatch.operator import Run, operator
 from .._dispatch.ownership import owns
 from .._dispatch.primitive import Spec, Tensors
 from . import spectrum
-from .algebra import H, diagonal, mm, total
+from .algebra import H, diagonal, mm, spare_unused, total
 from .checks import check_choice, check_matrix
 from .handover import by_aten, one_by_one_on_failure
 from .results import Out, Outs, SvdEx, deliver, deliver_all, torch_types
@@ -143,7 +143,8 @@ class _Svd(Fallible):
         gP = total(None if J is None else (F + G) * J, None if K is None else (F - G) * K) * 0.5
         within = mm(total(mm(left.thin, gP), stretching), H(right.thin))
         from_right = leaving(right, gV, left)
-        return (total(within, leaving(left, gU, right), None if from_right is None else H(from_right)),)
+        gA = total(within, leaving(left, gU, right), None if from_right is None else H(from_right))
+        return (spare_unused(gA, (gU, 2), (gS, 1), (gV, 2)),)
 
 
 def _with_real_pivots(

@@ -29,6 +29,11 @@ def _bump(x: Any) -> Any:
     return (1 + x) / (1 + x * x)
 
 
+def _cubic(x: Any) -> Any:
+    """With no constant operand, which torch.export needs to keep the batch dynamic."""
+    return x * x * x + x
+
+
 _TIED = literal([[3, 1, 1], [1, 3, 1], [1, 1, 3]])  # eigenvalues 2, 2 and 5
 _SEMIDEFINITE = literal([[4, 0], [0, 0]])
 _entry = partial(ExtOpInfo, gradcheck_wrapper=hermitian_input)
@@ -73,7 +78,7 @@ ENTRIES = [
         raw_name="",
         supports_out=False,
         ref=_apply_spectral,
-        cases=[*square_cases(indefinite, _bump), Case(_TIED, _bump)],
+        cases=[*square_cases(indefinite, _cubic), Case(indefinite(2, 3, 3), _bump), Case(_TIED, _bump)],
         errors=[*square_errors(_bump), *non_finite_errors(_bump)],
     ),
 ]
