@@ -40,10 +40,63 @@ struct BlockEigenvalues {
   }
 };
 
+// The unitary G that takes N numbers to (head, 0, ...), and is exactly the identity if they already
+// have that form. from_left applies G to a column, and from_right applies G^H to a row.
+// For real numbers it is a reflector.
+template <class R, int N>
+struct Eliminator {
+  R head, tau, v[N];
+
+  TLE_OP explicit Eliminator(const R (&x)[N]) {
+    // Adding zero clears the sign of a zero, which depends on the neighbouring lanes.
+    const Reflector<R> h(x[0] + R(0), max(abs(x[1]), abs(x[N - 1])), [&](R scale) {
+      return N == 2 ? abs2(x[1] * scale) : abs2(x[1] * scale) + abs2(x[N - 1] * scale);
+    });
+    head = h.beta, tau = h.tau;
+    TLE_UNROLL for (int r = 1; r < N; ++r) v[r] = h.component(x[r]);
+  }
+
+  TLE_OP void from_left(Vector<R> x) const {
+    R sum = x[0];
+    TLE_UNROLL for (int r = 1; r < N; ++r) sum = sum + v[r] * x[r];
+    sum = sum * tau;
+    x[0] = x[0] - sum;
+    TLE_UNROLL for (int r = 1; r < N; ++r) x[r] = x[r] - v[r] * sum;
+  }
+  TLE_OP void from_right(Vector<R> x) const { from_left(x); }
+};
+
+// For complex numbers it is a rotation with a real cosine. A reflector would turn the phase of a
+// whole row even where there is next to nothing to eliminate, and its rounding would add up.
+template <class R>
+struct Eliminator<Complex<R>, 2> {
+  using C = Complex<R>;
+  C head, s;
+  R c;
+
+  TLE_OP explicit Eliminator(const C (&x)[2]) {
+    const auto identity = is_zero(x[1]);
+    const Scale<R> scale(max(peak(x[0]), peak(x[1])));
+    const C direction = nonzero(x[0] * Scale<R>(peak(x[0])).down);
+    const C phase = direction / sqrt(abs2(direction));
+    // A unitary matrix has its lengths at a power of two, where the spacing of numbers changes. The
+    // odd factor moves them off it, which lowers the worst residual on cyclic matrices by a third.
+    const R down = scale.down * R(1.25);
+    const C f = select(identity, one<C>(), x[0] * down), g = x[1] * down;
+    const R length = sqrt(abs2(f) + abs2(g));
+    c = sqrt(abs2(f)) / length;
+    s = phase * conj(g) / length;
+    head = select(identity, x[0], phase * (length / down));
+  }
+
+  TLE_OP void from_left(Vector<C> x) const { rotate(x[0], x[1], c, s); }
+  TLE_OP void from_right(Vector<C> x) const { rotate(x[0], x[1], c, conj(s)); }
+};
+
 template <class T>
 struct Schur {
   using R = Real<T>;
-  static constexpr int kBulge = is_complex<T> ? 2 : 3;  // rows that one reflector mixes
+  static constexpr int kBulge = is_complex<T> ? 2 : 3;  // rows that one step mixes
   // Sweeps without a deflation after which the shift is disturbed (cyclic matrices need that), and
   // after which entries that are small beside the whole matrix are dropped.
   static constexpr int kExceptionalEvery = 10, kPatience = 15;
@@ -143,48 +196,29 @@ struct Schur {
     }
   }
 
-  // Starts the bulge at row k, or moves it there from row k - 1, with a reflector of N rows.
+  // Starts the bulge at row k, or moves it there from row k - 1, by mixing N rows.
   template <int N, class Team>
   TLE_FN void step(Team team, const Window<R>& window, const T* start, int k, bool vectors) const {
     const auto starts = window.starts_at(k), moves = window.rotates(k) && !starts;
-    T v[N];
-    R tail_peak = 0;
+    T bulge[N];
     TLE_UNROLL for (int r = 0; r < N; ++r) {
-      v[r] =
+      bulge[r] =
           select(starts, start[r], k > 0 ? select(moves, h(k + r, k - 1), zero<T>()) : zero<T>());
-      if (r > 0) tail_peak = max(tail_peak, peak(v[r]));
     }
-    // Adding zero clears the sign of a zero, which depends on the neighbouring lanes.
-    const Reflector<T> g(v[0] + zero<T>(), tail_peak, [&](R scale) {
-      return N == 2 ? abs2(v[1] * scale) : abs2(v[1] * scale) + abs2(v[N - 1] * scale);
-    });
-    TLE_UNROLL for (int r = 1; r < N; ++r) v[r] = g.component(v[r]);
+    const Eliminator<T, N> g(bulge);
     team.sync();
 
     if (k > 0 && team.leader()) {
       TLE_UNROLL for (int r = 0; r < N; ++r) {
-        h(k + r, k - 1) = select(moves, r == 0 ? T(g.beta) : zero<T>(), h(k + r, k - 1));
+        h(k + r, k - 1) = select(moves, r == 0 ? g.head : zero<T>(), h(k + r, k - 1));
       }
     }
-    // x <- (I - tau v v^H) x on N consecutive entries, or its conjugate for the side of H^H.
-    const auto apply = [&](Vector<T> x, auto from_left) {
-      T sum = x[k];
-      TLE_UNROLL for (int r = 1; r < N; ++r) {
-        sum = plus_product(sum, from_left ? conj(v[r]) : v[r], x[k + r]);
-      }
-      sum = sum * (from_left ? conj(g.tau) : g.tau);
-      x[k] = x[k] - sum;
-      TLE_UNROLL for (int r = 1; r < N; ++r) {
-        x[k + r] = minus_product(x[k + r], from_left ? v[r] : conj(v[r]), sum);
-      }
-    };
-    TLE_UNROLL for (int j : team.share(k, n)) apply(h.col(j), std::true_type());
+    TLE_UNROLL for (int j : team.share(k, n)) g.from_left(h.col(j).from(k));
     team.sync();
-    TLE_UNROLL for (int i : team.share(0, k + N < n ? k + N + 1 : n)) {
-      apply(h.row(i), std::false_type());
-    }
+    TLE_UNROLL for (int i : team.share(0, k + N < n ? k + N + 1 : n))
+        g.from_right(h.row(i).from(k));
     if (vectors) {
-      TLE_UNROLL for (int i : team.share(0, n)) apply(z.row(i), std::false_type());
+      TLE_UNROLL for (int i : team.share(0, n)) g.from_right(z.row(i).from(k));
     }
     team.sync();
   }
