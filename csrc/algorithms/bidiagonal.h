@@ -39,16 +39,12 @@ struct Bidiagonal {
     }
 
     for (int sweep = 0;; ++sweep) {
-      const R floor = deflation_floor<R>(n, sweep);
-      for (int k : team.share(0, n - 1)) {
-        const R negligible = R(Limits<R>::ulp) * (abs(d[k]) + abs(d[k + 1])) + floor;
-        e[k] = select(abs(e[k]) <= negligible, R(0), e[k]);
-      }
-      team.sync();
+      const Deflation<R> deflation(n, sweep, 1);
+      deflation.apply(team, d, e);
       const Window<R> window(n, 1, [&](int k) { return e[k] != R(0); });
       team.sync();
       if (window.last == 0 || sweep == max_sweeps(n)) return window.open();
-      if (team.leader()) chase(window, d, floor);
+      if (team.leader()) chase(window, d, deflation.floor);
       team.sync();
       if (vectors) {
         rotate_columns(team, u, left_c, left_s, window.first, window.last);

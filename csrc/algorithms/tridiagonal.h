@@ -39,12 +39,7 @@ struct Tridiagonal {
     if (vectors) form_q(team, a, tau, 1, v);
 
     for (int sweep = 0;; ++sweep) {
-      const R floor = deflation_floor<R>(n, sweep);
-      for (int k : team.share(0, n - 1)) {
-        const R negligible = R(Limits<R>::ulp / 2) * (abs(d[k]) + abs(d[k + 1])) + floor;
-        e[k] = select(abs(e[k]) <= negligible, R(0), e[k]);
-      }
-      team.sync();
+      Deflation<R>(n, sweep, 0.5).apply(team, d, e);
       const Window<R> window(n, 1, [&](int k) { return e[k] != R(0); });
       team.sync();
       if (window.last == 0 || sweep == max_sweeps(n)) return window.open();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/scaling.h"
+#include "core/team.h"
 
 namespace tle {
 
@@ -34,13 +35,29 @@ struct Window {
 // The symmetric iterations take about two sweeps for each value.
 constexpr int max_sweeps(int n) { return 30 * n; }
 
-// An off-diagonal entry this small, in a matrix of norm near 1, is dropped whatever its neighbours
-// are. At first that keeps the small values of a graded matrix accurate. One that is still not done
-// after 4 n sweeps gets the looser bound, which is enough for backward stability.
+// When the symmetric iterations drop an off-diagonal entry of a matrix whose norm is near 1.
+// At first the bounds are tight, which keeps the small values of a graded matrix accurate. After 4
+// n sweeps the floor rises to what backward stability needs, and the relative bound starts to grow:
+// in a cluster a few ulps wide, the shift's own rounding can stop all progress.
 template <class R>
-TLE_OP R deflation_floor(int n, int sweep) {
-  constexpr Scalar<R> ulp = Limits<R>::ulp;
-  return R(sweep < 4 * n ? ulp * ulp : ulp / 2);
-}
+struct Deflation {
+  R relative, floor;
+
+  TLE_OP Deflation(int n, int sweep, Scalar<R> ulps) {
+    constexpr Scalar<R> ulp = Limits<R>::ulp;
+    const bool patient = sweep <= 4 * n;
+    relative = R(ulp * ulps * (patient ? 1 : 2 * (sweep / n - 3)));
+    floor = R(patient ? ulp * ulp : ulp / 2);
+  }
+
+  // Zeroes the negligible entries of e, each of which couples two neighbours in d.
+  template <class Team>
+  TLE_FN void apply(Team team, Vector<R> d, Vector<R> e) const {
+    for (int k : team.share(0, d.size - 1)) {
+      e[k] = select(abs(e[k]) <= relative * (abs(d[k]) + abs(d[k + 1])) + floor, R(0), e[k]);
+    }
+    team.sync();
+  }
+};
 
 }  // namespace tle

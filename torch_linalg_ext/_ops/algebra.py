@@ -12,7 +12,7 @@ from .._dispatch.autograd import Call
 from .._dispatch.failure import per_matrix
 from .._dispatch.inspection import has_tangent, is_free_to_read, is_plain
 from .._dispatch.ownership import owns_product
-from .._dispatch.primitive import Primitive, Spec, Tensors
+from .._dispatch.primitive import Primitive, Spec, Tensors, on_batches
 
 
 def conj(x: Tensor) -> Tensor:
@@ -21,7 +21,7 @@ def conj(x: Tensor) -> Tensor:
     if x.is_complex() and (
         type(x) is not Tensor or (private.in_dual_level() and is_plain(x) and has_tangent(x))
     ):
-        return x.conj_physical()
+        return on_batches(Tensor.conj_physical, (0,), x)
     return x.conj()
 
 
