@@ -214,6 +214,9 @@ class Jax(Peer):
         super().__init__(device)
         # By default JAX reserves most of the GPU's memory, which the other libraries need.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        # A backward pass runs batched LAPACK calls side by side, and each waits for XLA's thread pool
+        # from inside it. With two threads that deadlocks.
+        os.environ.setdefault("PJRT_NPROC", str(max(4, os.cpu_count() or 1)))
         self.jax = jax = importlib.import_module("jax")
         self.version = jax.__version__
         jax.config.update("jax_enable_x64", True)

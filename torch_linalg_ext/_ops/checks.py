@@ -36,7 +36,7 @@ def check_square(op: str, A: Tensor, name: str = "A") -> None:
 
 
 def check_same_device(op: str, first_name: str, first: Tensor, name: str, x: Tensor) -> None:
-    if first.device != x.device:
+    if not (first.is_cpu and x.is_cpu) and first.device != x.device:
         raise RuntimeError(
             f"{op}: {first_name} and {name} must be on the same device, "
             f"but {first_name} is on {first.device} and {name} is on {x.device}"
@@ -73,7 +73,7 @@ def check_system(op: str, A: Tensor, B: Tensor, left: bool, name: str = "A") -> 
             f"{op}: incompatible shapes of {name} and B for the equation {'AX' if left else 'XA'} = B "
             f"({a[-2]}x{a[-1]} and {b[-2]}x{b[-1]})"
         )
-    if len(a) > 2 and len(b) > 2:
+    if len(a) > 2 and len(b) > 2 and not (len(a) == len(b) == 3 and a[0] == b[0]):
         check_broadcast(op, "batch shapes", **{name: a[:-2], "B": b[:-2]})
 
 
