@@ -32,6 +32,7 @@ def test_older_tracers_record_our_ops(trace, n):
     assert "linalg_polar" in traced.code and torch.equal(traced(A), function(A))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch cannot export forward-mode AD")
 @pytest.mark.parametrize("fn", [torch.exp, torch.sqrt, lambda x: 1 / (1 + x * x)])
 def test_apply_spectral_exports_with_its_gradient(fn):
     module, A = Calls(lambda A: linalg.apply_spectral(A, fn)), torch.eye(3).repeat(2, 1, 1)
