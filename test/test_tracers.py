@@ -21,10 +21,12 @@ class Calls(torch.nn.Module):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("n", [3, 33])
-@pytest.mark.parametrize(
-    "trace", [torch.jit.trace, lambda f, _: torch.fx.symbolic_trace(f)], ids=["jit", "fx"]
-)
-def test_older_tracers_record_our_ops(trace, n):
+@pytest.mark.parametrize("tracer", ["jit", "fx"])
+def test_older_tracers_record_our_ops(tracer, n):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
+    trace = torch.jit.trace if tracer == "jit" else lambda f, _: torch.fx.symbolic_trace(f)
+
     def function(A):
         return linalg.polar(A).U * linalg.eigh(A).eigenvalues + linalg.inv(A)
 

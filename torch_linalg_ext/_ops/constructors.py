@@ -23,12 +23,13 @@ class _Constructor(Primitive):
 
     def checked(self, run: Run, op: str, x: Tensor, y: Tensor) -> Any:
         first, second = self.names
-        check_dense(op, first, x)
-        if x.dtype not in self.dtypes:
-            allowed = ", ".join(map(str, self.dtypes))
-            raise NotImplementedError(
-                f"{op}: {first} must have one of the dtypes {allowed}, but got {x.dtype}"
-            )
+        for name, operand in ((first, x), (second, y)):
+            check_dense(op, name, operand)
+            if operand.dtype not in self.dtypes:
+                allowed = ", ".join(map(str, self.dtypes))
+                raise NotImplementedError(
+                    f"{op}: {name} must have one of the dtypes {allowed}, but got {operand.dtype}"
+                )
         check_alike(op, first, x, second, y)
         check_broadcast(op, "shapes", **{first: x.shape, second: y.shape})
         return run(self, x, y)[0]
