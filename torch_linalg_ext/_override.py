@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from . import linalg
 from ._dispatch import native
-from ._dispatch.ownership import owns
+from ._dispatch.ownership import LOW_PRECISION, MATRIX_DTYPES, owns
 from ._dispatch.primitive import Primitive
 from ._ops.isclose import allclose, isclose
 from ._ops.results import Outs, deliver_all, torch_types
@@ -23,8 +23,6 @@ from ._ops.results import Outs, deliver_all, torch_types
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_MATRIX_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
-_LOW_PRECISION = (torch.float16, torch.bfloat16)
 _FIRST_OPERAND = ("input", "A", "a", "x", "x1")  # torch also takes NumPy's names for `input`
 
 
@@ -45,11 +43,11 @@ def _owns_tensor(x: Tensor) -> bool:
 def _working_dtype(x: Tensor) -> torch.dtype:
     """Outside autocast torch rejects 16-bit floats, and callers may count on that."""
     dtype = x.dtype
-    return torch.float32 if dtype in _LOW_PRECISION and torch.is_autocast_enabled(x.device.type) else dtype
+    return torch.float32 if dtype in LOW_PRECISION and torch.is_autocast_enabled(x.device.type) else dtype
 
 
 def _owns_matrix(A: Tensor, square_factor: bool = False) -> bool:
-    if not _owns_tensor(A) or _working_dtype(A) not in _MATRIX_DTYPES:
+    if not _owns_tensor(A) or _working_dtype(A) not in MATRIX_DTYPES:
         return False
     shape = A.shape
     return len(shape) >= 2 and owns(shape[-2], shape[-1], square_factor)

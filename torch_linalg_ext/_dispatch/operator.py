@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import private
+from .ownership import LOW_PRECISION
 from .primitive import LIBRARY, Primitive, Tensors, define
 
 # How a body calls a primitive: run(primitive, *args).
 Run = Callable[..., Tensors]
 
-_LOW_PRECISION = (torch.float16, torch.bfloat16)
 _PYTHON_TYPES: dict[str, Any] = {"Tensor": Tensor, "bool": bool, "float": numbers.Real, "str": str}
 
 
@@ -35,14 +35,14 @@ def in_float32(name: str, function: Callable[..., Any], **operands: Tensor) -> A
     """Calls function(*operands) with 16-bit floats widened. Its real results are narrowed again,
     except under autocast, where linear algebra stays in float32."""
     first, *others = operands.values()
-    if all(x.dtype not in _LOW_PRECISION for x in operands.values()):
+    if all(x.dtype not in LOW_PRECISION for x in operands.values()):
         return function(first, *others)
     device = first.device.type
     autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     if not autocast and any(x.dtype != first.dtype for x in others):
         dtypes = " and ".join(f"{key} is {x.dtype}" for key, x in operands.items())
         raise RuntimeError(f"{name}: {' and '.join(operands)} must have the same dtype, but {dtypes}")
-    result = function(*(x.float() if x.dtype in _LOW_PRECISION else x for x in operands.values()))
+    result = function(*(x.float() if x.dtype in LOW_PRECISION else x for x in operands.values()))
     if autocast:
         return result
 
@@ -86,7 +86,7 @@ class Operator:
             if (
                 type(x) is not Tensor
                 or (x.requires_grad and torch.is_grad_enabled())
-                or x.dtype in _LOW_PRECISION
+                or x.dtype in LOW_PRECISION
                 or private.is_subclass_like(x)
             ):
                 return self._dispatch(args)

@@ -1,4 +1,9 @@
-"""Which shapes run on our kernels. All others go to ATen."""
+"""Which dtypes and shapes run on our kernels. Other shapes go to ATen."""
+
+import torch
+
+MATRIX_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+LOW_PRECISION = (torch.float16, torch.bfloat16)  # computed in float32
 
 MAX_ENTRIES = 32 * 32
 COLUMNS_AT_A_TIME = 32  # kMaxColumns in csrc/core/tuning.h

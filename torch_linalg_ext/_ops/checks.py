@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from .._dispatch.inspection import is_free_to_read
+from .._dispatch.ownership import MATRIX_DTYPES
 from .._dispatch.primitive import broadcast_shapes
-
-_MATRIX_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 def check_dense(op: str, name: str, x: Tensor) -> None:
@@ -21,7 +20,7 @@ def check_matrix(op: str, A: Tensor, name: str = "A") -> None:
     check_dense(op, name, A)
     if A.ndim < 2:
         raise RuntimeError(f"{op}: {name} must have at least 2 dimensions, but got shape {tuple(A.shape)}")
-    if A.dtype not in _MATRIX_DTYPES:
+    if A.dtype not in MATRIX_DTYPES:
         # torch raises this RuntimeError, or its subclass, depending on the op.
         raise NotImplementedError(
             f"{op}: {name} must be a floating point or complex tensor, but got {A.dtype}"
