@@ -11,11 +11,13 @@ struct Half {
   uint16_t bits;
 
   TLE_OP float widen() const {
-    // In a float's position the bits are off by 2^112, subnormals included.
+    // In a float's position the exponent is off by 112. A subnormal borrows a leading 1 and gives
+    // it back, so that no float is subnormal: the processor may be set to flush those.
     const uint32_t magnitude = uint32_t(bits & 0x7fff) << 13, sign = uint32_t(bits & 0x8000) << 16;
-    const uint32_t finite = reinterpret<uint32_t>(reinterpret<float>(magnitude) * 0x1p112f);
-    const uint32_t special = (bits & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
-    return reinterpret<float>(sign | finite | special);
+    const uint32_t subnormal = (bits & 0x7c00) == 0, special = (bits & 0x7c00) == 0x7c00;
+    const float size = reinterpret<float>(magnitude + ((112 + subnormal) << 23)) -
+                       reinterpret<float>(-subnormal & (113 << 23));
+    return reinterpret<float>(sign | reinterpret<uint32_t>(size) | (-special & 0x7f800000));
   }
 };
 

@@ -39,7 +39,14 @@ struct Givens {
   }
 };
 
-inline constexpr int kMaxJacobiSweeps = 30;  // convergence is quadratic: 4 or 5 are usual
+// No matrix is known to exhaust the sweeps of an iteration, so the tests can ask for none.
+enum class Effort { kFull, kNone };
+
+constexpr int allowed(Effort effort, int sweeps) { return effort == Effort::kFull ? sweeps : 0; }
+
+// Convergence is quadratic, and 4 or 5 sweeps are usual. But until it sets in, a sweep can shrink a
+// column by an ulp only, and the scales may be 40 such steps apart.
+inline constexpr int kMaxJacobiSweeps = 100;
 
 // The rotation by at most 45 degrees that diagonalizes [[a, g], [conj(g), b]] when it is applied to
 // the columns; the diagonal becomes (a - shift, b + shift). The identity where `wanted` is false.
@@ -50,9 +57,13 @@ struct JacobiRotation {
   R c, shift;
   T s;
 
-  TLE_OP JacobiRotation(R a, R b, T g, Mask<R> wanted) {
+  TLE_OP JacobiRotation(R a, R b, T g, Mask<R> wanted)
+      : JacobiRotation((b - a) * R(0.5), g, wanted) {}
+
+  TLE_OP JacobiRotation(R half_gap, T g, Mask<R> wanted) {
     g = select(wanted, g, zero<T>());
-    const R half_gap = select(wanted, (b - a) * R(0.5), R(1)), coupling = abs2(g);
+    half_gap = select(wanted, half_gap, R(1));
+    const R coupling = abs2(g);
     const R w = abs(half_gap) + sqrt(half_gap * half_gap + coupling);
     const R length = sqrt(w * w + coupling);
     c = w / length;
