@@ -1,6 +1,7 @@
 """Compiles csrc/ into one shared library for each backend, with ninja.
 
-`setup.py` calls `build`. Running this file builds the libraries into the source tree, for development.
+`setup.py` calls `build`. Running this file builds the libraries into the source tree, for development;
+its arguments, if any, name the backends to build.
 docs/install.md lists the environment variables.
 """
 
@@ -12,6 +13,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -152,7 +154,7 @@ def _ninja_file(backends: dict[str, list[Object]], cxx: list[str], nvcc: str | N
     binding = ["-O2", "-isystem", f"{torch}/include"]
     shared = [
         Object(f"bindings/{name}", SOURCES / f"bindings/{name}.cpp", binding)
-        for name in ("tensors", "run", "is_close")
+        for name in ("tensors", "plan", "run", "is_close")
     ]
     device = [nvcc or "nvcc", "-ccbin", cxx[-1], "-Xcompiler=-fPIC,-fvisibility=hidden"]
     libraries = command(f"-L{torch}/lib", "-ltorch_cpu")
@@ -176,22 +178,27 @@ def _ninja_file(backends: dict[str, list[Object]], cxx: list[str], nvcc: str | N
     return "\n".join(lines) + "\n"
 
 
-def build(scratch: Path, package: Path) -> list[Path]:
-    """Builds in `scratch`, puts the libraries in `package`/_lib, and returns their paths."""
+def build(scratch: Path, package: Path, only: Sequence[str] = ()) -> list[Path]:
+    """Builds in `scratch`, puts the libraries in `package`/_lib, and returns their paths. `only` names
+    the backends to build, if not all."""
     cxx, nvcc = _find_compiler(), _find_nvcc()
     version = subprocess.run([*cxx, "--version"], capture_output=True, text=True, check=True).stdout
     backends = _backends(is_gcc="clang" not in version, cuda=nvcc is not None)
+    if unknown := set(only) - set(backends):
+        raise BuildError(f"There is no backend {unknown.pop()!r}; this build has {', '.join(backends)}.")
+    libraries = [f"{name}.so" for name in only or backends]
     scratch.mkdir(parents=True, exist_ok=True)
     (scratch / "build.ninja").write_text(_ninja_file(backends, cxx, nvcc))
 
     import ninja
 
     jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
-    if subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", scratch, "-j", jobs], check=False).returncode:
+    command: list[str | Path] = [Path(ninja.BIN_DIR) / "ninja", "-C", scratch, "-j", jobs, *libraries]
+    if subprocess.run(command, check=False).returncode:
         raise BuildError("The kernels did not compile; the compiler's messages are above.")
 
     (package / "_lib").mkdir(parents=True, exist_ok=True)
-    targets = [package / "_lib" / f"{name}.so" for name in backends]
+    targets = [package / "_lib" / library for library in libraries]
     for target in targets:
         target.unlink(missing_ok=True)  # a running process keeps the file that it has mapped
         shutil.copy(scratch / target.name, target)
@@ -200,6 +207,6 @@ def build(scratch: Path, package: Path) -> list[Path]:
 
 if __name__ == "__main__":
     try:
-        build(ROOT / "build" / "kernels", ROOT / "torch_linalg_ext")
+        build(ROOT / "build" / "kernels", ROOT / "torch_linalg_ext", sys.argv[1:])
     except BuildError as error:
         sys.exit(str(error))

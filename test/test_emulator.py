@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from torch_linalg_ext import linalg
-from torch_linalg_ext._dispatch import native
+from torch_linalg_ext._dispatch import plan
 
 
 def is_right(op, A, expected):
@@ -29,7 +29,7 @@ def test_a_missing_barrier_is_exposed(monkeypatch, op, n, barrier):
     A = torch.randn(8, n, n)
     A[:, 0, 0] *= 1e-3
     A[:, 1, -1] *= 1e3
-    with native.cpu_backend("emulator"):
+    with plan.forced("emulator"):
         expected = op(A)
         assert is_right(op, A, expected)
         monkeypatch.setenv("TORCH_LINALG_EXT_SKIP_BARRIER", str(barrier))
@@ -47,6 +47,6 @@ def test_the_largest_workspaces_fit_in_shared_memory(shape, dtype):
             outputs += [linalg.eigvals(A), linalg.eigvalsh(A), linalg.solve(A, A.mT)]
         return torch.autograd.grad(sum(y.abs().sum() for y in outputs), A)[0]
 
-    with native.cpu_backend("emulator"):
+    with plan.forced("emulator"):
         emulated = gradient()
     assert torch.allclose(emulated, gradient(), rtol=1e-7, atol=1e-7)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from torch_linalg_ext import linalg
-from torch_linalg_ext._dispatch import native
-from torch_linalg_ext._ops.handover import one_by_one_on_failure
+from torch_linalg_ext._dispatch import plan
+from torch_linalg_ext._fallbacks.handover import one_by_one_on_failure
 from torch_linalg_ext.testing import accuracy, assert_close
 
 OPS = "inv det slogdet cholesky qr eigh eigvalsh svd svdvals pinv eig eigvals polar matrix_logh"
@@ -25,23 +25,24 @@ def outputs_and_gradient(op, A):
 @pytest.mark.parametrize("shape", [(5, 4, 4), (7, 7), (2, 0, 0), (0, 3, 3)])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 @pytest.mark.parametrize("name", OPS.split())
-def test_aten_and_our_kernels_agree(monkeypatch, name, dtype, shape):
+def test_aten_and_our_kernels_agree(name, dtype, shape):
     A = torch.randn(shape, dtype=dtype)
     if name in ("cholesky", "matrix_logh"):
         A = A @ A.mH + torch.eye(shape[-1])
     ours = outputs_and_gradient(getattr(linalg, name), A)
-    monkeypatch.setattr(native, "backend_for", lambda tensor: None)
-    assert_close(outputs_and_gradient(getattr(linalg, name), A), ours, rtol=1e-8, atol=1e-8)
+    with plan.forced(plan.ATEN) as ran:
+        assert_close(outputs_and_gradient(getattr(linalg, name), A), ours, rtol=1e-8, atol=1e-8)
+    assert {call.backend for call in ran} == {plan.ATEN}
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
-def test_eigenvalues_with_tied_real_parts_have_one_order(monkeypatch, dtype):
+def test_eigenvalues_with_tied_real_parts_have_one_order(dtype):
     A = torch.randn(4, 7, 7, dtype=torch.float64)
     A = (A - A.mT + torch.eye(7)).to(dtype)
     ours = linalg.eigvals(A)
     assert (ours.imag[:, 1::2] > 0).all() and (ours.imag[:, 1::2].diff() > 0).all()
-    monkeypatch.setattr(native, "backend_for", lambda tensor: None)
-    assert_close(linalg.eigvals(A), ours)
+    with plan.forced(plan.ATEN):
+        assert_close(linalg.eigvals(A), ours)
 
 
 @pytest.mark.parametrize("n", [17, 33, 80])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from torch_linalg_ext import allclose, isclose
-from torch_linalg_ext._ops.isclose_by_aten import isclose_by_aten
+from torch_linalg_ext._fallbacks.isclose import isclose_by_aten
 
 nan, inf = math.nan, math.inf
 INTEGERS = [

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from torch_linalg_ext import linalg
-from torch_linalg_ext._dispatch import native
-from torch_linalg_ext._ops.algebra import mm
+from torch_linalg_ext._dispatch.kernel import Kernel
+from torch_linalg_ext._formulas.algebra import mm
 from torch_linalg_ext.testing import assert_close
 
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
@@ -88,7 +88,7 @@ def test_aten_does_no_arithmetic_and_no_copy_on_our_shapes(name, n):
     names = {
         event.name for event in profile.events() if event.input_shapes and len(event.input_shapes[0]) > 1
     }
-    assert any("::run" in event.name for event in profile.events())
+    assert any(event.name.startswith("_torch_linalg_ext_") for event in profile.events())
     assert not {name for name in names if "aten::linalg" in name or name in ("aten::copy_", "aten::clone")}
 
 
@@ -103,23 +103,26 @@ def test_no_backward_uses_atens_product(name, create_graph):
     with torch.profiler.profile() as profile:
         torch.autograd.grad(loss, A, create_graph=create_graph)
     names = {event.name for event in profile.events()}
-    assert any("::run" in name for name in names) and not names & {"aten::bmm", "aten::mm", "aten::matmul"}
+    assert any(name.startswith("_torch_linalg_ext_") for name in names) and not names & {
+        "aten::bmm",
+        "aten::mm",
+        "aten::matmul",
+    }
 
 
 @pytest.mark.parametrize(
     ("kernel", "shapes"),
     [
-        ("solve", [(3, 3)]),
+        ("solve", [(3, 3), (3,)]),
         ("solve", [(3, 3), (4, 1)]),
         ("inv", [(3, 4)]),
         ("inv", [(3,)]),
-        ("qr", [(2000, 1)]),
         ("eigh_backward", [(3, 3), (2,), (3, 3), (3,)]),
     ],
 )
 def test_the_private_op_refuses_operands_that_do_not_fit(kernel, shapes):
     with pytest.raises(RuntimeError, match="torch_linalg_ext"):
-        native.run(native.cpu, kernel, 0, *map(torch.ones, shapes))
+        Kernel(kernel)(0, *map(torch.ones, shapes))
 
 
 def test_an_output_too_large_for_memory_raises_torchs_error():

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_linalg_ext
 from torch_linalg_ext import linalg, override
 from torch_linalg_ext._dispatch import native
+from torch_linalg_ext._dispatch.kernel import Kernel
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:torch\.(cholesky|qr) is deprecated")
 
@@ -24,17 +25,18 @@ pytestmark = pytest.mark.filterwarnings(r"ignore:torch\.(cholesky|qr) is depreca
 def kernels(monkeypatch):
     """How often each of our kernels has run."""
     counts = collections.Counter()
-    run, is_close = native.run, native.cpu.is_close
+    run, is_close = Kernel.__call__, native.cpu.is_close
 
-    def counted_run(backend, kernel, *args):
-        counts[kernel] += 1
-        return run(backend, kernel, *args)
+    def counted_run(kernel, *args):
+        outputs = run(kernel, *args)
+        counts.update([kernel.name] if outputs else [])
+        return outputs
 
     def counted_is_close(*args):
         counts["is_close"] += 1
         return is_close(*args)
 
-    monkeypatch.setattr(native, "run", counted_run)
+    monkeypatch.setattr(Kernel, "__call__", counted_run)
     monkeypatch.setattr(native.cpu, "is_close", counted_is_close)
     return counts
 

@@ -15,18 +15,24 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 
 from . import linalg
 from ._dispatch import native
-from ._dispatch.ownership import LOW_PRECISION, MATRIX_DTYPES, owns
+from ._dispatch.dtypes import LOW_PRECISION, MATRIX_DTYPES
 from ._dispatch.primitive import Primitive
+from ._dispatch.results import Outs, deliver_all
 from ._ops.isclose import allclose, isclose
-from ._ops.results import Outs, deliver_all, torch_types
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+torch_types: Any = torch.return_types
 _FIRST_OPERAND = ("input", "A", "a", "x", "x1")  # torch also takes NumPy's names for `input`
 
 
 # Whether our kernels own a call. Each of these tests takes the call's arguments.
+
+
+def owns(m: int, n: int, square_factor: bool = False) -> bool:
+    longer = max(m, n)
+    return (longer * longer if square_factor else m * n) <= 1024 >= longer
 
 
 def _owns_tensor(x: Tensor) -> bool:

@@ -18,7 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from ._dispatch.failure import ANY_PHASE, PLAIN, Fallible
-from ._dispatch.primitive import Primitive, Tensors, broadcast_shapes
+from ._dispatch.kernel import Tensors
+from ._dispatch.primitive import Primitive
+from ._dispatch.shapes import broadcast_shapes
 
 __all__: list[str] = []
 

@@ -3,8 +3,7 @@
 // H^H x = beta e_1 with beta real and opposite in sign to Re x[0].
 #pragma once
 
-#include "core/scaling.h"
-#include "core/team.h"
+#include "core/vector.h"
 
 namespace tle {
 
@@ -57,29 +56,6 @@ TLE_FN void make_reflector(Team team, Vector<T> x, T& tau) {
   team.sync();
   TLE_UNROLL for (int i : team.share(1, x.size)) x[i] = h.component(x[i]);
   if (team.leader()) x[0] = T(h.beta), tau = h.tau;
-  team.sync();
-}
-
-// a <- (I - tau v v^H) a, or with conj(v) in place of v. v[0] is taken as 1.
-template <bool kConjugate = false, class Team, class T>
-TLE_FN void reflect(Team team, Vector<T> v, T tau, Matrix<T> a) {
-  const auto component = [&](int i) { return kConjugate ? conj(v[i]) : v[i]; };
-  share_in_blocks<T>(team, a.cols, [&](int j, auto width) {
-    T w[width];
-    TLE_UNROLL for (int c = 0; c < width; ++c) w[c] = a(0, j + c);
-    TLE_UNROLL for (int i = 1; i < v.size; ++i) {
-      const T x = conj(component(i));
-      TLE_UNROLL for (int c = 0; c < width; ++c) w[c] = plus_product(w[c], x, a(i, j + c));
-    }
-    TLE_UNROLL for (int c = 0; c < width; ++c) {
-      w[c] = tau * w[c];
-      a(0, j + c) = a(0, j + c) - w[c];
-    }
-    TLE_UNROLL for (int i = 1; i < v.size; ++i) {
-      const T x = component(i);
-      TLE_UNROLL for (int c = 0; c < width; ++c) a(i, j + c) = minus_product(a(i, j + c), x, w[c]);
-    }
-  });
   team.sync();
 }
 

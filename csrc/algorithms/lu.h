@@ -5,43 +5,34 @@
 #include "algorithms/prepare.h"
 #include "algorithms/substitution.h"
 #include "core/kernel.h"
+#include "core/vector.h"
 
 namespace tle {
 
-// Overwrites a with L and U, where P A = L U. A zero pivot is kept, with zeros below it.
+// Overwrites a, of any shape, with L and U, where P A = L U; there is a swap for each diagonal
+// entry. A zero pivot is kept, with zeros below it.
 //
 // The multipliers come from a true division and the products are rounded before they are
 // subtracted, so that rows like (1, 2) and (3, 6) cancel exactly and are reported as singular.
 template <class Team, class T>
 TLE_FN void lu_factor(Team team, Matrix<T> a, Vector<Real<T>> swaps) {
-  using R = Real<T>;
-  const int n = a.rows;
-  TLE_UNROLL for (int k = 0; k < n; ++k) {
-    R largest = abs1(a(k, k)), partner = k;
-    TLE_UNROLL for (int i = k + 1; i < n; ++i) {
-      const R candidate = abs1(a(i, k));
-      partner = select(candidate > largest, R(i), partner);
-      largest = max(candidate, largest);
-    }
+  TLE_UNROLL for (int k = 0; k < swaps.size; ++k) {
+    const Real<T> partner = argmax(a.col(k), k);
     team.sync();
     if (team.leader()) swaps[k] = partner;
     swap_rows(team, a, k, partner);
     team.sync();
-
-    const Divisor<T> pivot(nonzero(a(k, k)));
-    share_in_blocks<T>(team, n - k - 1, [&](int first, auto width) {
-      const int i = k + 1 + first;
-      T multiplier[width];
-      TLE_UNROLL for (int r = 0; r < width; ++r) a(i + r, k) = multiplier[r] = a(i + r, k) / pivot;
-      TLE_UNROLL for (int j = k + 1; j < n; ++j) {
-        const T above = a(k, j);
-        TLE_UNROLL for (int r = 0; r < width; ++r) {
-          a(i + r, j) = a(i + r, j) - rounded_product(multiplier[r], above);
-        }
-      }
-    });
-    team.sync();
+    rank_one_update(team, a.col(k).from(k + 1), Divisor<T>(nonzero(a(k, k))), a.row(k).from(k + 1),
+                    a.from(k + 1, k + 1));
   }
+}
+
+// b <- A^-1 b, given A's factors.
+template <class Team, class T>
+TLE_FN void lu_substitute(Team team, Matrix<T> lu, Vector<Real<T>> swaps, Matrix<T> b) {
+  permute_rows(team, b, swaps);
+  solve_lower(team, lu, b, Diagonal::kUnit);
+  solve_upper(team, lu, b, Diagonal::kStored);
 }
 
 // b <- A^-1 b, leaving the factors in a. Returns `info`.
@@ -49,9 +40,7 @@ template <class Team, class T>
 TLE_FN Real<T> lu_solve(Team team, Matrix<T> a, Vector<Real<T>> swaps, Matrix<T> b) {
   const auto finite = is_finite(largest_entry(team, a));
   lu_factor(team, a, swaps);
-  permute_rows(team, b, swaps);
-  solve_lower(team, a, b, Diagonal::kUnit);
-  solve_upper(team, a, b, Diagonal::kStored);
+  lu_substitute(team, a, swaps, b);
   return info_of(finite, first_zero_pivot(a));
 }
 

@@ -1,19 +1,11 @@
-// The phase of complex vectors in a backward pass. torch_linalg_ext/_ops/spectrum.py derives this.
+// The phase of complex vectors in a backward pass. torch_linalg_ext/_formulas/spectrum.py derives
+// it.
 #pragma once
 
 #include "algorithms/order.h"
+#include "core/vector.h"
 
 namespace tle {
-
-inline constexpr int kCheckPhase = 1;  // the flag of the backward kernels
-
-// v^H g.
-template <class T>
-TLE_FN T inner_product(Vector<T> v, Vector<T> g) {
-  T sum = zero<T>();
-  TLE_UNROLL for (int i = 0; i < v.size; ++i) sum = plus_product(sum, conj(v[i]), g[i]);
-  return sum;
-}
 
 template <class T>
 TLE_FN Real<T> squared_norm(Matrix<T> a) {

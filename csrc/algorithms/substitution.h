@@ -38,7 +38,7 @@ TLE_FN void solve_upper(Team team, Matrix<T> u, Matrix<T> b, Diagonal diagonal) 
 template <class T>
 TLE_FN Real<T> first_zero_pivot(Matrix<T> a) {
   Real<T> code = 0;
-  TLE_UNROLL for (int k = a.rows - 1; k >= 0; --k) {
+  TLE_UNROLL for (int k = (a.rows < a.cols ? a.rows : a.cols) - 1; k >= 0; --k) {
     code = select(is_zero(a(k, k)), Real<T>(k + 1), code);
   }
   return code;

@@ -2,7 +2,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include "bindings/ops.h"
-#include "core/comparison.h"
+#include "compare/comparison.h"
 
 namespace tle {
 namespace {

@@ -3,7 +3,6 @@
 // only keep a kernel inside its memory.
 #pragma once
 
-#include <array>
 #include <optional>
 #include <string>
 
@@ -12,17 +11,18 @@
 namespace tle {
 
 using OptionalTensor = std::optional<Tensor>;
-using Inputs = std::array<OptionalTensor, kMaxInputs>;
-using Outputs = std::array<OptionalTensor, 4>;
 
-// The number by which `run` knows a kernel.
-int64_t find_kernel(std::string name);
+// A call's `request` holds the flags of the kernel's options, and above them these fields.
+inline constexpr int kConjugateBit = kMaxOptions;  // one for each input that is a conjugate view
+inline constexpr int kOmitCleanInfoBit = kConjugateBit + kMaxOperands;  // None for an all-zero info
+inline constexpr int kInsistBit = kOmitCleanInfoBit + 1;  // run even where ATen would be faster
+inline constexpr int kKernelBit = kInsistBit + 1;         // the kernel's place in this library
 
-// Runs a kernel and returns its outputs, padded with None, and last its `info`.
-// Bits 0 to 7 of `request` are the kernel's flags. Bits 8 to 13 mark the inputs that are conjugate
-// views. With bit 14, `info` is None when it is known to be all zero. The kernel's number follows.
-// There is one op for each number of inputs, because an unused argument costs time.
-Outputs run(int64_t request, const Inputs& inputs);
+const CompiledKernel& kernel_of(int64_t request);
+
+// Runs a kernel. `outputs` gets those that its options ask for and then `info`, or nothing if the
+// plan leaves the call to ATen.
+void run(int64_t request, const OptionalTensor* inputs, OptionalTensor* outputs);
 
 // isclose. Bit 0 of `flags` is equal_nan, bit 1 conjugates a, and bit 2 reduces as allclose does.
 // The tolerances are both tensors, or else both numbers.

@@ -1,8 +1,25 @@
 #include "bindings/tensors.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 namespace tle {
+namespace {
+
+// Taking a large output's fresh pages one at a time costs several times more than filling them.
+void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = (uintptr_t(data) + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (uintptr_t(data) + bytes) / kHugePage * kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+constexpr int64_t kLargeOutput = 1 << 20;  // elements
+
+}  // namespace
 
 void broadcast_into(Shape& shape, const Tensor& tensor, int rank) {
   const auto sizes = tensor.sizes();
@@ -32,7 +49,11 @@ Tensor allocate(const Shape& shape, ScalarType dtype, const Tensor& like) {
     // The stable ABI drops the cause. native.py knows this message.
     throw std::runtime_error("torch_linalg_ext: could not allocate an output");
   }
-  return Tensor(handle);
+  Tensor tensor(handle);
+  if (stride >= kLargeOutput && tensor.is_cpu()) {
+    ask_for_huge_pages(tensor.data_ptr(), tensor.numel() * tensor.element_size());
+  }
+  return tensor;
 }
 
 Loop::Loop(const Shape& shape) {
@@ -53,6 +74,8 @@ void Loop::add(const Tensor& tensor, int rank, int parts, Strided strided) {
   unit_bytes_[count_] = tensor.element_size() / parts;
   tensors_[count_++] = strided;
 }
+
+void Loop::skip() { tensors_[count_++] = {}; }
 
 void Loop::add_dimension(int64_t size, const int64_t (&strides)[kMaxOperands]) {
   Dimension dimension{size, {}};

@@ -29,6 +29,9 @@ class Loop {
   // multiplied by `parts`.
   void add(const Tensor& tensor, int rank, int parts, Strided strided);
 
+  // Gives the next place to an operand that has no tensor.
+  void skip();
+
   // Adds an innermost dimension, with each tensor's stride along it.
   void add_dimension(int64_t size, const int64_t (&strides)[kMaxOperands]);
 

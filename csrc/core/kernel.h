@@ -2,25 +2,27 @@
 //
 // A kernel is a struct template over its element type T, in csrc/kernels/<name>.h, with
 //
+//   signature                                its operands and options (core/signature.h)
+//   family                                   its row in core/tuning.h
 //   Workspace<Real<T>>& memory; Problem p;   its first members, from which the others are built
 //   a constexpr constructor from those two   nvcc cannot evaluate it as an aggregate
-//   family                                   its row in core/tuning.h
-//   declare(Layout&)                         which of its matrices are the inputs and the outputs
+//   layout()                                 the views that hold the signature's operands, in order
 //   run(team)                                the mathematics; returns each lane's `info`
 //
 // A driver copies the inputs into the workspace, calls `run`, and copies the outputs back, as NaN
-// where `info` is not zero.
+// where `info` is not zero. Integer outputs are copied as they are, so they must be whole numbers.
 #pragma once
 
 #include "core/matrix.h"
+#include "core/signature.h"
 #include "core/tuning.h"
 
 namespace tle {
 
-inline constexpr int kInfoNonFinite = 1 << 30;  // exact in float, and above any LAPACK code
-inline constexpr int kMaxInputs = 6, kMaxOperands = 7;
+// Both are exact in float, and above any LAPACK code.
+inline constexpr int kInfoNonFinite = 1 << 30, kInfoOutsideDomain = 1 << 29;
 
-// The first input is m x n. A kernel with right-hand sides has k of them, in its second input.
+// The values of a signature's letters, and its options.
 struct Problem {
   int m, n, k;
   int flags;
@@ -35,6 +37,20 @@ struct Operand {
   int offset = 0, rows = 0, cols = 0, row_stride = 0, col_stride = 0;
   int parts = 1;  // 2 if complex
   int rank = 2;
+  bool integer = false;
+  bool wanted = true;  // false for an output that the options leave out
+
+  constexpr Operand() = default;
+  template <class T>
+  constexpr Operand(Matrix<T> a)
+      : offset(a.offset),
+        rows(a.rows),
+        cols(a.cols),
+        row_stride(a.row_stride),
+        col_stride(a.col_stride),
+        parts(words_in<T>) {}
+  template <class T>
+  constexpr Operand(Vector<T> x) : Operand(x.as_column()) {}
 
   constexpr int words() const { return rows * cols * parts; }
   constexpr int slot(int i, int j, int part) const {
@@ -45,30 +61,27 @@ struct Operand {
 struct Layout {
   Operand operands[kMaxOperands] = {};  // the inputs, then the outputs
   int inputs = 0, count = 0;
-  int words = 0;
-  bool returns_info = false;
+  int words = 0;  // of the whole workspace
 
-  template <class View>
-  constexpr void input(View view, int rank = 2) {
-    output(view, rank);
-    ++inputs;
-  }
-  template <class T>
-  constexpr void output(Matrix<T> a, int rank = 2) {
-    operands[count++] = {a.offset, a.rows, a.cols, a.row_stride, a.col_stride, words_in<T>, rank};
-  }
-  template <class T>
-  constexpr void output(Vector<T> x, int rank) {
-    output(x.as_column(), rank);
-  }
+  constexpr Layout() = default;
+  template <class... Views>
+  constexpr Layout(Operand first, Views... views)
+      : operands{first, Operand(views)...}, count(1 + sizeof...(Views)) {}
 };
 
 template <template <class> class Kernel, class T>
 constexpr Layout layout_of(Problem problem) {
+  constexpr Signature signature = Kernel<T>::signature;
   Workspace<Real<T>> memory;
-  Layout layout;
-  Kernel<T>{memory, problem}.declare(layout);
+  Layout layout = Kernel<T>{memory, problem}.layout();
+  layout.inputs = signature.inputs;
   layout.words = memory.words;
+  for (int i = 0; i < layout.count; ++i) {
+    const Signature::Entry entry = signature.entries[i];
+    layout.operands[i].rank = entry.rank;
+    layout.operands[i].integer = entry.integer;
+    layout.operands[i].wanted = entry.needs == 0 || problem.has(entry.needs);
+  }
   return layout;
 }
 

@@ -18,7 +18,7 @@ struct Batch {
 
 // A tensor's memory. Strides count real numbers for the matrix kernels and elements for isclose.
 struct Strided {
-  void* data = nullptr;
+  void* data = nullptr;  // null for an input of zeros, and for an output that is not wanted
   int64_t batch_strides[kMaxBatchDims] = {};
   int64_t row_stride = 0, col_stride = 0;
   bool conjugate = false;
@@ -73,45 +73,53 @@ struct Executor {
   }
 };
 
-// A kernel as compiled for one backend. `run` returns whether a matrix may have failed: a CPU
-// knows, and a GPU would have to wait to find out.
+// A kernel as compiled for one backend.
 struct CompiledKernel {
   struct Typed {
     Layout (*layout)(Problem);
+    // The name of the way in which the backend runs a problem; null if it has none.
+    const char* (*scheme)(Problem, const Layout&);
+    // Returns whether a matrix may have failed: a CPU knows, and a GPU would have to wait.
     bool (*run)(const Launch&, const Executor&);
+    // On the CPU, the PackKernel (cpu/driver.h) that runs a problem on one pack.
+    void* (*routine)(Problem) = nullptr;
   };
   const char* name;
-  bool has_columns;
+  Signature signature;
+  Family family;
+  bool on_packs;   // on the CPU's lanes, rather than under the GPU's drivers
   Typed typed[4];  // float32, float64, complex64, complex128
 };
 
 std::vector<CompiledKernel>& compiled_kernels();
 
-// Adds a kernel to this library, given the backend's Driver<Kernel, T>::run.
+// Adds a kernel to this library, given the backend's Driver<Kernel, T>::typed().
 template <template <class> class Kernel, template <template <class> class, class> class Driver>
 struct Registration {
+  static_assert(layout_of<Kernel, float>({2, 2, 2, 0}).count == Kernel<float>::signature.count,
+                "a kernel's layout must have one view for each operand of its signature");
+
   explicit Registration(const char* name) {
+    const CompiledKernel::Typed first = Driver<Kernel, float>::typed();
     compiled_kernels().push_back(
         {name,
-         Kernel<float>::family == Family::kColumns,
-         {typed<float>(), typed<double>(), typed<Complex<float>>(), typed<Complex<double>>()}});
-  }
-
-  template <class T>
-  static CompiledKernel::Typed typed() {
-    return {layout_of<Kernel, T>, Driver<Kernel, T>::run};
+         Kernel<float>::signature,
+         Kernel<float>::family,
+         first.routine != nullptr,
+         {first, Driver<Kernel, double>::typed(), Driver<Kernel, Complex<float>>::typed(),
+          Driver<Kernel, Complex<double>>::typed()}});
   }
 };
 
 // Calls use(Width<n>, Width<k>) and returns true if the problem is n x n with 2 <= n <= Max and,
-// where the kernel takes right-hand sides, has one or n of them.
-template <int Max, Family family, class Use>
+// where the kernel has a k, that is 1 or n.
+template <int Max, bool kHasColumns, class Use>
 bool with_fixed_size(Problem p, Use use) {
   if constexpr (Max < 2) {
     return false;
   } else {
-    if (p.m != Max || p.n != Max) return with_fixed_size<Max - 1, family>(p, use);
-    if constexpr (family == Family::kColumns) {
+    if (p.m != Max || p.n != Max) return with_fixed_size<Max - 1, kHasColumns>(p, use);
+    if constexpr (kHasColumns) {
       if (p.k == 1) use(std::integral_constant<int, Max>(), std::integral_constant<int, 1>());
       if (p.k == Max) use(std::integral_constant<int, Max>(), std::integral_constant<int, Max>());
       return p.k == 1 || p.k == Max;

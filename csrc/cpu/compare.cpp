@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "core/comparison.h"
+#include "compare/comparison.h"
 
 namespace tle {
 namespace {

@@ -9,6 +9,8 @@
 namespace tle {
 namespace {
 
+constexpr int kStackWords = 256;  // a workspace this small is not worth an allocation
+
 // The fewest packs that repay waking another thread, which takes some 10,000 cycles.
 int64_t grain_of(Family family, const Launch& launch) {
   const int64_t weight = family == Family::kSchur ? 32 : family == Family::kSpectral ? 8 : 1;
@@ -40,14 +42,17 @@ bool run_packs(PackKernel<S> kernel, Family family, const Launch& launch,
   const Layout& layout = launch.layout;
   Transfer<S> operands[kMaxOperands];
   for (int i = 0; i < layout.count; ++i) {
-    operands[i] = Transfer<S>(layout.operands[i], launch.tensors[i], launch.batch);
+    if (layout.operands[i].wanted)
+      operands[i] = Transfer<S>(layout.operands[i], launch.tensors[i], launch.batch);
   }
 
   std::atomic<bool> any_failed = false;
   const int64_t packs = (launch.batch.count + W - 1) / W;
   executor.for_ranges(packs, grain_of(family, launch), [&](int64_t begin, int64_t end) {
-    const std::unique_ptr<Pack<S>[]> memory(new Pack<S>[layout.words]);
-    Pack<S>* const workspace = memory.get();
+    Pack<S> small[kStackWords];
+    const std::unique_ptr<Pack<S>[]> large(layout.words > kStackWords ? new Pack<S>[layout.words]
+                                                                      : nullptr);
+    Pack<S>* const workspace = large ? large.get() : small;
     for (int64_t first = begin * W; first < end * W; first += W) {
       const int count = int(std::min<int64_t>(W, launch.batch.count - first));
       for (int i = 0; i < layout.inputs; ++i) operands[i].load(workspace, first, count);

@@ -29,12 +29,21 @@ struct Driver {
     return run_kernel<Kernel, T>(Solo(), workspace, {N, N, K, problem.flags});
   }
 
-  static bool run(const Launch& launch, const Executor& executor) {
+  static PackKernel<S> choose(Problem problem) {
     PackKernel<S> kernel = any_size;
     constexpr int largest = kUnroll ? cpu_unrolled_max(family, is_complex<Element>) : 0;
-    with_fixed_size<largest, family>(launch.problem,
-                                     [&](auto n, auto k) { kernel = fixed_size<n, k>; });
-    return run_packs(kernel, family, launch, executor);
+    with_fixed_size<largest, Kernel<Element>::signature.has_columns>(
+        problem, [&](auto n, auto k) { kernel = fixed_size<n, k>; });
+    return kernel;
+  }
+
+  static CompiledKernel::Typed typed() {
+    return {layout_of<Kernel, Element>,
+            [](Problem p, const Layout&) { return choose(p) == any_size ? "looped" : "unrolled"; },
+            [](const Launch& launch, const Executor& executor) {
+              return run_packs(choose(launch.problem), family, launch, executor);
+            },
+            [](Problem p) { return reinterpret_cast<void*>(choose(p)); }};
   }
 };
 

@@ -98,7 +98,8 @@ void Transfer<S>::choose_dense(std::integer_sequence<int, N...>) {
 
 template <class S>
 Transfer<S>::Transfer(const Operand& operand, const Strided& tensor, const Batch& batch)
-    : data_(static_cast<S*>(tensor.data)),
+    : data_(operand.integer ? nullptr : static_cast<S*>(tensor.data)),
+      integers_(operand.integer ? static_cast<int32_t*>(tensor.data) : nullptr),
       tensor_(&tensor),
       batch_(&batch),
       words_(operand.words()) {
@@ -120,7 +121,7 @@ Transfer<S>::Transfer(const Operand& operand, const Strided& tensor, const Batch
   } else if ((by_columns ? tensor.row_stride : tensor.col_stride) == operand.parts) {
     run_ = inner * operand.parts;
   }
-  if (tensor.dense(operand) && run_ > 0 && run_ <= kMaxDense) {
+  if (data_ && tensor.dense(operand) && run_ > 0 && run_ <= kMaxDense) {
     choose_dense(std::make_integer_sequence<int, kMaxDense>());
   }
 }
@@ -178,6 +179,23 @@ void Transfer<S>::load_strided(Pack<S>* workspace, int64_t first, int count) con
 }
 
 template <class S>
+void Transfer<S>::load_integers_or_zeros(Pack<S>* workspace, int64_t first, int count) const {
+  for (const Word& word : words_) workspace[word.slot] = S(0);
+  for (int lane = 0; integers_ && lane < W; ++lane) {
+    const int32_t* source = integers_ + tensor_->offset(*batch_, first + std::min(lane, count - 1));
+    for (const Word& word : words_) workspace[word.slot].v[lane] = S(source[word.memory]);
+  }
+}
+
+template <class S>
+void Transfer<S>::store_integers(const Pack<S>* workspace, int64_t first, int count) const {
+  for (int lane = 0; lane < count; ++lane) {
+    int32_t* target = integers_ + tensor_->offset(*batch_, first + lane);
+    for (const Word& word : words_) target[word.memory] = int32_t(workspace[word.slot].v[lane]);
+  }
+}
+
+template <class S>
 void Transfer<S>::conjugate(Pack<S>* workspace) const {
   for (size_t e = 1; e < words_.size(); e += 2) {
     workspace[words_[e].slot] = -workspace[words_[e].slot];
@@ -211,6 +229,7 @@ void Transfer<S>::store_strided(const Pack<S>* workspace, int64_t first, int cou
 
 template <class S>
 void Transfer<S>::poison(Pack<S>* workspace, PackMask<S> failed) const {
+  if (integers_) return;
   for (const Word& word : words_) {
     workspace[word.slot] = select(failed, Pack<S>(Limits<S>::nan), workspace[word.slot]);
   }

@@ -10,7 +10,7 @@ namespace tle {
 template <class S>
 class Transfer {
  public:
-  Transfer() = default;
+  Transfer() = default;  // stores nothing
   Transfer(const Operand& operand, const Strided& tensor, const Batch& batch);
 
   // Both act on `count` matrices from `first`. Spare lanes repeat the last matrix, so that they
@@ -18,16 +18,20 @@ class Transfer {
   void load(Pack<S>* workspace, int64_t first, int count) const {
     if (load_dense_ && count == W) {
       load_dense_(data_ + first * run_, words_.data(), workspace);
-    } else {
+    } else if (data_) {
       load_strided(workspace, first, count);
+    } else {
+      load_integers_or_zeros(workspace, first, count);
     }
     if (tensor_->conjugate) conjugate(workspace);
   }
   void store(const Pack<S>* workspace, int64_t first, int count) const {
     if (store_dense_ && count == W) {
       store_dense_(data_ + first * run_, words_.data(), workspace);
-    } else {
+    } else if (data_) {
       store_strided(workspace, first, count);
+    } else if (integers_) {
+      store_integers(workspace, first, count);
     }
   }
 
@@ -52,12 +56,15 @@ class Transfer {
 
   void load_strided(Pack<S>* workspace, int64_t first, int count) const;
   void store_strided(const Pack<S>* workspace, int64_t first, int count) const;
+  void load_integers_or_zeros(Pack<S>* workspace, int64_t first, int count) const;
+  void store_integers(const Pack<S>* workspace, int64_t first, int count) const;
   void conjugate(Pack<S>* workspace) const;
   void locate(int64_t first, int count, S* (&lanes)[W]) const;
   template <class Move>
   void for_each_tile(Move move) const;
 
   S* data_ = nullptr;
+  int32_t* integers_ = nullptr;  // in the place of data_
   const Strided* tensor_ = nullptr;
   const Batch* batch_ = nullptr;
   std::vector<Word> words_;  // in the order of memory

@@ -1,7 +1,7 @@
 // One GPU thread's share of isclose or allclose. The emulator runs this same source on the host.
 #pragma once
 
-#include "core/comparison.h"
+#include "compare/comparison.h"
 
 namespace tle {
 

@@ -16,6 +16,29 @@ TLE_FN S* matrix_data(const Launch& launch, int operand, int64_t index) {
   return static_cast<S*>(tensor.data) + tensor.offset(launch.batch, index);
 }
 
+template <class S>
+TLE_FN S read_word(const Operand& a, const Strided& tensor, int64_t at, int part) {
+  if (!tensor.data) return S(0);
+  if (a.integer) return S(static_cast<const int32_t*>(tensor.data)[at]);
+  const S x = static_cast<const S*>(tensor.data)[at];
+  return part && tensor.conjugate ? -x : x;
+}
+
+// What a matrix's output holds in the place of x. Adding zero turns -0 into +0, as on the CPU.
+template <class S>
+TLE_FN S published(S x, S info) {
+  return info == 0 ? x + S(0) : Limits<S>::nan;
+}
+
+template <class S>
+TLE_FN void write_word(const Operand& a, const Strided& tensor, int64_t at, S x, S info) {
+  if (a.integer) {
+    static_cast<int32_t*>(tensor.data)[at] = int32_t(x);
+  } else {
+    static_cast<S*>(tensor.data)[at] = published(x, info);
+  }
+}
+
 // Calls move(position in the tensor, slot in the workspace, part) for every word of a matrix, with
 // neighbouring members on neighbouring addresses.
 template <class Team, class Move>
@@ -37,19 +60,22 @@ TLE_FN void run_by_team(Team team, Real<T>* workspace, const Launch& launch, int
   const Layout& layout = launch.layout;
   TLE_UNROLL for (int k = 0; k < kMaxOperands; ++k) {
     if (k >= layout.inputs) continue;
-    const S* const source = matrix_data<S>(launch, k, index);
-    const bool conjugate = launch.tensors[k].conjugate;
-    share_words(team, layout.operands[k], launch.tensors[k], [&](int64_t at, int slot, int part) {
-      workspace[slot] = conjugate && part ? -source[at] : source[at];
+    const Operand& a = layout.operands[k];
+    const Strided& tensor = launch.tensors[k];
+    const int64_t start = tensor.offset(launch.batch, index);
+    share_words(team, a, tensor, [&](int64_t at, int slot, int part) {
+      workspace[slot] = read_word<S>(a, tensor, start + at, part);
     });
   }
   team.sync();
   const S info = run_kernel<Kernel, T>(team, workspace, launch.problem);
   TLE_UNROLL for (int k = 0; k < kMaxOperands; ++k) {
-    if (k < layout.inputs || k >= layout.count) continue;
-    S* const target = matrix_data<S>(launch, k, index);
-    share_words(team, layout.operands[k], launch.tensors[k], [&](int64_t at, int slot, int) {
-      target[at] = info == 0 ? workspace[slot] + S(0) : Limits<S>::nan;
+    if (k < layout.inputs || k >= layout.count || !layout.operands[k].wanted) continue;
+    const Operand& a = layout.operands[k];
+    const Strided& tensor = launch.tensors[k];
+    const int64_t start = tensor.offset(launch.batch, index);
+    share_words(team, a, tensor, [&](int64_t at, int slot, int) {
+      write_word(a, tensor, start + at, workspace[slot], info);
     });
   }
   if (launch.info && team.leader()) launch.info[index] = int32_t(info);
@@ -62,31 +88,27 @@ template <template <class> class Kernel, class T, int N, int K>
 struct ByThread {
   using S = Real<T>;
 
-  // No flag moves an operand of a square problem, and only the lowest adds or drops outputs.
-  static constexpr Layout widest_layout() {
-    const Layout plain = layout_of<Kernel, T>({N, N, K, 0});
-    const Layout flagged = layout_of<Kernel, T>({N, N, K, 1});
-    return flagged.count > plain.count ? flagged : plain;
-  }
+  // No option may move an operand of a square problem.
+  static constexpr Layout layout() { return layout_of<Kernel, T>({N, N, K, 0}); }
 
   // A thread's share of the staging memory is odd, which avoids bank conflicts.
   static constexpr int staging_words() {
     int most = 0;
-    const Layout layout = widest_layout();
-    for (const Operand& a : layout.operands) most = a.words() > most ? a.words() : most;
+    const Layout all = layout();
+    for (const Operand& a : all.operands) most = a.words() > most ? a.words() : most;
     return kWarp * (most | 1);
   }
 
   // Runs matrices first to first + kWarp. Spare threads repeat the last matrix of the batch.
   template <class Warp>
   static TLE_FN void run(Warp warp, S* staging, const Launch& launch, int64_t first) {
-    constexpr int words = widest_layout().words;
+    constexpr int words = layout().words;
     const int count = launch.batch.count - first < kWarp ? int(launch.batch.count - first) : kWarp;
     const ByThread self{launch, staging, first, count, warp.rank < count ? warp.rank : count - 1};
     S workspace[words];
     self.load<0>(warp, workspace);
     const S info = run_kernel<Kernel, T>(Solo(), workspace, {N, N, K, launch.problem.flags});
-    self.store<widest_layout().inputs>(warp, workspace, info);
+    self.store<layout().inputs>(warp, workspace, info);
     if (launch.info && warp.rank < count) launch.info[first + warp.rank] = int32_t(info);
   }
 
@@ -97,7 +119,7 @@ struct ByThread {
 
   template <int I, class Move>
   TLE_FN void for_each_word(Move move) const {
-    constexpr Operand a = widest_layout().operands[I];
+    constexpr Operand a = layout().operands[I];
     const Strided& tensor = launch.tensors[I];
     TLE_UNROLL for (int i = 0; i < a.rows; ++i) {
       TLE_UNROLL for (int j = 0; j < a.cols; ++j) {
@@ -120,45 +142,61 @@ struct ByThread {
 
   template <int I, class Warp>
   TLE_FN void load(Warp warp, S* workspace) const {
-    if constexpr (I < widest_layout().inputs) {
-      constexpr Operand a = widest_layout().operands[I];
+    if constexpr (I < layout().inputs) {
+      constexpr Operand a = layout().operands[I];
       constexpr int words = a.words(), pitch = words | 1;
-      const S* source = matrix_data<S>(launch, I, first + mine);
-      if (launch.tensors[I].dense(a)) {
-        const S* const all = source - mine * words;
-        for_each_staged<words>(warp, [&](int e, S& staged) { staged = all[e]; });
-        source = staging + mine * pitch;
+      const Strided& tensor = launch.tensors[I];
+      if (a.integer || !tensor.data) {
+        const int64_t start = tensor.offset(launch.batch, first + mine);
+        for_each_word<I>([&](int64_t at, int slot, int) {
+          constexpr Operand a = layout().operands[I];
+          workspace[slot] = a.integer ? read_word<S>(a, tensor, start + at, 0) : S(0);
+        });
+      } else {
+        const S* source = matrix_data<S>(launch, I, first + mine);
+        if (tensor.dense(a)) {
+          const S* const all = source - mine * words;
+          for_each_staged<words>(warp, [&](int e, S& staged) { staged = all[e]; });
+          source = staging + mine * pitch;
+        }
+        warp.sync();
+        for_each_word<I>([&](int64_t at, int slot, int part) {
+          workspace[slot] = part && tensor.conjugate ? -source[at] : source[at];
+        });
+        warp.sync();
       }
-      warp.sync();
-      const bool conjugate = launch.tensors[I].conjugate;
-      for_each_word<I>([&](int64_t at, int slot, int part) {
-        workspace[slot] = part && conjugate ? -source[at] : source[at];
-      });
-      warp.sync();
       load<I + 1>(warp, workspace);
     }
   }
 
   template <int I, class Warp>
   TLE_FN void store(Warp warp, const S* workspace, S info) const {
-    if constexpr (I < widest_layout().count) {
-      if (I >= launch.layout.count) return;
-      constexpr Operand a = widest_layout().operands[I];
+    if constexpr (I < layout().count) {
+      constexpr Operand a = layout().operands[I];
       constexpr int words = a.words(), pitch = words | 1;
-      const bool dense = launch.tensors[I].dense(a);
-      S* const own = matrix_data<S>(launch, I, first + mine);
-      S* const target = dense ? staging + mine * pitch : own;
-      if (warp.rank < count) {
+      const Strided& tensor = launch.tensors[I];
+      if constexpr (a.integer) {
+        const int64_t start = tensor.offset(launch.batch, first + mine);
         for_each_word<I>([&](int64_t at, int slot, int) {
-          target[at] = info == 0 ? workspace[slot] + S(0) : Limits<S>::nan;
+          constexpr Operand a = layout().operands[I];
+          if (tensor.data && warp.rank < count)
+            write_word(a, tensor, start + at, workspace[slot], info);
         });
+      } else if (tensor.data) {
+        const bool dense = tensor.dense(a);
+        S* const own = matrix_data<S>(launch, I, first + mine);
+        S* const target = dense ? staging + mine * pitch : own;
+        if (warp.rank < count) {
+          for_each_word<I>(
+              [&](int64_t at, int slot, int) { target[at] = published(workspace[slot], info); });
+        }
+        warp.sync();
+        if (dense) {
+          S* const all = own - mine * words;
+          for_each_staged<words>(warp, [&](int e, S& staged) { all[e] = staged; });
+        }
+        warp.sync();
       }
-      warp.sync();
-      if (dense) {
-        S* const all = own - mine * words;
-        for_each_staged<words>(warp, [&](int e, S& staged) { all[e] = staged; });
-      }
-      warp.sync();
       store<I + 1>(warp, workspace, info);
     }
   }
@@ -170,19 +208,30 @@ template <class Device>
 struct GpuDriver {
   template <template <class> class Kernel, class T>
   struct Of {
+    template <class Use>
+    static bool with_thread_size(Problem problem, Use use) {
+      constexpr int largest = cuda_thread_max(Kernel<T>::family, sizeof(T));
+      return with_fixed_size<largest, Kernel<T>::signature.has_columns>(problem, use);
+    }
+
+    static const char* scheme(Problem problem, const Layout& layout) {
+      if (with_thread_size(problem, [](auto, auto) {})) return "thread";
+      return (layout.words + 2 * kWarp) * sizeof(Real<T>) <= kMaxTeamBytes ? "team" : nullptr;
+    }
+
     static bool run(const Launch& launch, const Executor& executor) {
-      constexpr Family family = Kernel<T>::family;
-      const bool small = with_fixed_size<cuda_thread_max(family, sizeof(T)), family>(
-          launch.problem, [&](auto n, auto k) {
-            using Runner = ByThread<Kernel, T, decltype(n)::value, decltype(k)::value>;
-            Device::template by_thread<Runner>(launch, executor);
-          });
+      const bool small = with_thread_size(launch.problem, [&](auto n, auto k) {
+        using Runner = ByThread<Kernel, T, decltype(n)::value, decltype(k)::value>;
+        Device::template by_thread<Runner>(launch, executor);
+      });
       if (!small) {
         Device::template by_team<Kernel, T>(cuda_team_size(launch.problem.longer()), launch,
                                             executor);
       }
       return true;
     }
+
+    static CompiledKernel::Typed typed() { return {layout_of<Kernel, T>, scheme, run}; }
   };
 };
 

@@ -1,6 +1,5 @@
 // One kernel under the GPU's drivers, on the host. Compiled like cuda/kernel.cu.
 #include <algorithm>
-#include <stdexcept>
 
 #include "cuda/drivers.h"
 #include "emulator/fibers.h"
@@ -24,9 +23,6 @@ struct Emulated {
   template <template <class> class Kernel, class T>
   static void by_team(int team_size, const Launch& launch, const Executor&) {
     using S = Real<T>;
-    if ((launch.layout.words + 2 * kWarp) * sizeof(S) > kMaxTeamBytes) {
-      throw std::runtime_error("torch_linalg_ext: the workspace would not fit in shared memory");
-    }
     for (int64_t index = 0; index < launch.batch.count; ++index) {
       std::vector<S> workspace(launch.layout.words, Limits<S>::nan);
       run_team(team_size, index % 2, [&](FiberTeam team) {

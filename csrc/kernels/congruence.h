@@ -10,6 +10,7 @@ namespace tle {
 template <class T>
 struct Congruence {
   using R = Real<T>;
+  static constexpr Signature signature{"(n,n), real(n) -> (n,n)"};
   static constexpr Family family = Family::kSpectral;
   Workspace<R>& memory;
   Problem p;
@@ -18,11 +19,7 @@ struct Congruence {
 
   constexpr Congruence(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(v);
-    layout.input(d, 1);
-    layout.output(x);
-  }
+  constexpr Layout layout() const { return {v, d, x}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {

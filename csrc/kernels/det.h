@@ -11,8 +11,9 @@ namespace tle {
 template <class T>
 struct Det {
   using R = Real<T>;
+  static constexpr Signature signature{"(n,n) -> (), real() ?logarithm", "logarithm"};
   static constexpr Family family = Family::kDirect;
-  static constexpr int kLogarithm = 1;
+  static constexpr int kLogarithm = signature.flag("logarithm");
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.n, p.n};
@@ -21,11 +22,7 @@ struct Det {
 
   constexpr Det(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(a);
-    layout.output(value, 0);
-    if (p.has(kLogarithm)) layout.output(logarithm, 0);
-  }
+  constexpr Layout layout() const { return {a, value, logarithm}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {

@@ -13,8 +13,10 @@ template <class T>
 struct Eig {
   using R = Real<T>;
   using C = Complex<R>;
+  static constexpr Signature signature{"(n,n) -> complex(n), complex(n,n) ?vectors, info",
+                                       "vectors"};
   static constexpr Family family = Family::kSchur;
-  static constexpr int kOnlyValues = 1;
+  static constexpr int kVectors = signature.flag("vectors");
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.n, p.n};
@@ -27,12 +29,7 @@ struct Eig {
 
   constexpr Eig(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(a);
-    layout.output(values, 1);
-    if (!p.has(kOnlyValues)) layout.output(v);
-    layout.returns_info = true;
-  }
+  constexpr Layout layout() const { return {a, values, v}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {
@@ -50,7 +47,7 @@ struct Eig {
       Mask<R> balanced = R(0) > R(0);
       TLE_UNROLL for (int i = 0; i < p.n; ++i) balanced = balanced || balance[i] != R(1);
       checking = checking && any(balanced);
-      open = solve_balanced(team, checking || !p.has(kOnlyValues));
+      open = solve_balanced(team, checking || p.has(kVectors));
       if (!checking) break;
       const Mask<R> spoiled = large_residual(team);
       const Mask<R> again = balanced && (open || spoiled);
@@ -59,11 +56,11 @@ struct Eig {
              [&](int i, int) { return select(again, R(1), balance[i]); });
     }
 
-    if (!p.has(kOnlyValues)) finish_vectors(team);
+    if (p.has(kVectors)) finish_vectors(team);
     order.plan(team, values);
     permute_rows(team, values.as_column(), order.swaps);
     assign(team, values.as_column(), [&](int i, int) { return values[i] * input.scale.up; });
-    if (!p.has(kOnlyValues)) permute_rows(team, v.transposed(), order.swaps);
+    if (p.has(kVectors)) permute_rows(team, v.transposed(), order.swaps);
     return info_of(input.finite, select(open, R(1), R(0)));
   }
 

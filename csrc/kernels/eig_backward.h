@@ -13,7 +13,9 @@ namespace tle {
 template <class T>
 struct EigBackward {
   using R = Real<T>;
+  static constexpr Signature signature{"(n,n), (n), (n,n), (n) -> (n,n), info", "check_phase"};
   static constexpr Family family = Family::kSchur;
+  static constexpr int kCheckPhase = signature.flag("check_phase");
   Workspace<R>& memory;
   Problem p;
   Matrix<T> v{memory, p.n, p.n}, g{memory, p.n, p.n}, work{memory, p.n, p.n};
@@ -22,22 +24,15 @@ struct EigBackward {
 
   constexpr EigBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(v);
-    layout.input(values, 1);
-    layout.input(g);
-    layout.input(g_values, 1);
-    layout.output(work);
-    layout.returns_info = true;
-  }
+  constexpr Layout layout() const { return {v, values, g, g_values, work}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {
     const R largest = max_or_nan(largest_entry(team, g), largest_entry(team, g_values.as_column()));
-    const auto depends = keep_pivots_real(
-        team, v, g, R(0), [&](int j) { return imag(inner_product(v.col(j), g.col(j))); });
+    const auto depends =
+        keep_pivots_real(team, v, g, R(0), [&](int j) { return imag(dot(v.col(j), g.col(j))); });
     TLE_UNROLL for (int j : team.share(0, p.n)) {
-      const R along = real(inner_product(v.col(j), g.col(j)));
+      const R along = real(dot(v.col(j), g.col(j)));
       TLE_UNROLL for (int i = 0; i < p.n; ++i) g(i, j) = g(i, j) - v(i, j) * along;
     }
     team.sync();
@@ -67,7 +62,7 @@ struct EigBackward {
   TLE_FN Mask<R> dependent(Team team, Matrix<T> inverse, R tolerance) const {
     R verdict = 0;
     TLE_UNROLL for (int i : team.share(0, p.n)) {
-      const R condition2 = real(inner_product(inverse.row(i), inverse.row(i)));
+      const R condition2 = real(dot(inverse.row(i), inverse.row(i)));
       const auto large = condition2 > R(1 / Limits<R>::ulp);
       verdict = select(condition2 * abs2(tie_ratio<R>(p.n)) < R(1), verdict, R(1));
       if (!any(large)) continue;

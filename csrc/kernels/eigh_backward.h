@@ -11,7 +11,10 @@ namespace tle {
 template <class T>
 struct EighBackward {
   using R = Real<T>;
+  static constexpr Signature signature{"(n,n), real(n), (n,n), real(n) -> (n,n), info",
+                                       "check_phase"};
   static constexpr Family family = Family::kSpectral;
+  static constexpr int kCheckPhase = signature.flag("check_phase");
   Workspace<R>& memory;
   Problem p;
   Matrix<T> v{memory, p.n, p.n}, g{memory, p.n, p.n}, work{memory, p.n, p.n};
@@ -19,19 +22,12 @@ struct EighBackward {
 
   constexpr EighBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(v);
-    layout.input(values, 1);
-    layout.input(g);
-    layout.input(g_values, 1);
-    layout.output(g);
-    layout.returns_info = true;
-  }
+  constexpr Layout layout() const { return {v, values, g, g_values, g}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {
-    const auto depends = keep_pivots_real(
-        team, v, g, R(0), [&](int j) { return imag(inner_product(v.col(j), g.col(j))); });
+    const auto depends =
+        keep_pivots_real(team, v, g, R(0), [&](int j) { return imag(dot(v.col(j), g.col(j))); });
     const R tolerance = tie_tolerance(values);
     multiply(team, Adjoint<T>(v), g, work);
     assign(team, g, [&](int i, int j) {

@@ -10,6 +10,7 @@ namespace tle {
 template <class T>
 struct Inv {
   using R = Real<T>;
+  static constexpr Signature signature{"(n,n) -> (n,n), info"};
   static constexpr Family family = Family::kDirect;
   Workspace<R>& memory;
   Problem p;
@@ -18,11 +19,7 @@ struct Inv {
 
   constexpr Inv(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(a);
-    layout.output(x);
-    layout.returns_info = true;
-  }
+  constexpr Layout layout() const { return {a, x}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {

@@ -9,18 +9,15 @@ namespace tle {
 template <class T>
 struct Matmul {
   using R = Real<T>;
-  static constexpr Family family = Family::kColumns;
+  static constexpr Signature signature{"(m,n), (n,k) -> (m,k)", "", Split::kColumns};
+  static constexpr Family family = Family::kDirect;
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.m, p.n}, b{memory, p.n, p.k}, c{memory, p.m, p.k};
 
   constexpr Matmul(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(a);
-    layout.input(b);
-    layout.output(c);
-  }
+  constexpr Layout layout() const { return {a, b, c}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {

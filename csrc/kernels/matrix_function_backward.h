@@ -12,8 +12,11 @@ namespace tle {
 template <class T>
 struct MatrixFunctionBackward {
   using R = Real<T>;
+  static constexpr Signature signature{"(n,n), real(n), real(n), real(), (n,n) -> (n,n)",
+                                       "log exp"};
   static constexpr Family family = Family::kSpectral;
-  static constexpr int kLog = 1, kExp = 2;  // with neither, the function is a power
+  static constexpr int kLog = signature.flag("log"),
+                       kExp = signature.flag("exp");  // with neither, the function is a power
   Workspace<R>& memory;
   Problem p;
   Matrix<T> v{memory, p.n, p.n}, g{memory, p.n, p.n}, work{memory, p.n, p.n};
@@ -22,14 +25,7 @@ struct MatrixFunctionBackward {
 
   constexpr MatrixFunctionBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(v);
-    layout.input(values, 1);
-    layout.input(images, 1);
-    layout.input(exponent, 0);
-    layout.input(g);
-    layout.output(g);
-  }
+  constexpr Layout layout() const { return {v, values, images, exponent, g, g}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {

@@ -11,8 +11,9 @@ namespace tle {
 template <class T>
 struct Pinv {
   using R = Real<T>;
+  static constexpr Signature signature{"(m,n), real(), real() -> (n,m), info", "hermitian"};
   static constexpr Family family = Family::kSpectral;
-  static constexpr int kHermitian = 1;
+  static constexpr int kHermitian = signature.flag("hermitian");
   Workspace<R>& memory;
   Problem p;
   TallSvd<T> svd{memory, p.longer(), p.shorter(), p.shorter()};
@@ -20,13 +21,9 @@ struct Pinv {
 
   constexpr Pinv(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
+  constexpr Layout layout() const {
     const Matrix<T> a = p.m < p.n ? svd.a.transposed() : svd.a;
-    layout.input(a);
-    layout.input(atol, 0);
-    layout.input(rtol, 0);
-    layout.output(a.transposed());
-    layout.returns_info = true;
+    return {a, atol, rtol, a.transposed()};
   }
 
   template <class Team>

@@ -1,4 +1,4 @@
-// A = Q R by Householder reflectors. The outputs are R, then Q if it is wanted.
+// A = Q R by Householder reflectors.
 #pragma once
 
 #include "algorithms/householder.h"
@@ -10,8 +10,11 @@ namespace tle {
 template <class T>
 struct Qr {
   using R = Real<T>;
+  static constexpr Signature signature{
+      "(m,n) -> (m, m if complete else min(m,n)) ?q, (m if complete else min(m,n), n)",
+      "q complete"};
   static constexpr Family family = Family::kDirect;
-  static constexpr int kOnlyR = 1, kComplete = 2;
+  static constexpr int kQ = signature.flag("q"), kComplete = signature.flag("complete");
   Workspace<R>& memory;
   Problem p;
   int inner = p.has(kComplete) ? p.m : p.shorter();
@@ -20,17 +23,13 @@ struct Qr {
 
   constexpr Qr(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(a);
-    layout.output(a.transposed().first_cols(inner).transposed());
-    if (!p.has(kOnlyR)) layout.output(q);
-  }
+  constexpr Layout layout() const { return {a, q, a.transposed().first_cols(inner).transposed()}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {
     const auto finite = is_finite(largest_entry(team, a));
     qr_factor(team, a, tau);
-    if (!p.has(kOnlyR)) form_q(team, a, tau, 0, q);
+    if (p.has(kQ)) form_q(team, a, tau, 0, q);
     assign(team, a, [&](int i, int j) { return i > j ? zero<T>() : a(i, j); });
     return info_of(finite, R(0));
   }

@@ -9,7 +9,8 @@ namespace tle {
 template <class T>
 struct Solve {
   using R = Real<T>;
-  static constexpr Family family = Family::kColumns;
+  static constexpr Signature signature{"(n,n), (n,k) -> (n,k), info", "", Split::kColumns};
+  static constexpr Family family = Family::kDirect;
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.n, p.n}, b{memory, p.n, p.k};
@@ -17,12 +18,7 @@ struct Solve {
 
   constexpr Solve(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(a);
-    layout.input(b);
-    layout.output(b);
-    layout.returns_info = true;
-  }
+  constexpr Layout layout() const { return {a, b, b}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {

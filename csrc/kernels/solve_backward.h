@@ -11,7 +11,8 @@ namespace tle {
 template <class T>
 struct SolveBackward {
   using R = Real<T>;
-  static constexpr Family family = Family::kColumns;
+  static constexpr Signature signature{"(n,n), (n,k), (n,k) -> (n,n), (n,k)"};
+  static constexpr Family family = Family::kDirect;
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.n, p.n}, g{memory, p.n, p.k}, x{memory, p.n, p.k};
@@ -19,13 +20,7 @@ struct SolveBackward {
 
   constexpr SolveBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(a);
-    layout.input(g);
-    layout.input(x);
-    layout.output(a);
-    layout.output(g);
-  }
+  constexpr Layout layout() const { return {a, g, x, a, g}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {

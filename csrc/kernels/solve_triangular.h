@@ -10,19 +10,18 @@ namespace tle {
 template <class T>
 struct SolveTriangular {
   using R = Real<T>;
-  static constexpr Family family = Family::kColumns;
-  static constexpr int kUpper = 1, kUnit = 2, kCholesky = 4;
+  static constexpr Signature signature{"(n,n), (n,k) -> (n,k)", "upper unit cholesky",
+                                       Split::kColumns};
+  static constexpr Family family = Family::kDirect;
+  static constexpr int kUpper = signature.flag("upper"), kUnit = signature.flag("unit"),
+                       kCholesky = signature.flag("cholesky");
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.n, p.n}, b{memory, p.n, p.k};
 
   constexpr SolveTriangular(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(a);
-    layout.input(b);
-    layout.output(b);
-  }
+  constexpr Layout layout() const { return {a, b, b}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {

@@ -1,4 +1,4 @@
-// A = U diag(S) Vh. The outputs are S, then U and Vh if they are wanted.
+// A = U diag(S) Vh.
 #pragma once
 
 #include "algorithms/prepare.h"
@@ -10,8 +10,12 @@ namespace tle {
 template <class T>
 struct Svd {
   using R = Real<T>;
+  static constexpr Signature signature{
+      "(m,n) -> (m, m if full else min(m,n)) ?vectors, real(min(m,n)), "
+      "(n if full else min(m,n), n) ?vectors, info",
+      "vectors full"};
   static constexpr Family family = Family::kSpectral;
-  static constexpr int kOnlyValues = 1, kFull = 2;
+  static constexpr int kVectors = signature.flag("vectors"), kFull = signature.flag("full");
   Workspace<R>& memory;
   Problem p;
   TallSvd<T> svd{memory, p.longer(), p.shorter(), p.has(kFull) ? p.longer() : p.shorter()};
@@ -20,19 +24,13 @@ struct Svd {
 
   constexpr Svd(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(p.m < p.n ? svd.a.transposed() : svd.a);
-    layout.output(svd.s, 1);
-    if (!p.has(kOnlyValues)) {
-      layout.output(left);
-      layout.output(right.transposed());
-    }
-    layout.returns_info = true;
+  constexpr Layout layout() const {
+    return {p.m < p.n ? svd.a.transposed() : svd.a, left, svd.s, right.transposed()};
   }
 
   template <class Team>
   TLE_FN R run(Team team) const {
-    const bool vectors = !p.has(kOnlyValues);
+    const bool vectors = p.has(kVectors);
     const Normalized<R> input = normalize(team, svd.a);
     const Mask<R> open = svd.solve(team, vectors);
     assign(team, svd.s.as_column(), [&](int i, int) { return svd.s[i] * input.scale.up; });

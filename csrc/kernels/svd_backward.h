@@ -11,7 +11,10 @@ namespace tle {
 template <class T>
 struct SvdBackward {
   using R = Real<T>;
+  static constexpr Signature signature{
+      "(n,n), real(n), (n,n), (n,n), real(n), (n,n) -> (n,n), info", "check_phase"};
   static constexpr Family family = Family::kSpectral;
+  static constexpr int kCheckPhase = signature.flag("check_phase");
   Workspace<R>& memory;
   Problem p;
   Matrix<T> u{memory, p.n, p.n}, vh{memory, p.n, p.n}, work{memory, p.n, p.n};
@@ -20,25 +23,14 @@ struct SvdBackward {
 
   constexpr SvdBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr void declare(Layout& layout) const {
-    layout.input(u);
-    layout.input(s, 1);
-    layout.input(vh);
-    layout.input(gu);
-    layout.input(gs, 1);
-    layout.input(gvh);
-    layout.output(gu);
-    layout.returns_info = true;
-  }
+  constexpr Layout layout() const { return {u, s, vh, gu, gs, gvh, gu}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {
     // A row of Vh is the conjugate of a right vector, so it turns against its left vector.
-    const auto depends =
-        keep_pivots_real(team, vh.transposed(), gvh.transposed(), squared_norm(gu), [&](int j) {
-          return imag(inner_product(vh.row(j), gvh.row(j))) -
-                 imag(inner_product(u.col(j), gu.col(j)));
-        });
+    const auto depends = keep_pivots_real(
+        team, vh.transposed(), gvh.transposed(), squared_norm(gu),
+        [&](int j) { return imag(dot(vh.row(j), gvh.row(j))) - imag(dot(u.col(j), gu.col(j))); });
     const R tolerance = tie_tolerance(s);
     const Matrix<T> of_left = work, of_right = gu, gp = gvh;
     multiply(team, Adjoint<T>(u), gu, of_left);

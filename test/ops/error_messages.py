@@ -1,4 +1,4 @@
-"""What each op says to the wrong calls of its table entry, in their order."""
+"""What these ops say to the wrong calls of their table entries, in their order."""
 
 # ruff: noqa: E501
 
@@ -36,10 +36,10 @@ RuntimeError: linalg.solve: A must have at least 2 dimensions, but got shape (3,
 NotImplementedError: linalg.solve: A must be a floating point or complex tensor, but got torch.int64
 RuntimeError: linalg.solve: A must be a batch of square matrices, but got shape (2, 3)
 RuntimeError: linalg.solve: B must have at least 2 dimensions, but got shape ()
-RuntimeError: linalg.solve: incompatible shapes of A and B for the equation AX = B (3x3 and 2x4)
-RuntimeError: linalg.solve: incompatible shapes of A and B for the equation XA = B (3x3 and 3x2)
-RuntimeError: linalg.solve: B of shape (3,) holds vectors, which left=False does not support; pass B.unsqueeze(-2)
-RuntimeError: linalg.solve: the batch shapes of A (2,) and B (4,) do not broadcast
+RuntimeError: linalg.solve: incompatible shapes of A (3, 3) and B (2, 4) for the equation AX = B
+RuntimeError: linalg.solve: incompatible shapes of A (3, 3) and B (3, 2) for the equation XA = B
+RuntimeError: linalg.solve: B of shape (3,) holds vectors, which left=False does not support; pass B[..., None, :]
+RuntimeError: linalg.solve: the batches of A (2, 3, 3) and B (4, 3, 1) do not broadcast
 RuntimeError: linalg.solve: A and B must have the same dtype, but A is torch.float32 and B is torch.float64
 LinAlgError: linalg.solve: (Batch element 1): the input matrix is singular (pivot 2 is zero)
 LinAlgError: linalg.solve: (Batch element 1): the input matrix is singular (pivot 2 is zero)
@@ -49,10 +49,10 @@ RuntimeError: linalg.solve_ex: A must have at least 2 dimensions, but got shape 
 NotImplementedError: linalg.solve_ex: A must be a floating point or complex tensor, but got torch.int64
 RuntimeError: linalg.solve_ex: A must be a batch of square matrices, but got shape (2, 3)
 RuntimeError: linalg.solve_ex: B must have at least 2 dimensions, but got shape ()
-RuntimeError: linalg.solve_ex: incompatible shapes of A and B for the equation AX = B (3x3 and 2x4)
-RuntimeError: linalg.solve_ex: incompatible shapes of A and B for the equation XA = B (3x3 and 3x2)
-RuntimeError: linalg.solve_ex: B of shape (3,) holds vectors, which left=False does not support; pass B.unsqueeze(-2)
-RuntimeError: linalg.solve_ex: the batch shapes of A (2,) and B (4,) do not broadcast
+RuntimeError: linalg.solve_ex: incompatible shapes of A (3, 3) and B (2, 4) for the equation AX = B
+RuntimeError: linalg.solve_ex: incompatible shapes of A (3, 3) and B (3, 2) for the equation XA = B
+RuntimeError: linalg.solve_ex: B of shape (3,) holds vectors, which left=False does not support; pass B[..., None, :]
+RuntimeError: linalg.solve_ex: the batches of A (2, 3, 3) and B (4, 3, 1) do not broadcast
 RuntimeError: linalg.solve_ex: A and B must have the same dtype, but A is torch.float32 and B is torch.float64
 LinAlgError: linalg.solve_ex: (Batch element 1): the input matrix is singular (pivot 2 is zero)
 LinAlgError: linalg.solve_ex: (Batch element 1): the input matrix is singular (pivot 2 is zero)
@@ -98,20 +98,20 @@ LinAlgError: linalg.cholesky_ex: (Batch element 1): the input matrix has non-fin
     "linalg.cholesky_solve": Expect("""\
 RuntimeError: cholesky_solve: L must have at least 2 dimensions, but got shape (3,)
 RuntimeError: cholesky_solve: L must be a batch of square matrices, but got shape (3, 2)
-RuntimeError: cholesky_solve: B must have at least 2 dimensions, but got shape (3,)
-RuntimeError: cholesky_solve: incompatible shapes of L and B for the equation AX = B (3x3 and 2x4)
-RuntimeError: cholesky_solve: the batch shapes of L (2,) and B (4,) do not broadcast
+RuntimeError: cholesky_solve: B must have at least 2 dimensions, but got shape (3,); if B holds vectors, pass B[..., None]
+RuntimeError: cholesky_solve: incompatible shapes of L (2, 3, 3) and B (2, 4) for the equation AX = B
+RuntimeError: cholesky_solve: the batches of L (2, 3, 3) and B (4, 3, 1) do not broadcast
 RuntimeError: cholesky_solve: L and B must have the same dtype, but L is torch.float32 and B is torch.float64
 """),
     "linalg.solve_triangular": Expect("""\
 RuntimeError: linalg.solve_triangular: A must have at least 2 dimensions, but got shape (3,)
 NotImplementedError: linalg.solve_triangular: A must be a floating point or complex tensor, but got torch.int64
 RuntimeError: linalg.solve_triangular: A must be a batch of square matrices, but got shape (2, 3)
-RuntimeError: linalg.solve_triangular: B must have at least 2 dimensions, but got shape (3,)
-RuntimeError: linalg.solve_triangular: incompatible shapes of A and B for the equation AX = B (3x3 and 2x4)
-RuntimeError: linalg.solve_triangular: the batch shapes of A (2,) and B (4,) do not broadcast
+RuntimeError: linalg.solve_triangular: B must have at least 2 dimensions, but got shape (3,); if B holds vectors, pass B[..., None]
+RuntimeError: linalg.solve_triangular: incompatible shapes of A (2, 3, 3) and B (2, 4) for the equation AX = B
+RuntimeError: linalg.solve_triangular: the batches of A (2, 3, 3) and B (4, 3, 1) do not broadcast
 RuntimeError: linalg.solve_triangular: A and B must have the same dtype, but A is torch.float32 and B is torch.float64
-RuntimeError: linalg.solve_triangular: incompatible shapes of A and B for the equation XA = B (3x3 and 3x2)
+RuntimeError: linalg.solve_triangular: incompatible shapes of A (3, 3) and B (3, 2) for the equation XA = B
 """),
     "linalg.qr": Expect("""\
 RuntimeError: linalg.qr: A must have at least 2 dimensions, but got shape (3,)

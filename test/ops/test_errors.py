@@ -31,9 +31,11 @@ def raised(error, fn, convert=lambda x: x):
 
 @over_ops
 def test_messages(op, device, dtype):
-    """After changing a message on purpose, run this test with EXPECTTEST_ACCEPT=1."""
+    """Each matches its entry's pattern, and some ops' are pinned word for word. After changing one of those
+    on purpose, run this test with EXPECTTEST_ACCEPT=1."""
     lines = [raised(error, op) + "\n" for error in error_inputs(op, device)]
-    MESSAGES[op.name].assert_expected("".join(lines))
+    if op.name in MESSAGES:
+        MESSAGES[op.name].assert_expected("".join(lines))
 
 
 @over_ops

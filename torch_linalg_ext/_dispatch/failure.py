@@ -7,22 +7,20 @@ from torch import Tensor
 
 from .autograd import Call
 from .inspection import is_capturing, is_free_to_read
-from .native import OMIT_CLEAN_INFO
-from .primitive import Primitive, Tensors
+from .kernel import OMIT_CLEAN_INFO, Tensors
+from .primitive import Primitive
 from .private import is_subclass_like
+from .shapes import per_matrix
 
-INFO_NON_FINITE = 1 << 30  # kInfoNonFinite in csrc/core/kernel.h
+INFO_NON_FINITE, INFO_OUTSIDE_DOMAIN = 1 << 30, 1 << 29  # as in csrc/core/kernel.h
 
 # A fallible primitive's last two arguments are `caller`, the name under which it raises (none if
 # empty), and one of these modes.
 PLAIN = 0
 MASKED = 1  # an _ex form: a failed matrix has zero derivatives, and the phase is not checked
 ANY_PHASE = 2  # like PLAIN, but the phase is not checked
+Policy = tuple[str, int]
 QUIET = ("", ANY_PHASE)  # for derivative formulas
-
-
-def ex_arguments(name: str, check_errors: bool) -> tuple[str, int]:
-    return name if check_errors else "", MASKED
 
 
 def first_failure(caller: str, failed: Tensor) -> tuple[str, tuple[int, ...]]:
@@ -32,32 +30,28 @@ def first_failure(caller: str, failed: Tensor) -> tuple[str, tuple[int, ...]]:
     return f"{caller}:{element}", index
 
 
-def per_matrix(flags: Tensor, rank: int) -> Tensor:
-    """One flag for each matrix, shaped to broadcast against a batch of the given rank."""
-    for _ in range(rank):
-        flags = flags.unsqueeze(-1)
-    return flags
-
-
 class Fallible(Primitive):
-    """Its last output is `info`, and a failed matrix's other outputs are NaN."""
+    """Its last output is `info`, and a failed matrix's other outputs are NaN.
 
-    # Of the outputs before `info`, and of the tensors that `save` returns.
-    output_ranks: ClassVar[tuple[int, ...]]
-    saved_ranks: ClassVar[tuple[int, ...]]
+    `by_aten`, or a `planned` that stands in for a kernel, gets the arguments before `caller`.
+    """
+
+    output_ranks: tuple[int, ...]  # of the outputs before `info`; a kernel's signature gives them
+    saved_ranks: ClassVar[tuple[int, ...]]  # of the tensors that `save` returns
     # If not, a plain form returns NaN for a non-finite matrix, as loss scaling expects.
     raises_on_non_finite: ClassVar[bool] = True
 
-    def attempt(self, flags: int, *args: Any) -> Tensors:
-        """The outputs and `info`, given flags for the kernel and the arguments before `caller`."""
-        raise NotImplementedError
+    def __init__(self) -> None:
+        super().__init__()
+        if self.kernel:
+            self.output_ranks = tuple(len(y.dims) for y in self.kernel.outputs(0))
 
     def cause(self, code: int) -> str:
         return "the algorithm did not converge"
 
     def compute(self, *args: Any) -> Tensors:
         caller, mode = args[-2:]
-        outputs = self.attempt(0 if mode == MASKED else OMIT_CLEAN_INFO, *args[:-2])
+        outputs = self.planned(0 if mode == MASKED else OMIT_CLEAN_INFO, args[:-2])
         if caller and outputs[-1] is not None:
             self._raise_for(outputs[-1], caller, mode)
         return outputs
@@ -78,7 +72,7 @@ class Fallible(Primitive):
 
     def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
         # Decided here, because the wrappers of a finished torch.func.vjp vanish at the first op.
-        if call.options[-1] == PLAIN and any(map(is_subclass_like, call.saved)):
+        if call.options[-1] == PLAIN and not call.unwatched and any(map(is_subclass_like, call.saved)):
             call = call._replace(options=(*call.options[:-1], ANY_PHASE))
         return self._masked(super().pull_back, call, cotangents[:-1], self.output_ranks, self.ranks)
 

@@ -1,13 +1,10 @@
-"""Loads the compiled libraries and calls their kernels."""
+"""Loads the compiled libraries."""
 
-import contextlib
 import ctypes
 import functools
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +14,7 @@ from . import private
 _LIBRARIES = Path(__file__).parents[1] / "_lib"
 _ISA_VARIABLE = "TORCH_LINALG_EXT_ISA"
 
-# Bits of a request, as csrc/bindings/ops.h defines them.
-_FIRST_CONJUGATE, OMIT_CLEAN_INFO = 1 << 8, 1 << 14
-_RUN_OPS = [f"run{inputs}" for inputs in range(1, 7)]
+_KERNEL_BIT = 20  # where a request holds the kernel's place, as in csrc/bindings/ops.h
 
 
 class Backend:
@@ -30,17 +25,23 @@ class Backend:
         namespace = f"_torch_linalg_ext_{name}"
         torch.ops.load_library(str(_LIBRARIES / f"{name}.so"))
         ops = getattr(torch.ops, namespace)
+        lines = [line.split(";") for line in ops.define_kernels().splitlines()]
+        self.signatures = {kernel: (operands, options) for kernel, operands, options in lines}
         # The kernels read conjugate views in place, and derivatives are attached further up.
         self._library = torch.library.Library(namespace, "IMPL")
-        for op in (*_RUN_OPS, "is_close"):
+        for op in (*self.signatures, "is_close"):
             for key in ("Conjugate", "Autograd"):
                 self._library.impl(op, torch.library.fallthrough_kernel, key)
-        self.find_kernel = functools.cache(ops.find_kernel)
-        self.runs = [private.unwrapped(getattr(ops, name).default) for name in _RUN_OPS]
+        # For each kernel, its op and the request that names it.
+        self.kernels = {
+            kernel: (private.unwrapped(getattr(ops, kernel).default), place << _KERNEL_BIT)
+            for place, kernel in enumerate(self.signatures)
+        }
+        self.scheme = functools.lru_cache(maxsize=4096)(private.unwrapped(ops.scheme.default))
         self.is_close = private.unwrapped(ops.is_close.default)
 
 
-_load = functools.cache(Backend)
+load = functools.cache(Backend)
 
 
 def instruction_sets() -> list[str]:
@@ -59,21 +60,11 @@ def _load_cpu() -> Backend:
             f"torch_linalg_ext's kernels are not in {_LIBRARIES}. In a checkout, run `make build`; "
             "if you installed it with pip, run Python from another directory."
         )
-    return _load(name)
+    return load(name)
 
 
 cpu = _load_cpu()
-
-
-@contextlib.contextmanager
-def cpu_backend(name: str) -> Iterator[None]:
-    """Sends CPU tensors to another library, in every thread. For the tests."""
-    global cpu
-    previous, cpu = cpu, _load(name)
-    try:
-        yield
-    finally:
-        cpu = previous
+for_cpu: Backend | None = cpu  # unless the tests force another plan
 
 
 def load_cuda() -> Backend | str:
@@ -84,7 +75,7 @@ def load_cuda() -> Backend | str:
         return "torch_linalg_ext was built without them; install it again with nvcc on PATH"
     # The library needs torch's current stream, from a library that torch loads privately.
     ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"), ctypes.RTLD_GLOBAL)
-    return _load("cuda")
+    return load("cuda")
 
 
 @functools.cache
@@ -100,7 +91,7 @@ def _cuda() -> Backend | None:
 
 def backend_for(tensor: Tensor) -> Backend | None:
     """The library for a tensor's device, if we have one."""
-    return cpu if tensor.is_cpu else _cuda() if tensor.is_cuda else None
+    return for_cpu if tensor.is_cpu else _cuda() if tensor.is_cuda else None
 
 
 def reads_conjugated(tensor: Tensor) -> bool:
@@ -108,19 +99,8 @@ def reads_conjugated(tensor: Tensor) -> bool:
     return tensor.is_conj() and not tensor.is_neg()
 
 
-def run(backend: Backend, kernel: str, flags: int, *operands: Tensor) -> Any:
-    """Runs csrc/kernels/<kernel>.h. Returns its outputs, padded with None to three, then `info`."""
-    for position, operand in enumerate(operands):
-        if operand.is_conj() and reads_conjugated(operand):
-            flags |= _FIRST_CONJUGATE << position
-    return call(backend.runs[len(operands) - 1], backend.find_kernel(kernel) | flags, *operands)
-
-
-def call(op: Any, *args: Any) -> Any:
-    """Calls an op of a library, whose exceptions all arrive as RuntimeError."""
-    try:
-        return op(*args)
-    except RuntimeError as error:
-        if "could not allocate" in str(error):
-            raise torch.OutOfMemoryError(f"{error}; the device is probably out of memory") from None
-        raise
+def translated(error: RuntimeError) -> RuntimeError:
+    """The exception to raise for one from a library, where they all become RuntimeError."""
+    if "could not allocate" in str(error):
+        return torch.OutOfMemoryError(f"{error}; the device is probably out of memory")
+    return error

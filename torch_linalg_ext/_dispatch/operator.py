@@ -6,20 +6,29 @@ fake tensors get the same errors as real ones, and derivatives come from the pri
 
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import private
-from .ownership import LOW_PRECISION
-from .primitive import LIBRARY, Primitive, Tensors, define
+from .dtypes import LOW_PRECISION
+from .failure import MASKED, PLAIN
+from .inspection import PLAIN_TYPES, are_unwatched
+from .kernel import Tensors
+from .primitive import LIBRARY, Primitive, define
 
 # How a body calls a primitive: run(primitive, *args).
 Run = Callable[..., Tensors]
 
-_PYTHON_TYPES: dict[str, Any] = {"Tensor": Tensor, "bool": bool, "float": numbers.Real, "str": str}
+_PYTHON_TYPES: dict[str, Any] = {
+    "Tensor": Tensor,
+    "bool": bool,
+    "float": numbers.Real,
+    "int": numbers.Integral,
+    "str": str,
+}
 
 
 def _direct(primitive: Primitive, *args: Any) -> Tensors:
@@ -27,8 +36,17 @@ def _direct(primitive: Primitive, *args: Any) -> Tensors:
     return primitive.compute(*args)
 
 
+def _recorded(primitive: Primitive, *args: Any) -> Tensors:
+    return primitive.recorded(*args)
+
+
 def dispatched(primitive: Primitive, *args: Any) -> Tensors:
     return primitive(*args)
+
+
+def unviewed(y: Tensor) -> Tensor:
+    """A view of a primitive's output, as a tensor of its own. With derivatives that takes a copy."""
+    return y.detach() if not is_compiling() and are_unwatched(y) else y.clone()
 
 
 def in_float32(name: str, function: Callable[..., Any], **operands: Tensor) -> Any:
@@ -52,16 +70,27 @@ def in_float32(name: str, function: Callable[..., Any], **operands: Tensor) -> A
     return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
 
 
+def _is_default(argument: Any, value: Any) -> bool:
+    default = argument.default_value
+    return argument.has_default_value() and type(value) is type(default) and value == default
+
+
+def _is_leading(argument: Any) -> bool:
+    return not argument.kwarg_only and not argument.has_default_value()
+
+
 class Operator:
     """A public op. Calling it, with every argument in the schema's order, is calling the op, less the
-    dispatcher's cost when no derivative, transform or tracer is involved."""
+    dispatcher's cost when the tensors are plain and no transform or tracer is involved."""
+
+    defined: ClassVar[list["Operator"]] = []
 
     def __init__(self, schema: str, body: Callable[..., Any], widened: Sequence[str]) -> None:
         self.op = define(schema)
         self.name = schema[: schema.index("(")].partition(".")[0].replace("linalg_", "linalg.")
         self._body = body
         self._widened = tuple(widened)
-        arguments = private.schema_arguments(self.op)
+        self._arguments = arguments = private.schema_arguments(self.op)
         self._names = [argument.name for argument in arguments]
         self._types = [str(argument.type) for argument in arguments]
         self._defaults = [argument.default_value for argument in arguments]
@@ -71,6 +100,7 @@ class Operator:
         self._tensor_positions: dict[tuple[type, ...], list[int]] = {}
         for key in ("CompositeImplicitAutograd", "FuncTorchBatched", "Batched"):
             LIBRARY.impl(self.op, self._kernel, key)
+        self.defined.append(self)
 
     def __call__(self, *args: Any) -> Any:
         if is_compiling():
@@ -81,16 +111,34 @@ class Operator:
             positions = self._tensor_positions[types] = self._check_types(args)
         if private.in_dual_level() or private.is_function_mode_enabled() or private.is_jit_tracing():
             return self._dispatch(args)
+        run = _direct
         for position in positions:
             x = args[position]
-            if (
-                type(x) is not Tensor
-                or (x.requires_grad and torch.is_grad_enabled())
-                or x.dtype in LOW_PRECISION
-                or private.is_subclass_like(x)
-            ):
+            if type(x) not in PLAIN_TYPES:
+                return self._offer(args)
+            if x.dtype in LOW_PRECISION or private.is_subclass_like(x):
                 return self._dispatch(args)
-        return self._body(_direct, *args)
+            if x.requires_grad and torch.is_grad_enabled():
+                if private.are_transforms_active():
+                    return self._dispatch(args)
+                run = _recorded
+        return self._body(run, *args)
+
+    def _offer(self, args: tuple[Any, ...]) -> Any:
+        """Runs the op on a subclass or a tensor-like object. One that refuses it gets torch's function."""
+        namespace, _, name = self.name.rpartition(".")
+        function = getattr(torch.linalg if namespace else torch, name, None)
+        try:
+            return self._dispatch(args)
+        except (NotImplementedError, TypeError):
+            if function is None or not torch.overrides.has_torch_function(args):
+                raise
+        # Such a handler may know only some of the function's arguments, so it is spared the defaults.
+        given = [x for x in zip(self._arguments, args, strict=True) if not _is_default(*x)]
+        return function(
+            *(value for argument, value in given if _is_leading(argument)),
+            **{argument.name: value for argument, value in given if not _is_leading(argument)},
+        )
 
     def _dispatch(self, args: tuple[Any, ...]) -> Any:
         count = self._positional
@@ -131,3 +179,31 @@ def operator(schema: str, widened: Sequence[str] = ("A",)) -> Callable[[Callable
     """Defines a public op with body(run, *arguments). `widened` names the leading operands, which are
     computed in float32 when they are 16-bit floats."""
     return lambda body: Operator(schema, body, widened)
+
+
+def fallible_operator(
+    schema: str, body: Callable[..., Tensors], widened: Sequence[str] = ("A",)
+) -> tuple[Operator, Operator]:
+    """Defines a public op and its `_ex` form, from the plain one's schema with every output named.
+
+    body(run, name, policy, *arguments) returns the outputs and then `info`. It reports wrong arguments
+    under `name`, and passes *policy to a Fallible as its last two arguments.
+    """
+    head, _, outputs = schema.partition(") -> ")
+    qualified, _, parameters = head.partition("(")
+    base, dot, overload = qualified.partition(".")
+    name, outputs = base.replace("linalg_", "linalg."), outputs.strip("()")
+    is_single, policy = "," not in outputs, (name, PLAIN)
+    ex_parameters = f"{parameters}{'' if '*' in parameters else ', *'}, bool check_errors=False"
+
+    def plain(run: Run, *args: Any) -> Any:
+        results = body(run, name, policy, *args)
+        return results[0] if is_single else results[:-1]
+
+    def ex(run: Run, *args: Any) -> Tensors:
+        return body(run, f"{name}_ex", (f"{name}_ex" if args[-1] else "", MASKED), *args[:-1])
+
+    return (
+        Operator(f"{head}) -> Tensor" if is_single else schema, plain, widened),
+        Operator(f"{base}_ex{dot}{overload}({ex_parameters}) -> ({outputs}, Tensor info)", ex, widened),
+    )

@@ -3,6 +3,9 @@
 A primitive's leading arguments are tensors, each a batch of matrices, vectors or numbers; the batches
 broadcast, and every output has the broadcast batch. From that one declaration follow its fake kernel,
 its batching rule and its sharding. Public ops (operator.py) check arguments and reduce them to this form.
+
+A primitive either names a `kernel`, whose signature gives its ranks and shapes, and a fallback `by_aten`;
+or it has `ranks`, `specs` and a `compute` of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,14 +15,14 @@ import torch
 from torch import Tensor
 
 from . import private
-from .autograd import Call, register_derivatives
-from .inspection import is_unwatched
+from .autograd import Call, Derivatives
+from .inspection import are_unwatched
+from .kernel import Kernel, Spec, Tensors
+from .shapes import broadcast_shapes
+from .unused import spare_unused
 
 NAMESPACE = "torch_linalg_ext"
 LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
-
-Tensors = tuple[Any, ...]  # of tensors; None stands for a zero derivative or an all-zero `info`
-Spec = tuple[Sequence[int], torch.dtype]  # one output's shape without the batch, and its dtype
 
 
 def define(schema: str) -> Any:
@@ -30,18 +33,44 @@ def define(schema: str) -> Any:
 
 
 class Primitive:
-    schema: str
+    schema: str  # a bool argument that has the name of one of the kernel's options sets it
+    kernel: Kernel | None = None
     ranks: tuple[int, ...]  # of the tensor arguments: 2 for matrices, 1 for vectors, else 0
     differentiable: ClassVar[bool] = True
+    # Whether the gradient can be infinite, so that a zero cotangent must be kept from making it NaN.
+    spares_unused: ClassVar[bool] = True
 
     # How a tensor subclass runs primitives, if not through the dispatcher: handler(primitive, args).
     subclass_handlers: ClassVar[dict[type, Callable[[Any, tuple[Any, ...]], Tensors]]] = {}
 
+    def flags(self, args: Sequence[Any]) -> int:
+        """The kernel's options that a call's arguments set."""
+        flags = 0
+        for position, bit in self._option_bits:
+            if args[position]:
+                flags |= bit
+        return flags
+
     def specs(self, *args: Any) -> list[Spec]:
-        raise NotImplementedError
+        assert self.kernel
+        return self.kernel.specs(self.flags(args), *args[: len(self.ranks)])
 
     def compute(self, *args: Any) -> Tensors:
         """The outputs for plain tensors, in any layout."""
+        return self.planned(0, args)
+
+    def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
+        """The kernel's outputs, or the fallback's where the plan says so."""
+        assert self.kernel
+        if self._option_bits:
+            flags |= self.flags(args)
+        outputs = self.kernel(flags, *args[: len(self.ranks)])
+        if outputs is not None:
+            return outputs
+        with private.disable_autocast():
+            return tuple(y.detach() for y in self.by_aten(*args))  # so that none is a view
+
+    def by_aten(self, *args: Any) -> Tensors:
         raise NotImplementedError
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
@@ -52,27 +81,46 @@ class Primitive:
         """The operands' gradients, which autograd sums over broadcast dimensions."""
         raise NotImplementedError
 
+    def fused_vjp(self, call: Call, *cotangents: Any) -> Tensors | None:
+        """`vjp` by a kernel, with zero for a zero cotangent; None if there is no kernel for this call.
+        It is asked only when the gradient will be neither traced nor differentiated."""
+        return None
+
     def jvp(self, call: Call, *tangents: Any) -> Tensors:
         raise NotImplementedError
 
-    # What autograd calls. Subclasses wrap the three methods above here.
+    # What autograd calls. Subclasses wrap the methods above here.
 
     def remember(self, operands: Tensors, options: tuple[Any, ...], outputs: Tensors) -> Tensors:
         return self.save(operands, outputs)
 
     def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
-        return self.vjp(call, *cotangents)
+        if call.unwatched and (fused := self.fused_vjp(call, *cotangents)) is not None:
+            return fused
+        gradients = self.vjp(call, *cotangents)
+        if not self.spares_unused:
+            return gradients
+        given = [(g, g.ndim - call.batch_dims) for g in cotangents if g is not None]
+        return tuple(spare_unused(g, rank, given) for g, rank in zip(gradients, self.ranks, strict=False))
 
     def push_forward(self, call: Call, tangents: Tensors) -> Tensors:
         return self.jvp(call, *tangents)
 
     def __init__(self) -> None:
         self.op = define(self.schema)
+        if self.kernel:
+            self.ranks, bits = self.kernel.ranks, self.kernel.bits
+            names = [argument.name for argument in private.schema_arguments(self.op)]
+            self._option_bits = [(place, bits[name]) for place, name in enumerate(names) if name in bits]
         LIBRARY.impl(self.op, self._kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, self.fake, lib=LIBRARY)
         torch.library.register_vmap(self.op, self.batched, lib=LIBRARY)
+        # Computes and, if an operand requires grad, records that: for plain tensors outside any transform.
+        self.recorded: Callable[..., Tensors] = self.compute
         if self.differentiable:
-            register_derivatives(LIBRARY, self)
+            derivatives = Derivatives(self)
+            self.recorded = derivatives.record
+            LIBRARY.impl(self.op, derivatives.kernel, "Autograd", with_keyset=True)
         else:
             LIBRARY.impl(self.op, torch.library.fallthrough_kernel, "Autograd")
 
@@ -81,7 +129,7 @@ class Primitive:
         operands = args[: len(self.ranks)]
         if (
             not torch.compiler.is_compiling()
-            and all(map(is_unwatched, operands))
+            and are_unwatched(*operands)
             and not private.is_function_mode_enabled()
         ):
             return tuple(y if y is None else _canonical(y) for y in self.compute(*args))
@@ -146,20 +194,6 @@ def on_batches(function: Callable[..., Tensor], ranks: tuple[int, ...], *operand
         if type(operand) in Primitive.subclass_handlers:
             return Primitive.subclass_handlers[type(operand)](_Composite(function, ranks), operands)[0]
     return function(*operands)
-
-
-def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
-    """torch.broadcast_shapes, at a tenth of its cost where the sizes are not symbolic."""
-    if any(type(size) is not int for shape in shapes for size in shape):
-        return torch.Size(torch.broadcast_shapes(*map(tuple, shapes)))
-    result = [1] * max(map(len, shapes))
-    for shape in shapes:
-        for position, size in enumerate(shape, len(result) - len(shape)):
-            if result[position] == 1:
-                result[position] = size
-            elif size not in (1, result[position]):
-                raise RuntimeError(f"the shapes {shapes} do not broadcast")
-    return torch.Size(result)
 
 
 def _canonical(y: Tensor) -> Tensor:

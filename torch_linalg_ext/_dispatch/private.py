@@ -26,6 +26,7 @@ def _find(module: str, name: str) -> Any:
 DispatchKey = _find("torch._C", "DispatchKey")
 after_autograd_keyset = _find("torch._C", "_after_autograd_keyset")
 any_requires_grad = _find("torch._C", "_any_requires_grad")
+are_transforms_active = _find("torch._C", "_are_functorch_transforms_active")
 below_autograd = _find("torch._C", "_AutoDispatchBelowAutograd")
 disable_autocast = _find("torch._C", "_DisableAutocast")
 is_forward_grad_enabled = _find("torch._C", "_is_fwd_grad_enabled")

@@ -7,16 +7,21 @@ import torch
 from torch import Tensor
 
 from .._dispatch.autograd import Call
-from .._dispatch.failure import ANY_PHASE
-from .._dispatch.inspection import is_free_to_read, is_unwatched
+from .._dispatch.checks import (
+    check_square,
+)
+from .._dispatch.failure import (
+    ANY_PHASE,
+)
+from .._dispatch.inspection import are_unwatched, is_free_to_read
+from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.operator import in_float32
-from .._dispatch.primitive import Primitive, Spec, Tensors, on_batches
-from . import divided_differences, spectrum
-from .algebra import H, diagonal, eye, hermitian_part, mm, total
-from .checks import check_square
-from .divided_differences import Function, slope
+from .._dispatch.primitive import Primitive, on_batches
+from .._formulas import divided_differences, spectrum
+from .._formulas.algebra import H, diagonal, eye, hermitian_part, mm, total
+from .._formulas.divided_differences import Function, slope
+from .._formulas.lyapunov import weighted_in_basis
 from .eigh import EIGH
-from .lyapunov import weighted_in_basis
 from .matrix_functions import assemble
 
 _OP = "linalg.apply_spectral"
@@ -28,6 +33,7 @@ class _ApplySpectral(Primitive):
 
     schema = "_linalg_apply_spectral(Tensor A, Tensor values, Tensor L, Tensor V, Tensor weights) -> Tensor"
     ranks = (2, 1, 1, 2, 2)
+    spares_unused = False
 
     def specs(self, A: Tensor, *_: Tensor) -> list[Spec]:
         return [(A.shape[-2:], A.dtype)]
@@ -69,9 +75,9 @@ def _evaluate(fn: Function, x: Tensor) -> Tensor:
 
 def _apply(A: Tensor, fn: Function) -> Any:
     L, V, _ = EIGH(A, _OP, ANY_PHASE)
-    if not torch.compiler.is_compiling() and is_free_to_read(A) and is_unwatched(A):
+    if not torch.compiler.is_compiling() and is_free_to_read(A) and are_unwatched(A):
         values = _evaluate(fn, L)
-        if is_unwatched(values) and math.isfinite(values.sum()):  # no derivative, and no value to mend
+        if are_unwatched(values) and math.isfinite(values.sum()):  # no derivative, and no value to mend
             return assemble(_OP, L, V, values, None, "")
 
     # An eigenvalue that is zero up to rounding, where fn or its slope is not finite, is held at zero:

@@ -1,20 +1,23 @@
 """The Cholesky factorization."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._dispatch import native
 from .._dispatch.autograd import Call
-from .._dispatch.failure import PLAIN, Fallible, ex_arguments
-from .._dispatch.operator import Run, operator
-from .._dispatch.ownership import owns
-from .._dispatch.primitive import Spec, Tensors
-from .algebra import H, hermitian_part, lower_half, mm
-from .checks import check_square
-from .handover import by_aten, lower_hermitian
-from .results import Out, Outs, deliver, deliver_all, torch_types
+from .._dispatch.checks import (
+    check_square,
+)
+from .._dispatch.failure import (
+    Fallible,
+    Policy,
+)
+from .._dispatch.kernel import Kernel, Tensors
+from .._dispatch.operator import Run, fallible_operator, unviewed
+from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
+from .._fallbacks.handover import by_aten, lower_hermitian
+from .._formulas.algebra import H, hermitian_part, lower_half, mm
 from .triangular import divide_left, divide_right
 
 
@@ -22,16 +25,10 @@ class _Cholesky(Fallible):
     """The derivatives are those of Murray, "Differentiation of the Cholesky decomposition", 2016."""
 
     schema = "_linalg_cholesky(Tensor A, str caller, int mode) -> (Tensor, Tensor)"
-    ranks = output_ranks = saved_ranks = (2,)
+    kernel = Kernel("cholesky")
+    saved_ranks = (2,)
 
-    def specs(self, A: Tensor, *_: Any) -> list[Spec]:
-        return [(A.shape[-2:], A.dtype), ((), torch.int32)]
-
-    def attempt(self, flags: int, A: Tensor) -> Tensors:
-        n = A.shape[-1]
-        if owns(n, n) and (backend := native.backend_for(A)):
-            L, _, _, info = native.run(backend, "cholesky", flags, A)
-            return L, info
+    def by_aten(self, A: Tensor) -> Tensors:
         return by_aten(torch.linalg.cholesky_ex, A, lower_hermitian)
 
     def cause(self, code: int) -> str:
@@ -53,27 +50,26 @@ class _Cholesky(Fallible):
         return (hermitian_part(divide_right(divide_left(H(L), inner, upper=True), L, upper=False)),)
 
 
-_CHOLESKY = _Cholesky()
+CHOLESKY = _Cholesky()
 
 
-def _factor(run: Run, op: str, A: Tensor, upper: bool, caller: str, mode: int) -> Tensors:
+def _factor(run: Run, op: str, policy: Policy, A: Tensor, upper: bool) -> Tensors:
     check_square(op, A)
     if not upper:
-        return run(_CHOLESKY, A, caller, mode)
-    L, info = run(_CHOLESKY, A.mT, caller, mode)  # A^T = L L^H, so A = (L^T)^H L^T
-    return L.mT, info
+        return run(CHOLESKY, A, *policy)
+    L, info = run(CHOLESKY, A.mT, *policy)  # A^T = L L^H, so A = (L^T)^H L^T
+    return unviewed(L.mT), info
 
 
-@operator("linalg_cholesky(Tensor self, *, bool upper=False) -> Tensor")
-def _cholesky(run: Run, A: Tensor, upper: bool) -> Any:
-    return _factor(run, "linalg.cholesky", A, upper, "linalg.cholesky", PLAIN)[0]
-
-
-@operator(
-    "linalg_cholesky_ex(Tensor self, *, bool upper=False, bool check_errors=False) -> (Tensor L, Tensor info)"
+_cholesky, _cholesky_ex = fallible_operator(
+    "linalg_cholesky(Tensor self, *, bool upper=False) -> Tensor L", _factor
 )
-def _cholesky_ex(run: Run, A: Tensor, upper: bool, check_errors: bool) -> Tensors:
-    return _factor(run, "linalg.cholesky_ex", A, upper, *ex_arguments("linalg.cholesky_ex", check_errors))
+
+
+@result_type("linalg_cholesky_ex")
+class CholeskyEx(NamedTuple):
+    L: Tensor
+    info: Tensor
 
 
 def cholesky(input: Tensor, *, upper: bool = False, out: Out = None) -> Tensor:
@@ -84,7 +80,9 @@ def cholesky(input: Tensor, *, upper: bool = False, out: Out = None) -> Tensor:
     return deliver("linalg.cholesky", _cholesky(input, upper), out)
 
 
-def cholesky_ex(input: Tensor, *, upper: bool = False, check_errors: bool = False, out: Outs = None) -> Any:
+def cholesky_ex(
+    input: Tensor, *, upper: bool = False, check_errors: bool = False, out: Outs = None
+) -> CholeskyEx:
     """`cholesky` that returns `(L, info)` instead of raising."""
     results = _cholesky_ex(input, upper, check_errors)
-    return torch_types.linalg_cholesky_ex(deliver_all("linalg.cholesky_ex", results, out))
+    return deliver_as(CholeskyEx, "linalg.cholesky_ex", results, out)

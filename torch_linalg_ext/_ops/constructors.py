@@ -6,15 +6,21 @@ import torch
 from torch import Tensor
 
 from .._dispatch.autograd import Call
+from .._dispatch.checks import (
+    check_alike,
+    check_broadcast,
+    check_dense,
+)
+from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.operator import Run, operator
-from .._dispatch.primitive import Primitive, Spec, Tensors
-from .algebra import total
-from .checks import check_alike, check_broadcast, check_dense
-from .results import Out, deliver
+from .._dispatch.primitive import Primitive
+from .._dispatch.results import Out, deliver
+from .._formulas.algebra import total
 
 
 class _Constructor(Primitive):
     ranks = (0, 0)
+    spares_unused = False
     names: ClassVar[tuple[str, str]]
     dtypes: ClassVar[tuple[torch.dtype, ...]]
 

@@ -1,26 +1,37 @@
 """The eigendecomposition of general matrices."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._dispatch import native
 from .._dispatch.autograd import Call
-from .._dispatch.failure import ANY_PHASE, PLAIN, Fallible, ex_arguments, per_matrix
-from .._dispatch.operator import Run, operator
-from .._dispatch.ownership import owns
-from .._dispatch.primitive import Spec, Tensors, on_batches
+from .._dispatch.checks import (
+    check_alike,
+    check_square,
+)
+from .._dispatch.failure import (
+    ANY_PHASE,
+    PLAIN,
+    Fallible,
+    Policy,
+)
+from .._dispatch.inspection import are_unwatched
+from .._dispatch.kernel import Kernel, Tensors
+from .._dispatch.operator import Run, fallible_operator, operator
+from .._dispatch.primitive import on_batches
 from .._dispatch.private import is_subclass_like
-from . import spectrum
-from .algebra import H, conj, diagonal, eye, mm, spare_unused, total
-from .checks import check_alike, check_square
-from .eig_by_aten import large_eig, large_eigvals
-from .handover import by_aten
-from .results import EigenEx, Out, Outs, deliver, deliver_all, torch_types
+from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
+from .._dispatch.shapes import per_matrix
+from .._dispatch.unused import spare_unused
+from .._fallbacks.eig import large_eig, large_eigvals
+from .._fallbacks.handover import by_aten
+from .._formulas import spectrum
+from .._formulas.algebra import H, conj, diagonal, eye, mm, total
+from .eigh import EigenEx
 from .solve import invert_quietly
 
-_ONLY_VALUES = 1  # a flag of csrc/kernels/eig.h
+_BACKWARD = Kernel("eig_backward")
 
 
 def _left_vectors(L: Tensor, V: Tensor) -> Any:
@@ -59,9 +70,10 @@ def _adjoint(check_phase: bool, gL: Tensor | None, gV: Tensor | None, L: Tensor,
     vectors' length and pivots hold fixed."""
     if gL is None and gV is None:
         return torch.zeros_like(V, memory_format=torch.contiguous_format)
-    fused = spectrum.fused_backward("eig_backward", "linalg.eig" if check_phase else "", (V, L), (gV, gL))
-    if fused is not None:
-        return fused
+    if are_unwatched(*(x for x in (gL, gV, L, V) if x is not None)) and (
+        fused := spectrum.fused_backward(_BACKWARD, "linalg.eig" if check_phase else "", (V, L), (gV, gL))
+    ):
+        return fused[0]
     turning = None
     if gV is not None:
         free = gV - V * _real_inner_products(V, gV)
@@ -72,7 +84,8 @@ def _adjoint(check_phase: bool, gL: Tensor | None, gV: Tensor | None, L: Tensor,
             free = free + spectrum.pivot_cotangent(V, sensitivity)
         turning = mm(conj(spectrum.inverse_gaps(L)) * mm(H(V), free), H(V))
     stretching = None if gL is None else gL.unsqueeze(-1) * H(V)
-    return spare_unused(mm(H(_left_vectors(L, V)), total(turning, stretching)), (gL, 1), (gV, 2))
+    given = [(g, rank) for g, rank in ((gL, 1), (gV, 2)) if g is not None]
+    return spare_unused(mm(H(_left_vectors(L, V)), total(turning, stretching)), 2, given)
 
 
 def _check_backward(gL: Tensor | None, gV: Tensor | None, L: Tensor, V: Tensor) -> None:
@@ -93,18 +106,11 @@ class _Eig(Fallible):
     and their pivots to the real axis."""
 
     schema = "_linalg_eig(Tensor A, str caller, int mode) -> (Tensor, Tensor, Tensor)"
-    ranks = (2,)
-    output_ranks = saved_ranks = (1, 2)
+    kernel = Kernel("eig", "vectors")
+    saved_ranks = (1, 2)
+    spares_unused = False  # `_adjoint` does
 
-    def specs(self, A: Tensor, *_: Any) -> list[Spec]:
-        dtype = A.dtype.to_complex()
-        return [(A.shape[-1:], dtype), (A.shape[-2:], dtype), ((), torch.int32)]
-
-    def attempt(self, flags: int, A: Tensor) -> Tensors:
-        n = A.shape[-1]
-        if owns(n, n) and (backend := native.backend_for(A)):
-            L, V, _, info = native.run(backend, "eig", flags, A)
-            return L, V, info
+    def by_aten(self, A: Tensor) -> Tensors:
         return by_aten(large_eig, A)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
@@ -120,18 +126,19 @@ class _Eig(Fallible):
         return diagonal(P).clone(), dV
 
     def vjp(self, call: Call, gL: Tensor | None, gV: Tensor | None) -> Tensors:
-        gA = _eig_backward.op(gL, gV, *call.saved, call.options[-1] == PLAIN)
+        check_phase = call.options[-1] == PLAIN
+        if call.unwatched:
+            gA = _adjoint(check_phase, gL, gV, *call.saved)
+        else:
+            gA = _eig_backward.op(gL, gV, *call.saved, check_phase)
         return (gA if call.dtypes[0].is_complex else gA.real,)
 
 
 class _Eigvals(spectrum.ValuesOnly):
     schema = "_linalg_eigvals(Tensor A, str caller, int mode) -> (Tensor, Tensor)"
+    kernel = Kernel("eig")
 
-    def attempt(self, flags: int, A: Tensor) -> Tensors:
-        n = A.shape[-1]
-        if owns(n, n) and (backend := native.backend_for(A)):
-            L, _, _, info = native.run(backend, "eig", flags | _ONLY_VALUES, A)
-            return L, info
+    def by_aten(self, A: Tensor) -> Tensors:
         return by_aten(large_eigvals, A)
 
 
@@ -139,40 +146,41 @@ _EIG = _Eig()
 _EIGVALS = _Eigvals(_EIG)
 
 
-@operator("linalg_eig(Tensor self) -> (Tensor eigenvalues, Tensor eigenvectors)")
-def _eig(run: Run, A: Tensor) -> Tensors:
-    check_square("linalg.eig", A)
-    return run(_EIG, A, "linalg.eig", PLAIN)[:2]
+def _decompose(run: Run, op: str, policy: Policy, A: Tensor) -> Tensors:
+    check_square(op, A)
+    return run(_EIG, A, *policy)
 
 
-@operator(
-    "linalg_eig_ex(Tensor self, *, bool check_errors=False)"
-    " -> (Tensor eigenvalues, Tensor eigenvectors, Tensor info)"
+_eig, _eig_ex = fallible_operator(
+    "linalg_eig(Tensor self) -> (Tensor eigenvalues, Tensor eigenvectors)", _decompose
 )
-def _eig_ex(run: Run, A: Tensor, check_errors: bool) -> Tensors:
-    check_square("linalg.eig_ex", A)
-    return run(_EIG, A, *ex_arguments("linalg.eig_ex", check_errors))
 
 
 @operator("linalg_eigvals(Tensor self) -> Tensor")
 def _eigvals(run: Run, A: Tensor) -> Any:
     check_square("linalg.eigvals", A)
-    return _EIGVALS.values(run, A, "linalg.eigvals", ANY_PHASE)
+    return _EIGVALS.values(run, A, ("linalg.eigvals", ANY_PHASE))
 
 
-def eig(input: Tensor, *, out: Outs = None) -> Any:
+@result_type("linalg_eig")
+class Eig(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+def eig(input: Tensor, *, out: Outs = None) -> Eig:
     """`(eigenvalues, eigenvectors)` of square matrices; both are complex.
 
     The values ascend by real part, and a conjugate pair is adjacent with the positive imaginary part first.
     Each vector has unit length and a real, positive pivot. A non-finite matrix raises `LinAlgError`.
     A defective matrix has NaN derivatives, unless its cotangent is zero.
     """
-    return torch_types.linalg_eig(deliver_all("linalg.eig", _eig(input), out))
+    return deliver_as(Eig, "linalg.eig", _eig(input), out)
 
 
 def eig_ex(input: Tensor, *, check_errors: bool = False, out: Outs = None) -> EigenEx:
     """`eig` that returns `(eigenvalues, eigenvectors, info)` instead of raising."""
-    return EigenEx(*deliver_all("linalg.eig_ex", _eig_ex(input, check_errors), out))
+    return deliver_as(EigenEx, "linalg.eig_ex", _eig_ex(input, check_errors), out)
 
 
 def eigvals(input: Tensor, *, out: Out = None) -> Tensor:

@@ -7,10 +7,16 @@ import torch
 from torch import Tensor
 
 from .._dispatch import native
+from .._dispatch.checks import (
+    check_alike,
+    check_broadcast,
+    check_dense,
+    checked_tolerance,
+)
+from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.operator import Operator, Run
-from .._dispatch.primitive import Primitive, Spec, Tensors
-from .checks import check_alike, check_broadcast, check_dense, checked_tolerance
-from .isclose_by_aten import isclose_by_aten
+from .._dispatch.primitive import Primitive
+from .._fallbacks.isclose import isclose_by_aten
 
 _EQUAL_NAN, _CONJUGATE, _REDUCE = 1, 2, 4  # the flags of csrc/bindings/ops.h
 
@@ -54,7 +60,10 @@ class _IsClose(Primitive):
         conjugate = native.reads_conjugated(a) != native.reads_conjugated(b)
         flags = _EQUAL_NAN * equal_nan | _CONJUGATE * conjugate | _REDUCE * self.reduces
         tolerances = (rtol, atol, 0.0, 0.0) if isinstance(rtol, Tensor) else (None, None, rtol, atol)
-        return (native.call(backend.is_close, a, b, *tolerances, flags),)
+        try:
+            return (backend.is_close(a, b, *tolerances, flags),)
+        except RuntimeError as error:
+            raise native.translated(error) from None
 
 
 class _AllClose(_IsClose):

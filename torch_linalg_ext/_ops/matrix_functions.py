@@ -12,21 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import native
 from .._dispatch.autograd import Call
-from .._dispatch.failure import ANY_PHASE, first_failure
-from .._dispatch.inspection import is_capturing, kernels_for
+from .._dispatch.checks import (
+    check_square,
+)
+from .._dispatch.failure import (
+    ANY_PHASE,
+    first_failure,
+)
+from .._dispatch.inspection import is_capturing
+from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.operator import Run, operator
-from .._dispatch.ownership import owns
-from .._dispatch.primitive import Primitive, Spec, Tensors
-from . import divided_differences, spectrum
-from .algebra import H, hermitian_part, mm, spare_unused
-from .checks import check_square
+from .._dispatch.primitive import Primitive
+from .._dispatch.results import Out, deliver
+from .._formulas import divided_differences, spectrum
+from .._formulas.algebra import H, hermitian_part, mm
+from .._formulas.lyapunov import solve_lyapunov, weighted_in_basis
 from .eigh import EIGH
-from .lyapunov import solve_lyapunov, weighted_in_basis
-from .results import Out, deliver
 
-_FLAGS = {"power": 0, "log": 1, "exp": 2}  # of csrc/kernels/matrix_function_backward.h
+_CONGRUENCE, _BACKWARD = Kernel("congruence"), Kernel("matrix_function_backward")
 
 
 def assemble(caller: str, L: Tensor, V: Tensor, values: Tensor, outside: Tensor | None, domain: str) -> Any:
@@ -37,9 +41,8 @@ def assemble(caller: str, L: Tensor, V: Tensor, values: Tensor, outside: Tensor 
         prefix, index = first_failure(caller, outside.any(-1))
         eigenvalue = L.expand(outside.shape)[index][outside[index]][0]
         raise torch.linalg.LinAlgError(f"{prefix} {domain}, but it has the eigenvalue {eigenvalue:.6g}")
-    n = V.shape[-1]
-    if owns(n, n) and (backend := native.backend_for(V)):
-        return native.run(backend, "congruence", 0, V, values)[0]
+    if outputs := _CONGRUENCE(0, V, values):
+        return outputs[0]
     return hermitian_part(mm(V * values.unsqueeze(-2), H(V)))
 
 
@@ -87,14 +90,15 @@ class _MatrixFunction(Primitive):
             weights = divided_differences.of_log(L) if function == "log" else divided_differences.of_exp(L)
         return (hermitian_part(weighted_in_basis(V, weights, dA)),)
 
+    def fused_vjp(self, call: Call, g: Tensor) -> Tensors | None:
+        (L, V, _), (function, p, _) = call.saved, call.options
+        L = _in_domain(L, p)
+        return _BACKWARD(
+            _BACKWARD.bits.get(function, 0), V, L, _images(L, function, p - 1), L.new_full((), p), g
+        )
+
     def vjp(self, call: Call, g: Tensor) -> Tensors:
-        (L, V, X), (function, p, _) = call.saved, call.options
-        n = V.shape[-1]
-        if owns(n, n) and (backend := kernels_for(g, L, V, X)):
-            L = _in_domain(L, p)
-            operands = V, L, _images(L, function, p - 1), L.new_full((), p), g
-            return tuple(native.run(backend, "matrix_function_backward", _FLAGS[function], *operands)[:1])
-        return (spare_unused(self.jvp(call, g)[0], (g, 2)),)
+        return self.jvp(call, g)
 
 
 def _in_domain(L: Tensor, p: float) -> Tensor:

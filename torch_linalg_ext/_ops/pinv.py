@@ -1,30 +1,31 @@
 """The pseudoinverse."""
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._dispatch import native, private
 from .._dispatch.autograd import Call
-from .._dispatch.failure import MASKED, PLAIN, Fallible, ex_arguments
-from .._dispatch.operator import Operator, Run
-from .._dispatch.ownership import owns
-from .._dispatch.primitive import Spec, Tensors
-from .algebra import H, hermitian_part, mm, spare_unused
-from .checks import (
+from .._dispatch.checks import (
     check_broadcast,
     check_matrix,
     check_square,
     checked_tolerance,
 )
-from .handover import by_aten, lower_hermitian, one_by_one_on_failure
-from .results import Out, Outs, PinvEx, deliver, deliver_all
+from .._dispatch.failure import (
+    MASKED,
+    Fallible,
+    Policy,
+)
+from .._dispatch.kernel import Kernel, Tensors
+from .._dispatch.operator import Operator, Run, fallible_operator
+from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
+from .._fallbacks.handover import by_aten, lower_hermitian
+from .._fallbacks.svd import large_pinv
+from .._formulas.algebra import H, hermitian_part, mm
 
 Tolerance = float | Tensor | None
-
-_HERMITIAN = 1  # a flag of csrc/kernels/pinv.h
 
 
 def _derivative(A: Tensor, X: Tensor, dA: Tensor) -> Any:
@@ -43,25 +44,14 @@ class _Pinv(Fallible):
         "_linalg_pinv(Tensor A, Tensor atol, Tensor rtol, bool hermitian, str caller, int mode)"
         " -> (Tensor, Tensor)"
     )
-    ranks = (2, 0, 0)
-    output_ranks = (2,)
+    kernel = Kernel("pinv")
     saved_ranks = (2, 2)
 
-    def specs(self, A: Tensor, *_: Any) -> list[Spec]:
-        return [((A.shape[-1], A.shape[-2]), A.dtype), ((), torch.int32)]
-
-    def attempt(self, flags: int, A: Tensor, atol: Tensor, rtol: Tensor, hermitian: bool) -> Tensors:
-        if owns(*A.shape[-2:]) and (backend := native.backend_for(A)):
-            X, _, _, info = native.run(backend, "pinv", flags | _HERMITIAN * hermitian, A, atol, rtol)
-            return X, info
-
-        def pinv(A: Tensor, atol: Tensor, rtol: Tensor) -> Tensors:
-            with private.disable_autocast():
-                return (torch.linalg.pinv(A, atol=atol, rtol=rtol, hermitian=hermitian),)
-
+    def by_aten(self, A: Tensor, atol: Tensor, rtol: Tensor, hermitian: bool) -> Tensors:
         A = A.expand(*self.batch_shape((A, atol, rtol)), *A.shape[-2:])
-        read = lower_hermitian if hermitian else None
-        return by_aten(lambda A: one_by_one_on_failure(pinv, A, atol, rtol), A, read)
+        return by_aten(
+            lambda A: large_pinv(A, atol, rtol, hermitian), A, lower_hermitian if hermitian else None
+        )
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands[0], outputs[0]
@@ -76,7 +66,7 @@ class _Pinv(Fallible):
         A, X = call.saved
         hermitian = call.options[0]
         gA = hermitian_part(_derivative(_mirrored(A), X, gX)) if hermitian else _derivative(H(A), H(X), gX)
-        return (spare_unused(gA, (gX, 2)),)
+        return (gA,)
 
 
 def _mirrored(A: Tensor) -> Tensor:
@@ -99,7 +89,7 @@ def _tolerance(op: str, A: Tensor, name: str, value: float | Tensor) -> Tensor:
 
 
 def _invert(
-    run: Run, op: str, A: Tensor, atol: Tolerance, rtol: Tolerance, hermitian: bool, caller: str, mode: int
+    run: Run, op: str, policy: Policy, A: Tensor, atol: Tolerance, rtol: Tolerance, hermitian: bool
 ) -> Tensors:
     (check_square if hermitian else check_matrix)(op, A)
     absolute = _tolerance(op, A, "atol", 0.0 if atol is None else atol)
@@ -109,29 +99,17 @@ def _invert(
     relative = _tolerance(op, A, "rtol", rtol)
     if absolute.ndim > 0 and relative.ndim > 0:
         check_broadcast(op, "shapes", atol=absolute.shape, rtol=relative.shape)
-    X, info = run(_PINV, A, absolute, relative, hermitian, caller, mode)
-    if mode == MASKED and X.shape[:-2] != A.shape[:-2]:  # `info` describes A alone
+    X, info = run(_PINV, A, absolute, relative, hermitian, *policy)
+    if policy[1] == MASKED and X.shape[:-2] != A.shape[:-2]:  # `info` describes A alone
         zero = _tolerance(op, A, "atol", 0.0)
-        _, info = run(_PINV, A.detach(), zero, zero, hermitian, caller, mode)
+        _, info = run(_PINV, A.detach(), zero, zero, hermitian, *policy)
     return X, info
 
 
-def _define(overload: str, parameters: str, ex: bool) -> Operator:
-    """One of ATen's four overloads. Those with `rcond` take it as `rtol`."""
-    op = "linalg.pinv_ex" if ex else "linalg.pinv"
-    has_rcond = "rcond" in parameters
-
-    def body(run: Run, A: Tensor, *args: Any) -> Any:
-        args = (None, *args) if has_rcond else args
-        atol, rtol, hermitian, *check_errors = args
-        if ex:
-            return _invert(run, op, A, atol, rtol, hermitian, *ex_arguments(op, *check_errors))
-        return _invert(run, op, A, atol, rtol, hermitian, op, PLAIN)[0]
-
-    signature = f"{op.replace('.', '_')}{overload}(Tensor self, {parameters}, bool hermitian=False"
-    if ex:
-        signature += f"{', *' * has_rcond}, bool check_errors=False"
-    return Operator(f"{signature}) -> {'(Tensor result, Tensor info)' if ex else 'Tensor'}", body, ("A",))
+def _invert_by_rcond(
+    run: Run, op: str, policy: Policy, A: Tensor, rcond: Tolerance, hermitian: bool
+) -> Tensors:
+    return _invert(run, op, policy, A, None, rcond, hermitian)
 
 
 # A call takes the first overload that fits, and a tensor of one element would pass for a float.
@@ -141,8 +119,13 @@ _OVERLOADS = {
     ".rcond_tensor": "Tensor rcond",
     "": "float rcond",
 }
-_PLAIN_OPS = {name: _define(name, parameters, ex=False) for name, parameters in _OVERLOADS.items()}
-_EX_OPS = {name: _define(name, parameters, ex=True) for name, parameters in _OVERLOADS.items()}
+_PLAIN_OPS: dict[str, Operator] = {}
+_EX_OPS: dict[str, Operator] = {}
+for _name, _parameters in _OVERLOADS.items():
+    _PLAIN_OPS[_name], _EX_OPS[_name] = fallible_operator(
+        f"linalg_pinv{_name}(Tensor self, {_parameters}, bool hermitian=False) -> Tensor result",
+        _invert_by_rcond if "rcond" in _parameters else _invert,
+    )
 
 
 def _call(
@@ -160,6 +143,12 @@ def _call(
         for x in (atol, rtol)
     )
     return ops[".atol_rtol_tensor"](A, atol, rtol, *options)
+
+
+@result_type()
+class PinvEx(NamedTuple):
+    result: Tensor
+    info: Tensor
 
 
 def pinv(
@@ -192,4 +181,4 @@ def pinv_ex(
 ) -> PinvEx:
     """`pinv` that returns `(result, info)` instead of raising."""
     results = _call(_EX_OPS, input, rcond, atol, rtol, hermitian, check_errors)
-    return PinvEx(*deliver_all("linalg.pinv_ex", results, out))
+    return deliver_as(PinvEx, "linalg.pinv_ex", results, out)

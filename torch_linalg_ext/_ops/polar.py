@@ -1,20 +1,26 @@
 """The polar decomposition and the nearest rotation."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._dispatch.autograd import Call
-from .._dispatch.failure import ANY_PHASE
+from .._dispatch.checks import (
+    check_matrix,
+    check_square,
+)
+from .._dispatch.failure import (
+    ANY_PHASE,
+)
+from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.operator import Run, operator
-from .._dispatch.primitive import Primitive, Spec, Tensors
-from . import spectrum
-from .algebra import MATMUL, H, eye, hermitian_part, mm, spare_unused
-from .checks import check_matrix, check_square
+from .._dispatch.primitive import Primitive
+from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
+from .._formulas import spectrum
+from .._formulas.algebra import MATMUL, H, eye, hermitian_part, mm
+from .._formulas.lyapunov import solve_lyapunov
 from .det import DET
-from .lyapunov import solve_lyapunov
-from .results import Out, Outs, Polar, deliver, deliver_all
 from .svd import SVD
 
 
@@ -59,7 +65,7 @@ class _PolarFactor(Primitive):
         return self._change(call, dA), torch.zeros_like(call.saved[-1])
 
     def vjp(self, call: Call, gQ: Tensor | None, _: Tensor | None) -> Tensors:
-        return () if gQ is None else (spare_unused(self._change(call, gQ), (gQ, 2)),)
+        return () if gQ is None else (self._change(call, gQ),)
 
 
 _POLAR_FACTOR = _PolarFactor()
@@ -89,12 +95,18 @@ def _nearest_rotation(run: Run, A: Tensor) -> Any:
     return _factor(run, "linalg.nearest_rotation", A, True)
 
 
+@result_type()
+class Polar(NamedTuple):
+    U: Tensor
+    H: Tensor
+
+
 def polar(A: Tensor, *, out: Outs = None) -> Polar:
     """`(U, H)` with A = U H, for m >= n: U has orthonormal columns, and H is positive semidefinite.
 
     Derivatives of every order are exact at equal singular values. A non-finite matrix raises `LinAlgError`.
     """
-    return Polar(*deliver_all("linalg.polar", _polar(A), out))
+    return deliver_as(Polar, "linalg.polar", _polar(A), out)
 
 
 def nearest_rotation(A: Tensor, *, out: Out = None) -> Tensor:

@@ -1,36 +1,27 @@
 """The QR factorization."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._dispatch import native
 from .._dispatch.autograd import Call
-from .._dispatch.failure import MASKED, per_matrix
+from .._dispatch.checks import (
+    check_choice,
+    check_matrix,
+)
+from .._dispatch.failure import (
+    MASKED,
+)
+from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, operator
-from .._dispatch.ownership import owns
-from .._dispatch.primitive import Primitive, Spec, Tensors
-from .algebra import H, eye, lower_half, mm, spare_unused, total
-from .checks import check_choice, check_matrix
-from .handover import by_aten, no_failures
-from .results import Outs, deliver_all, torch_types
+from .._dispatch.primitive import Primitive
+from .._dispatch.results import Outs, deliver_as, result_type
+from .._dispatch.shapes import per_matrix
+from .._fallbacks.handover import by_aten, no_failures
+from .._formulas.algebra import H, eye, lower_half, mm, total
 from .solve import SOLVE
 from .triangular import divide_right
-
-_FLAGS = {"reduced": 0, "complete": 2, "r": 1}  # of csrc/kernels/qr.h
-
-
-def _factor(A: Tensor, mode: str) -> Tensors:
-    """(Q, R), where Q means nothing in mode "r"."""
-    m, n = A.shape[-2:]
-    if owns(m, n, mode == "complete" and m > n) and (backend := native.backend_for(A)):
-        R, Q, _, _ = native.run(backend, "qr", _FLAGS[mode], A)
-        return Q, R
-    if mode == "r":
-        return None, by_aten(lambda A: (torch.linalg.qr(A, mode).R, no_failures(A)), A)[0]
-    return by_aten(lambda A: (*torch.linalg.qr(A, mode), no_failures(A)), A)[:2]
-
 
 # The derivatives of the reduced factorization follow Roberts and Roberts, "QR and LQ decomposition
 # matrix backpropagation algorithms for square, wide, and deep matrices", 2020.
@@ -87,15 +78,12 @@ def _completion(Q: Tensor, n: int) -> Tensors:
 
 class _Qr(Primitive):
     schema = "_linalg_qr(Tensor A, bool complete) -> (Tensor, Tensor)"
-    ranks = (2,)
+    kernel = Kernel("qr", "q")
 
-    def specs(self, A: Tensor, complete: bool) -> list[Spec]:
-        m, n = A.shape[-2:]
-        k = m if complete else min(m, n)
-        return [((m, k), A.dtype), ((k, n), A.dtype)]
-
-    def compute(self, A: Tensor, complete: bool) -> Tensors:
-        return _factor(A, "complete" if complete else "reduced")
+    def by_aten(self, A: Tensor, complete: bool) -> Tensors:
+        return by_aten(
+            lambda A: (*torch.linalg.qr(A, "complete" if complete else "reduced"), no_failures(A)), A
+        )[:2]
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return outputs
@@ -116,7 +104,7 @@ class _Qr(Primitive):
         Q, R = call.saved
         k, n = R.shape[-2:]
         if k <= n:
-            return (spare_unused(_reduced_vjp(Q, R, gQ, gR), (gQ, 2), (gR, 2)),)
+            return (_reduced_vjp(Q, R, gQ, gR),)
         gQ1 = None
         if gQ is not None:
             Q1, Q2, W = _completion(Q, n)
@@ -127,20 +115,17 @@ class _Qr(Primitive):
         gA = _tall_vjp(
             Q.narrow(-1, 0, n), R.narrow(-2, 0, n), gQ1, None if gR is None else gR.narrow(-2, 0, n)
         )
-        return (spare_unused(gA, (gQ, 2), (gR, 2)),)
+        return (gA,)
 
 
 class _OnlyR(Primitive):
     """Q is computed only when a derivative needs it."""
 
     schema = "_linalg_qr_r(Tensor A) -> Tensor"
-    ranks = (2,)
+    kernel = Kernel("qr")
 
-    def specs(self, A: Tensor) -> list[Spec]:
-        return _QR.specs(A, False)[1:]
-
-    def compute(self, A: Tensor) -> Tensors:
-        return _factor(A, "r")[1:]
+    def by_aten(self, A: Tensor) -> Tensors:
+        return by_aten(lambda A: (torch.linalg.qr(A, "r").R, no_failures(A)), A)[:1]
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands
@@ -164,10 +149,16 @@ def _qr(run: Run, A: Tensor, mode: str) -> Tensors:
     return run(_QR, A, mode == "complete")
 
 
-def qr(A: Tensor, mode: str = "reduced", *, out: Outs = None) -> Any:
+@result_type("linalg_qr")
+class QR(NamedTuple):
+    Q: Tensor
+    R: Tensor
+
+
+def qr(A: Tensor, mode: str = "reduced", *, out: Outs = None) -> QR:
     """`(Q, R)` with A = Q R, by Householder reflectors with LAPACK's signs.
 
     `mode` is "reduced", "complete" (a square Q) or "r" (an empty Q). Every mode is differentiable where
     A's first min(m, n) columns are independent. A non-finite matrix gives NaN.
     """
-    return torch_types.linalg_qr(deliver_all("linalg.qr", _qr(A, mode), out))
+    return deliver_as(QR, "linalg.qr", _qr(A, mode), out)

@@ -1,26 +1,32 @@
 """solve and inv, by LU factorization with partial pivoting."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._dispatch import native
 from .._dispatch.autograd import Call
-from .._dispatch.failure import PLAIN, QUIET, Fallible, ex_arguments
-from .._dispatch.inspection import kernels_for
-from .._dispatch.operator import Run, operator
-from .._dispatch.ownership import COLUMNS_AT_A_TIME, owns
-from .._dispatch.primitive import Spec, Tensors
-from .algebra import H, mm, spare_unused, total
-from .checks import check_alike, check_square, check_system
-from .handover import by_aten
-from .results import Out, Outs, deliver, deliver_all, torch_types
+from .._dispatch.checks import (
+    check_alike,
+    check_square,
+    check_system,
+)
+from .._dispatch.failure import (
+    QUIET,
+    Fallible,
+    Policy,
+)
+from .._dispatch.kernel import Kernel, Tensors
+from .._dispatch.operator import Run, fallible_operator, unviewed
+from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
+from .._fallbacks.handover import by_aten
+from .._formulas.algebra import H, mm, total
+
+_SOLVE_BACKWARD = Kernel("solve_backward")
 
 
 class _ByLu(Fallible):
     raises_on_non_finite = False
-    output_ranks = (2,)
 
     def cause(self, code: int) -> str:
         return f"the input matrix is singular (pivot {code} is zero)"
@@ -28,16 +34,10 @@ class _ByLu(Fallible):
 
 class _Solve(_ByLu):
     schema = "_linalg_solve(Tensor A, Tensor B, str caller, int mode) -> (Tensor, Tensor)"
-    ranks = saved_ranks = (2, 2)
+    kernel = Kernel("solve")
+    saved_ranks = (2, 2)
 
-    def specs(self, A: Tensor, B: Tensor, *_: Any) -> list[Spec]:
-        return [(B.shape[-2:], A.dtype), ((), torch.int32)]
-
-    def attempt(self, flags: int, A: Tensor, B: Tensor) -> Tensors:
-        n = A.shape[-1]
-        if owns(n, n) and (backend := native.backend_for(A)):
-            X, _, _, info = native.run(backend, "solve", flags, A, B)
-            return X, info
+    def by_aten(self, A: Tensor, B: Tensor) -> Tensors:
         batch = self.batch_shape((A, B))
 
         def solve_matrices(A: Tensor) -> Tensors:
@@ -50,15 +50,15 @@ class _Solve(_ByLu):
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands[0], outputs[0]
 
+    def fused_vjp(self, call: Call, gX: Tensor) -> Tensors | None:
+        A, X = call.saved
+        return _SOLVE_BACKWARD(0, H(A), gX, X) if call.needed[0] else None
+
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         # gB = A^-H gX and gA = -gB X^H (Giles, "Collected matrix derivative results", 2008).
         A, X = call.saved
-        n, k = X.shape[-2:]
-        if call.needed[0] and owns(n, n) and k <= COLUMNS_AT_A_TIME and (backend := kernels_for(A, X, gX)):
-            return tuple(native.run(backend, "solve_backward", 0, H(A), gX, X)[:2])
         gB = solve_quietly(H(A), gX)
-        gA = mm(-gB, H(X)) if call.needed[0] else None
-        return spare_unused(gA, (gX, 2)), spare_unused(gB, (gX, 2))
+        return mm(-gB, H(X)) if call.needed[0] else None, gB
 
     def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None) -> Tensors:
         A, X = call.saved
@@ -67,16 +67,10 @@ class _Solve(_ByLu):
 
 class _Inv(_ByLu):
     schema = "_linalg_inv(Tensor A, str caller, int mode) -> (Tensor, Tensor)"
-    ranks = saved_ranks = (2,)
+    kernel = Kernel("inv")
+    saved_ranks = (2,)
 
-    def specs(self, A: Tensor, *_: Any) -> list[Spec]:
-        return [(A.shape[-2:], A.dtype), ((), torch.int32)]
-
-    def attempt(self, flags: int, A: Tensor) -> Tensors:
-        n = A.shape[-1]
-        if owns(n, n) and (backend := native.backend_for(A)):
-            X, _, _, info = native.run(backend, "inv", flags, A)
-            return X, info
+    def by_aten(self, A: Tensor) -> Tensors:
         return by_aten(torch.linalg.inv_ex, A)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
@@ -84,7 +78,7 @@ class _Inv(_ByLu):
 
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         (X,) = call.saved
-        return (spare_unused(-mm(H(X), gX, H(X)), (gX, 2)),)
+        return (-mm(H(X), gX, H(X)),)
 
     def jvp(self, call: Call, dA: Tensor) -> Tensors:
         (X,) = call.saved
@@ -102,7 +96,7 @@ def invert_quietly(A: Tensor) -> Any:
     return _INV(A, *QUIET)[0]
 
 
-def _solve_system(run: Run, op: str, A: Tensor, B: Tensor, left: bool, caller: str, mode: int) -> Tensors:
+def _solve_system(run: Run, op: str, policy: Policy, A: Tensor, B: Tensor, left: bool) -> Tensors:
     check_square(op, A)
     check_alike(op, "A", A, "B", B)
     vectors = B.ndim == 1 or (B.ndim == A.ndim - 1 and B.shape == A.shape[:-1])
@@ -110,7 +104,7 @@ def _solve_system(run: Run, op: str, A: Tensor, B: Tensor, left: bool, caller: s
         if not left:
             raise RuntimeError(
                 f"{op}: B of shape {tuple(B.shape)} holds vectors, which left=False does not support; "
-                "pass B.unsqueeze(-2)"
+                "pass B[..., None, :]"
             )
         B = B.unsqueeze(-1)
     check_system(op, A, B, left)
@@ -121,36 +115,33 @@ def _solve_system(run: Run, op: str, A: Tensor, B: Tensor, left: bool, caller: s
     batch = A.shape[:-2]
     own_info = None
     if B.ndim > 2 and B.shape[:-2] != batch:
-        own_info = run(SOLVE, A.detach(), A.detach().narrow(-1, 0, 0), caller, mode)[1]
-    X, info = run(SOLVE, A, B, caller, mode)
-    X = X.squeeze(-1) if vectors else X if left else X.mT
+        own_info = run(SOLVE, A.detach(), A.detach().narrow(-1, 0, 0), *policy)[1]
+    X, info = run(SOLVE, A, B, *policy)
+    X = unviewed(X.squeeze(-1)) if vectors else X if left else unviewed(X.mT)
     return X, info if own_info is None else own_info
 
 
-@operator("linalg_solve(Tensor A, Tensor B, *, bool left=True) -> Tensor", ("A", "B"))
-def _solve(run: Run, A: Tensor, B: Tensor, left: bool) -> Any:
-    return _solve_system(run, "linalg.solve", A, B, left, "linalg.solve", PLAIN)[0]
+def _invert(run: Run, op: str, policy: Policy, A: Tensor) -> Tensors:
+    check_square(op, A)
+    return run(_INV, A, *policy)
 
 
-@operator(
-    "linalg_solve_ex(Tensor A, Tensor B, *, bool left=True, bool check_errors=False)"
-    " -> (Tensor result, Tensor info)",
-    ("A", "B"),
+_solve, _solve_ex = fallible_operator(
+    "linalg_solve(Tensor A, Tensor B, *, bool left=True) -> Tensor result", _solve_system, ("A", "B")
 )
-def _solve_ex(run: Run, A: Tensor, B: Tensor, left: bool, check_errors: bool) -> Tensors:
-    return _solve_system(run, "linalg.solve_ex", A, B, left, *ex_arguments("linalg.solve_ex", check_errors))
+_inv, _inv_ex = fallible_operator("linalg_inv(Tensor A) -> Tensor inverse", _invert)
 
 
-@operator("linalg_inv(Tensor A) -> Tensor")
-def _inv(run: Run, A: Tensor) -> Any:
-    check_square("linalg.inv", A)
-    return run(_INV, A, "linalg.inv", PLAIN)[0]
+@result_type("linalg_solve_ex")
+class SolveEx(NamedTuple):
+    result: Tensor
+    info: Tensor
 
 
-@operator("linalg_inv_ex(Tensor A, *, bool check_errors=False) -> (Tensor inverse, Tensor info)")
-def _inv_ex(run: Run, A: Tensor, check_errors: bool) -> Tensors:
-    check_square("linalg.inv_ex", A)
-    return run(_INV, A, *ex_arguments("linalg.inv_ex", check_errors))
+@result_type("linalg_inv_ex")
+class InvEx(NamedTuple):
+    inverse: Tensor
+    info: Tensor
 
 
 def solve(A: Tensor, B: Tensor, *, left: bool = True, out: Out = None) -> Tensor:
@@ -162,11 +153,11 @@ def solve(A: Tensor, B: Tensor, *, left: bool = True, out: Out = None) -> Tensor
     return deliver("linalg.solve", _solve(A, B, left), out)
 
 
-def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False, out: Outs = None) -> Any:
+def solve_ex(
+    A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False, out: Outs = None
+) -> SolveEx:
     """`solve` that returns `(result, info)` instead of raising. `info` has A's batch shape."""
-    return torch_types.linalg_solve_ex(
-        deliver_all("linalg.solve_ex", _solve_ex(A, B, left, check_errors), out)
-    )
+    return deliver_as(SolveEx, "linalg.solve_ex", _solve_ex(A, B, left, check_errors), out)
 
 
 def inv(A: Tensor, *, out: Out = None) -> Tensor:
@@ -174,6 +165,6 @@ def inv(A: Tensor, *, out: Out = None) -> Tensor:
     return deliver("linalg.inv", _inv(A), out)
 
 
-def inv_ex(A: Tensor, *, check_errors: bool = False, out: Outs = None) -> Any:
+def inv_ex(A: Tensor, *, check_errors: bool = False, out: Outs = None) -> InvEx:
     """`inv` that returns `(inverse, info)` instead of raising."""
-    return torch_types.linalg_inv_ex(deliver_all("linalg.inv_ex", _inv_ex(A, check_errors), out))
+    return deliver_as(InvEx, "linalg.inv_ex", _inv_ex(A, check_errors), out)

@@ -1,34 +1,31 @@
 """The singular value decomposition."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._dispatch import native
 from .._dispatch.autograd import Call
-from .._dispatch.failure import ANY_PHASE, PLAIN, Fallible, ex_arguments
-from .._dispatch.operator import Run, operator
-from .._dispatch.ownership import owns
-from .._dispatch.primitive import Spec, Tensors
-from . import spectrum
-from .algebra import H, diagonal, mm, spare_unused, total
-from .checks import check_choice, check_matrix
-from .handover import by_aten, one_by_one_on_failure
-from .results import Out, Outs, SvdEx, deliver, deliver_all, torch_types
+from .._dispatch.checks import (
+    check_choice,
+    check_matrix,
+)
+from .._dispatch.failure import (
+    ANY_PHASE,
+    PLAIN,
+    Fallible,
+    Policy,
+)
+from .._dispatch.kernel import Kernel, Tensors
+from .._dispatch.operator import Run, fallible_operator, operator
+from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
+from .._fallbacks.handover import by_aten
+from .._fallbacks.svd import large_svd, large_svdvals
+from .._formulas import spectrum
+from .._formulas.algebra import H, diagonal, mm, total
 
-_ONLY_VALUES, _FULL = 1, 2  # the flags of csrc/kernels/svd.h
+_BACKWARD = Kernel("svd_backward")
 _DRIVERS = (None, "gesvd", "gesvdj", "gesvda")
-
-
-def _large_svd(A: Tensor, full: bool, driver: str | None) -> Tensors:
-    U, S, Vh, info = one_by_one_on_failure(lambda A: torch.linalg.svd(A, full, driver=driver), A)
-    k = S.shape[-1]
-    conjugate_V, factors = spectrum.orient(Vh.mT)
-    U[..., :k] *= factors[..., :k].conj()
-    if U.shape[-1] > k:
-        U[..., k:] = spectrum.orient(U[..., k:])[0]
-    return U, S, conjugate_V.mT, info
 
 
 class _Side:
@@ -63,21 +60,11 @@ class _Svd(Fallible):
         "_linalg_svd(Tensor A, bool full, str? driver, str caller, int mode)"
         " -> (Tensor, Tensor, Tensor, Tensor)"
     )
-    ranks = (2,)
-    output_ranks = saved_ranks = (2, 1, 2)
+    kernel = Kernel("svd", "vectors")
+    saved_ranks = (2, 1, 2)
 
-    def specs(self, A: Tensor, full: bool, *_: Any) -> list[Spec]:
-        m, n = A.shape[-2:]
-        k = min(m, n)
-        U, Vh = ((m, m), (n, n)) if full else ((m, k), (k, n))
-        return [(U, A.dtype), ((k,), A.dtype.to_real()), (Vh, A.dtype), ((), torch.int32)]
-
-    def attempt(self, flags: int, A: Tensor, full: bool, driver: str | None) -> Tensors:
-        shape = A.shape
-        if owns(shape[-2], shape[-1], full) and (backend := native.backend_for(A)):
-            S, U, Vh, info = native.run(backend, "svd", flags | _FULL * full, A)
-            return U, S, Vh, info
-        return by_aten(lambda A: _large_svd(A, full, driver if A.is_cuda else None), A)
+    def by_aten(self, A: Tensor, full: bool, driver: str | None) -> Tensors:
+        return by_aten(lambda A: large_svd(A, full, driver if A.is_cuda else None), A)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return outputs[:3]
@@ -108,15 +95,14 @@ class _Svd(Fallible):
             dU = dU - U * drift
         return dU, diagonal(P).real.clone(), H(dV).clone()
 
+    def fused_vjp(self, call: Call, *cotangents: Tensor | None) -> Tensors | None:
+        (U, _, Vh), (caller, mode) = call.saved, call.options[-2:]
+        if U.shape[-2] != Vh.shape[-1]:
+            return None
+        return spectrum.fused_backward(_BACKWARD, caller if mode == PLAIN else "", call.saved, cotangents)
+
     def vjp(self, call: Call, gU: Tensor | None, gS: Tensor | None, gVh: Tensor | None) -> Tensors:
         U, S, Vh = call.saved
-        if U.shape[-2] == Vh.shape[-1]:
-            caller, mode = call.options[-2:]
-            fused = spectrum.fused_backward(
-                "svd_backward", caller if mode == PLAIN else "", call.saved, (gU, gS, gVh)
-            )
-            if fused is not None:
-                return (fused,)
         V, gV, k = H(Vh), None if gVh is None else H(gVh), S.shape[-1]
         left, right = _Side(U, k), _Side(V, k)
         stretching = None if gS is None else left.thin * gS.unsqueeze(-2)
@@ -144,7 +130,7 @@ class _Svd(Fallible):
         within = mm(total(mm(left.thin, gP), stretching), H(right.thin))
         from_right = leaving(right, gV, left)
         gA = total(within, leaving(left, gU, right), None if from_right is None else H(from_right))
-        return (spare_unused(gA, (gU, 2), (gS, 1), (gV, 2)),)
+        return (gA,)
 
 
 def _with_real_pivots(
@@ -171,12 +157,10 @@ class _Svdvals(spectrum.ValuesOnly):
     schema = "_linalg_svdvals(Tensor A, str caller, int mode) -> (Tensor, Tensor)"
     whole_options = (False, None)
     position = 1
+    kernel = Kernel("svd")
 
-    def attempt(self, flags: int, A: Tensor) -> Tensors:
-        if owns(*A.shape[-2:]) and (backend := native.backend_for(A)):
-            S, _, _, info = native.run(backend, "svd", flags | _ONLY_VALUES, A)
-            return S, info
-        return by_aten(lambda A: one_by_one_on_failure(lambda A: (torch.linalg.svdvals(A),), A), A)
+    def by_aten(self, A: Tensor) -> Tensors:
+        return by_aten(large_svdvals, A)
 
 
 SVD = _Svd()
@@ -188,37 +172,46 @@ def _check(op: str, A: Tensor, driver: str | None) -> None:
     check_choice(op, "driver", driver, _DRIVERS)
 
 
-@operator(
-    "linalg_svd(Tensor A, bool full_matrices=True, *, str? driver=None) -> (Tensor U, Tensor S, Tensor Vh)"
-)
-def _svd(run: Run, A: Tensor, full: bool, driver: str | None) -> Tensors:
-    _check("linalg.svd", A, driver)
-    return run(SVD, A, full, driver, "linalg.svd", PLAIN)[:3]
+def _decompose(run: Run, op: str, policy: Policy, A: Tensor, full: bool, driver: str | None) -> Tensors:
+    _check(op, A, driver)
+    return run(SVD, A, full, driver, *policy)
 
 
-@operator(
-    "linalg_svd_ex(Tensor A, bool full_matrices=True, *, str? driver=None, bool check_errors=False)"
-    " -> (Tensor U, Tensor S, Tensor Vh, Tensor info)"
+_svd, _svd_ex = fallible_operator(
+    "linalg_svd(Tensor A, bool full_matrices=True, *, str? driver=None) -> (Tensor U, Tensor S, Tensor Vh)",
+    _decompose,
 )
-def _svd_ex(run: Run, A: Tensor, full: bool, driver: str | None, check_errors: bool) -> Tensors:
-    _check("linalg.svd_ex", A, driver)
-    return run(SVD, A, full, driver, *ex_arguments("linalg.svd_ex", check_errors))
 
 
 @operator("linalg_svdvals(Tensor A, *, str? driver=None) -> Tensor")
 def _svdvals(run: Run, A: Tensor, driver: str | None) -> Any:
     _check("linalg.svdvals", A, driver)
-    return _SVDVALS.values(run, A, "linalg.svdvals", ANY_PHASE)
+    return _SVDVALS.values(run, A, ("linalg.svdvals", ANY_PHASE))
 
 
-def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None, out: Outs = None) -> Any:
+@result_type("linalg_svd")
+class Svd(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+@result_type()
+class SvdEx(NamedTuple):
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+    info: Tensor
+
+
+def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None, out: Outs = None) -> Svd:
     """`(U, S, Vh)` with A = U diag(S) Vh; U and Vh are square if `full_matrices`.
 
     S descends, and each right vector has a real, positive pivot. A non-finite matrix raises `LinAlgError`.
     Derivatives hold the rotation among the vectors of tied values, and among the extra vectors, fixed.
     `driver` has no effect on our kernels.
     """
-    return torch_types.linalg_svd(deliver_all("linalg.svd", _svd(A, full_matrices, driver), out))
+    return deliver_as(Svd, "linalg.svd", _svd(A, full_matrices, driver), out)
 
 
 def svd_ex(
@@ -230,7 +223,7 @@ def svd_ex(
     out: Outs = None,
 ) -> SvdEx:
     """`svd` that returns `(U, S, Vh, info)` instead of raising."""
-    return SvdEx(*deliver_all("linalg.svd_ex", _svd_ex(A, full_matrices, driver, check_errors), out))
+    return deliver_as(SvdEx, "linalg.svd_ex", _svd_ex(A, full_matrices, driver, check_errors), out)
 
 
 def svdvals(A: Tensor, *, driver: str | None = None, out: Out = None) -> Tensor:

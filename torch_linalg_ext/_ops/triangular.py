@@ -6,17 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import native
 from .._dispatch.autograd import Call
-from .._dispatch.operator import Run, operator
-from .._dispatch.ownership import owns
-from .._dispatch.primitive import Primitive, Spec, Tensors
-from .algebra import H, diagonal, mm, spare_unused, total
-from .checks import check_alike, check_square, check_system
-from .handover import by_aten
-from .results import Out, deliver
-
-_UPPER, _UNIT, _CHOLESKY = 1, 2, 4  # the flags of csrc/kernels/solve_triangular.h
+from .._dispatch.checks import (
+    check_alike,
+    check_square,
+    check_system,
+)
+from .._dispatch.kernel import Kernel, Tensors
+from .._dispatch.operator import Run, operator, unviewed
+from .._dispatch.primitive import Primitive
+from .._dispatch.results import Out, deliver
+from .._fallbacks.handover import by_aten
+from .._formulas.algebra import H, diagonal, mm, total
 
 
 def _triangle(A: Tensor, upper: bool = False, unit: bool = False) -> Tensor:
@@ -24,43 +25,34 @@ def _triangle(A: Tensor, upper: bool = False, unit: bool = False) -> Tensor:
     return A.triu(int(unit)) if upper else A.tril(-int(unit))
 
 
+def _substitute_by_aten(solve: Callable[[Tensor], Tensor], A: Tensor, upper: bool, unit: bool) -> Tensors:
+    def with_info(A: Tensor) -> Tensors:
+        singular = (diagonal(A) == 0).any(-1) & (not unit)
+        X = solve(A)
+        return X, singular.expand(X.shape[:-2])
+
+    return by_aten(with_info, A, lambda A: _triangle(A, upper, unit))[:1]
+
+
 class _Substitution(Primitive):
-    ranks = (2, 2)
-
-    def specs(self, A: Tensor, B: Tensor, *_: Any) -> list[Spec]:
-        return [(B.shape[-2:], A.dtype)]
-
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands[0], outputs[0]
-
-    def substitute(self, A: Tensor, B: Tensor, flags: int, aten: Callable[[Tensor], Tensor]) -> Tensors:
-        n = A.shape[-1]
-        if owns(n, n) and (backend := native.backend_for(A)):
-            return tuple(native.run(backend, "solve_triangular", flags, A, B)[:1])
-        upper, unit = bool(flags & _UPPER), bool(flags & _UNIT)
-
-        def with_info(A: Tensor) -> Tensors:
-            singular = (diagonal(A) == 0).any(-1) & (not unit)
-            X = aten(A)
-            return X, singular.expand(X.shape[:-2])
-
-        return by_aten(with_info, A, lambda A: _triangle(A, upper, unit))[:1]
 
 
 class _SolveTriangular(_Substitution):
     schema = "_linalg_solve_triangular(Tensor A, Tensor B, bool upper, bool unit) -> Tensor"
+    kernel = Kernel("solve_triangular")
 
-    def compute(self, A: Tensor, B: Tensor, upper: bool, unit: bool) -> Tensors:
-        flags = _UPPER * upper | _UNIT * unit
-        return self.substitute(
-            A, B, flags, lambda A: torch.linalg.solve_triangular(A, B, upper=upper, unitriangular=unit)
+    def by_aten(self, A: Tensor, B: Tensor, upper: bool, unit: bool) -> Tensors:
+        return _substitute_by_aten(
+            lambda A: torch.linalg.solve_triangular(A, B, upper=upper, unitriangular=unit), A, upper, unit
         )
 
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         (A, X), (upper, unit) = call.saved, call.options
         (gB,) = self(H(A), gX, not upper, unit)
         gA = _triangle(mm(-gB, H(X)), upper, unit) if call.needed[0] else None
-        return spare_unused(gA, (gX, 2)), spare_unused(gB, (gX, 2))
+        return gA, gB
 
     def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None) -> Tensors:
         A, X = call.saved
@@ -70,9 +62,10 @@ class _SolveTriangular(_Substitution):
 
 class _CholeskySolve(_Substitution):
     schema = "_linalg_cholesky_solve(Tensor L, Tensor B) -> Tensor"
+    kernel = Kernel("solve_triangular", "cholesky")
 
-    def compute(self, L: Tensor, B: Tensor) -> Tensors:
-        return self.substitute(L, B, _CHOLESKY, lambda L: torch.cholesky_solve(B, L))
+    def by_aten(self, L: Tensor, B: Tensor) -> Tensors:
+        return _substitute_by_aten(lambda L: torch.cholesky_solve(B, L), L, False, False)
 
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         L, X = call.saved
@@ -81,7 +74,7 @@ class _CholeskySolve(_Substitution):
         if call.needed[0]:
             gA = mm(-gB, H(X))
             gL = mm(gA + H(gA), L.tril()).tril()
-        return spare_unused(gL, (gX, 2)), spare_unused(gB, (gX, 2))
+        return gL, gB
 
     def jvp(self, call: Call, dL: Tensor | None, dB: Tensor | None) -> Tensors:
         L, X = call.saved
@@ -116,7 +109,7 @@ def _solve_triangular(run: Run, A: Tensor, B: Tensor, upper: bool, left: bool, u
     check_system(op, A, B, left)
     if left:
         return run(_SOLVE_TRIANGULAR, A, B, upper, unit)[0]
-    return run(_SOLVE_TRIANGULAR, A.mT, B.mT, not upper, unit)[0].mT
+    return unviewed(run(_SOLVE_TRIANGULAR, A.mT, B.mT, not upper, unit)[0].mT)
 
 
 @operator("cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor", ("B", "L"))

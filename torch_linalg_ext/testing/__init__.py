@@ -9,9 +9,9 @@ from typing import Any
 
 import torch.testing
 
-from ._assert_close import assert_close
-from ._error_meta import ErrorMeta
-from ._pair import Pair
+from ._assert_close.error_meta import ErrorMeta
+from ._assert_close.function import assert_close
+from ._assert_close.pair import Pair
 
 # The lazy names stay out, so that a star import needs no test dependency.
 __all__ = ["ErrorMeta", "Pair", "assert_close"]

@@ -1,15 +1,18 @@
-"""One `OpInfo` for every op: its samples, its wrong calls and a NumPy reference.
+"""One `OpInfo` for every op: its samples, its wrong calls and a NumPy reference. Each file here lists
+its own in `ENTRIES`.
 
 Importing this package imports torch's test internals, which need NumPy and expecttest.
 """
 
-from . import cholesky, closeness, constructors, eig, eigh, lu, matrix_functions, polar, qr, svd
+import importlib
+import pkgutil
+
 from .entry import ExtOpInfo
 
 __all__ = ["ExtOpInfo", "op_db"]
 
 op_db: list[ExtOpInfo] = [
     entry
-    for family in (closeness, constructors, lu, cholesky, qr, eigh, svd, eig, matrix_functions, polar)
-    for entry in family.ENTRIES
+    for module in pkgutil.iter_modules(__path__)
+    for entry in getattr(importlib.import_module(f"{__name__}.{module.name}"), "ENTRIES", ())
 ]

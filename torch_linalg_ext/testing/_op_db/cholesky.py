@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import torch
 
+from .. import accuracy
 from .entry import (
     Case,
     ExtOpInfo,
@@ -18,6 +19,7 @@ from .entry import (
     value_error,
 )
 from .operands import Array, Operand, adjoint, definite, normal, ones, triangular
+from .traits import Traits, column, with_column
 
 
 def _cholesky(A: Array, upper: bool = False) -> Array:
@@ -58,6 +60,7 @@ _WRONG_RIGHT_HAND_SIDES = [ones(3), ones(2, 4), ones(4, 3, 1), ones(3, 1).to(tor
 
 _CHOLESKY = ExtOpInfo(
     "linalg.cholesky",
+    traits=Traits("definite", ratio=accuracy.cholesky_ratio),
     ref=_cholesky,
     cases=[
         *square_cases(definite),
@@ -73,6 +76,12 @@ ENTRIES = [
     ex_form(_CHOLESKY, ["L"]),
     ExtOpInfo(
         "linalg.cholesky_solve",
+        traits=Traits(
+            "triangular",
+            lambda L: (column(L), L),
+            in_torch=torch.cholesky_solve,
+            ratio=lambda B, L, X: accuracy.solve_ratio(L @ L.mH, B, X),
+        ),
         raw_name="cholesky_solve",
         ref=_cholesky_solve,
         cases=[
@@ -88,6 +97,7 @@ ENTRIES = [
     ),
     ExtOpInfo(
         "linalg.solve_triangular",
+        traits=Traits("triangular", with_column, {"upper": False}, ratio=accuracy.solve_ratio),
         ref=_solve_triangular,
         cases=[
             Case(triangular(2, 3, 3), normal(2, 3, 4), upper=True).small(),

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
+from .. import accuracy
 from .entry import (
     COMPLEX_DTYPES,
     Case,
@@ -22,6 +23,7 @@ from .entry import (
     without_phase,
 )
 from .operands import Array, Shape, draw_general, family, normal, ones
+from .traits import Traits
 
 
 def _draw_diagonalizable(rng: Generator, shape: Shape, dtype: torch.dtype) -> Array:
@@ -93,6 +95,7 @@ def _backward_case(*shape: int) -> Case:
 
 _EIG = ExtOpInfo(
     "linalg.eig",
+    traits=Traits("general", ratio=accuracy.eig_ratio, limit=accuracy.LIMITS["eig"], phase_free=((1, -2),)),
     ref=_eig,
     cases=square_cases(_diagonalizable),
     errors=[*square_errors(), *non_finite_errors()],
@@ -104,7 +107,13 @@ ENTRIES = [
     _EIG,
     # With no phase check in the way, the derivatives are checked on the vectors as returned.
     ex_form(_EIG, gradcheck_wrapper=unwrapped),
-    ExtOpInfo("linalg.eigvals", ref=lambda A: _eig(A)[0], cases=_EIG.cases, errors=_EIG.errors),
+    ExtOpInfo(
+        "linalg.eigvals",
+        traits=Traits("general"),
+        ref=lambda A: _eig(A)[0],
+        cases=_EIG.cases,
+        errors=_EIG.errors,
+    ),
     ExtOpInfo(
         "linalg.eig_backward",
         op=torch.ops.torch_linalg_ext.linalg_eig_backward,

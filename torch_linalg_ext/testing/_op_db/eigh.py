@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import accuracy
 from .entry import (
     Case,
     ExtOpInfo,
@@ -20,6 +21,7 @@ from .entry import (
     without_phase,
 )
 from .operands import Array, indefinite, ones
+from .traits import Traits
 
 
 def _eigh(A: Array, UPLO: str = "L") -> tuple[Array, Array]:
@@ -43,6 +45,9 @@ _ERRORS = [*square_errors(), Wrong(Case(ones(3, 3), UPLO="X"), "UPLO"), *non_fin
 
 _EIGH = ExtOpInfo(
     "linalg.eigh",
+    traits=Traits(
+        "hermitian", ratio=accuracy.eigh_ratio, limit=accuracy.LIMITS["eigh"], phase_free=((1, -2),)
+    ),
     ref=_eigh,
     cases=_CASES,
     errors=_ERRORS,
@@ -56,6 +61,7 @@ ENTRIES = [
     ex_form(_EIGH, gradcheck_wrapper=hermitian_input),
     ExtOpInfo(
         "linalg.eigvalsh",
+        traits=Traits("hermitian"),
         ref=lambda A, UPLO="L": _eigh(A, UPLO)[0],
         cases=_CASES,
         errors=_ERRORS,

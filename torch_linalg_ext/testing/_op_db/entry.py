@@ -14,6 +14,7 @@ from torch.testing._internal.opinfo.core import ErrorInput, OpInfo, SampleInput
 import torch_linalg_ext
 
 from .operands import Array, Family, Operand, adjoint, ones, spoiled
+from .traits import Traits
 
 REAL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 COMPLEX_DTYPES = (torch.complex64, torch.complex128)
@@ -77,6 +78,7 @@ class ExtOpInfo(OpInfo):
     Args:
         cases: The samples.
         errors: The wrong calls. Those that raise `LinAlgError` are the ones that depend on values.
+        traits: Those of an op on matrices.
         fields: The field names of the function's named tuple, if it returns one.
         raw_name: The op's name in `torch.ops.torch_linalg_ext` if it is not `name` with an underscore for
             the dot; empty if there is no raw op.
@@ -92,6 +94,7 @@ class ExtOpInfo(OpInfo):
         cases: Sequence[Case],
         errors: Sequence[Wrong],
         dtypes: Iterable[torch.dtype] = REAL_DTYPES + COMPLEX_DTYPES,
+        traits: Traits | None = None,
         fields: Sequence[str] = (),
         raw_name: str | None = None,
         overload: Callable[[Mapping[str, object]], str] = lambda kwargs: "default",
@@ -114,7 +117,7 @@ class ExtOpInfo(OpInfo):
         super().__init__(name, **(defaults | options))
         self.cases, self.errors, self.fields = cases, errors, tuple(fields)
         self.raw_name = name.replace(".", "_") if raw_name is None else raw_name
-        self.overload, self.comparable = overload, comparable
+        self.overload, self.comparable, self.traits = overload, comparable, traits
 
     def message_pattern(self, detail: str) -> str:
         """A regular expression for an error message that starts with the op's name and holds `detail`."""
@@ -171,6 +174,7 @@ def ex_form(plain: ExtOpInfo, fields: Sequence[str] = (), **options: Any) -> Ext
         cases=[*plain.cases, checked],
         errors=errors,
         fields=(*(fields or plain.fields), "info"),
+        traits=plain.traits,
         overload=plain.overload,
         comparable=plain.comparable,
         **options,

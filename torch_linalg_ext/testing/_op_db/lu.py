@@ -3,8 +3,10 @@
 import numpy as np
 import torch
 
+from .. import accuracy
 from .entry import Case, ExtOpInfo, Wrong, ex_form, square_cases, square_errors, value_error
 from .operands import Array, general, literal, normal, ones
+from .traits import Traits, with_column
 
 
 def _solve(A: Array, B: Array, left: bool = True) -> Array:
@@ -15,6 +17,7 @@ def _solve(A: Array, B: Array, left: bool = True) -> Array:
 
 _SOLVE = ExtOpInfo(
     "linalg.solve",
+    traits=Traits("general", with_column, ratio=accuracy.solve_ratio),
     ref=_solve,
     cases=[
         Case(general(2, 3, 3), normal(2, 3, 4)).small(),
@@ -55,6 +58,7 @@ _SOLVE = ExtOpInfo(
 
 _INV = ExtOpInfo(
     "linalg.inv",
+    traits=Traits("general", ratio=accuracy.inv_ratio),
     ref=np.linalg.inv,
     cases=square_cases(general),
     errors=[*square_errors(), value_error(0, "singular")],
@@ -67,6 +71,7 @@ ENTRIES = [
     ex_form(_INV, ["inverse"]),
     ExtOpInfo(
         "linalg.det",
+        traits=Traits("general"),
         ref=np.linalg.det,
         cases=[
             *square_cases(general),
@@ -77,6 +82,7 @@ ENTRIES = [
     ),
     ExtOpInfo(
         "linalg.slogdet",
+        traits=Traits("general", ratio=accuracy.slogdet_ratio),
         ref=np.linalg.slogdet,
         cases=[*square_cases(general), Case(literal([[1, 2], [2, 4]])).not_smooth()],
         errors=square_errors(),

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from .entry import (
     Case,
@@ -17,11 +18,17 @@ from .entry import (
     value_error,
 )
 from .operands import Array, adjoint, definite, indefinite, literal
+from .traits import Traits
 
 
 def _apply_spectral(A: Array, fn: Callable[[Array], Array]) -> Array:
     L, V = np.linalg.eigh(from_triangle(A))
     return np.asarray(V * fn(L)[..., None, :] @ adjoint(V))
+
+
+def _by_hand(A: torch.Tensor, fn: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    L, V = torch.linalg.eigh(A)
+    return V * fn(L)[..., None, :] @ V.mH
 
 
 def _bump(x: Any) -> Any:
@@ -41,24 +48,28 @@ _entry = partial(ExtOpInfo, gradcheck_wrapper=hermitian_input)
 ENTRIES = [
     _entry(
         "linalg.matrix_sqrth",
+        traits=Traits("definite", in_torch=partial(_by_hand, fn=torch.sqrt)),
         ref=partial(_apply_spectral, fn=np.sqrt),
         cases=[*square_cases(definite), Case(_TIED).small(), Case(_SEMIDEFINITE).not_smooth()],
         errors=[*square_errors(), value_error(-1, "eigenvalue"), *non_finite_errors()],
     ),
     _entry(
         "linalg.matrix_logh",
+        traits=Traits("definite", in_torch=partial(_by_hand, fn=torch.log)),
         ref=partial(_apply_spectral, fn=np.log),
         cases=[*square_cases(definite), Case(_TIED)],
         errors=[*square_errors(), *(value_error(x, "eigenvalue") for x in (0, -1)), *non_finite_errors()],
     ),
     _entry(
         "linalg.matrix_exph",
+        traits=Traits("hermitian", in_torch=partial(_by_hand, fn=torch.exp)),
         ref=partial(_apply_spectral, fn=np.exp),
         cases=[*square_cases(indefinite), Case(_TIED)],
         errors=[*square_errors(), *non_finite_errors()],
     ),
     _entry(
         "linalg.matrix_powh",
+        traits=Traits("definite", lambda A: (A, 0.3), in_torch=lambda A, p: _by_hand(A, lambda L: L**p)),
         ref=lambda A, p: _apply_spectral(A, lambda L: L**p),
         cases=[
             *square_cases(definite, -0.5),
@@ -75,6 +86,7 @@ ENTRIES = [
     ),
     _entry(
         "linalg.apply_spectral",
+        traits=Traits("hermitian", lambda A: (A, torch.tanh), in_torch=_by_hand),
         raw_name="",
         supports_out=False,
         ref=_apply_spectral,

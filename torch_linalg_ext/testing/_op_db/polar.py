@@ -14,6 +14,7 @@ from .entry import (
     square_errors,
 )
 from .operands import Array, adjoint, general, literal, ones
+from .traits import Traits
 
 
 def _polar(A: Array) -> tuple[Array, Array]:
@@ -27,11 +28,24 @@ def _nearest_rotation(A: Array) -> Array:
     return np.asarray(U @ Vh)
 
 
+def _polar_by_hand(A: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    U, S, Vh = torch.linalg.svd(A, full_matrices=False)
+    return U @ Vh, Vh.mH * S[..., None, :] @ Vh
+
+
+def _rotation_by_hand(A: torch.Tensor) -> torch.Tensor:
+    U, _, Vh = torch.linalg.svd(A)
+    last = torch.arange(A.shape[-1], device=A.device) == A.shape[-1] - 1
+    reflects = torch.linalg.det(U @ Vh) < 0
+    return torch.where(reflects[..., None, None] & last, -U, U).matmul(Vh)
+
+
 _EQUAL_SINGULAR_VALUES = literal([[0, 2, 0], [0, 0, 2], [2, 0, 0]])
 
 ENTRIES = [
     ExtOpInfo(
         "linalg.polar",
+        traits=Traits("general", tall=True, in_torch=_polar_by_hand),
         ref=_polar,
         cases=[
             *square_cases(general),
@@ -44,6 +58,7 @@ ENTRIES = [
     ),
     ExtOpInfo(
         "linalg.nearest_rotation",
+        traits=Traits("general", in_torch=_rotation_by_hand),
         ref=_nearest_rotation,
         cases=[
             *square_cases(general),

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
+from .. import accuracy
 from .entry import Case, ExtOpInfo, Wrong, matrix_errors, projector, rectangular_cases
 from .operands import Array, Shape, draw_general, draw_normal, family, ones
+from .traits import Traits
 
 
 def _draw_independent_columns(rng: Generator, shape: Shape, dtype: torch.dtype) -> Array:
@@ -40,6 +42,7 @@ def _differentiable_part(
 ENTRIES = [
     ExtOpInfo(
         "linalg.qr",
+        traits=Traits("general", tall=True, wide=True, ratio=accuracy.qr_ratio),
         ref=_qr,
         cases=[
             *rectangular_cases(_matrix),

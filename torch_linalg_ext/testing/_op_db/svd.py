@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import accuracy
 from .entry import (
     Case,
     ExtOpInfo,
@@ -21,6 +22,7 @@ from .entry import (
     rectangular_cases,
 )
 from .operands import Array, adjoint, general, indefinite, literal, ones, tolerance
+from .traits import Traits
 
 
 def _svd(A: Array, full_matrices: bool = True, driver: str | None = None) -> tuple[Array, Array, Array]:
@@ -75,6 +77,15 @@ def _pinv_input(op: Callable[..., Any], A: torch.Tensor, **kwargs: object) -> An
 
 _SVD = ExtOpInfo(
     "linalg.svd",
+    traits=Traits(
+        "general",
+        options={"full_matrices": False},
+        tall=True,
+        wide=True,
+        ratio=accuracy.svd_ratio,
+        limit=accuracy.LIMITS["svd"],
+        phase_free=((0, -2), (2, -1)),
+    ),
     ref=_svd,
     cases=[
         *rectangular_cases(general, full_matrices=False),
@@ -95,6 +106,7 @@ _SVD = ExtOpInfo(
 # all of them. The derivative assumes that what is dropped is zero, which finite differences do not.
 _PINV = ExtOpInfo(
     "linalg.pinv",
+    traits=Traits("general", tall=True, wide=True, ratio=accuracy.pinv_ratio, limit=accuracy.LIMITS["pinv"]),
     ref=_pinv,
     cases=[
         *rectangular_cases(general),
@@ -131,6 +143,7 @@ ENTRIES = [
     ex_form(_SVD, gradcheck_wrapper=lambda op, A, **kwargs: _split(*op(A, **kwargs))),
     ExtOpInfo(
         "linalg.svdvals",
+        traits=Traits("general", tall=True, wide=True),
         ref=lambda A, driver=None: _svd(A, full_matrices=False)[1],
         cases=[*rectangular_cases(general), Case(general(3, 3), driver="gesvd")],
         errors=_SVD.errors,

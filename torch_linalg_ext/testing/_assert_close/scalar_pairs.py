@@ -9,9 +9,9 @@ import torch
 
 from torch_linalg_ext._ops.isclose import allclose
 
-from ._mismatch import describe_difference
-from ._pair import Pair
-from ._types import is_numpy, type_name
+from .mismatch import describe_difference
+from .pair import Pair
+from .types import is_numpy, type_name
 
 _DTYPES: dict[type, torch.dtype] = {int: torch.int64, float: torch.float64, complex: torch.complex128}
 _INT64 = range(-(2**63), 2**63)

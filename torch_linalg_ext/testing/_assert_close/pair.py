@@ -4,8 +4,8 @@ import abc
 import reprlib
 from typing import Any, NoReturn
 
-from ._error_meta import ErrorMeta, Path
-from ._options import Options
+from .error_meta import ErrorMeta, Path
+from .options import Options
 
 # A pair is shown when something has already gone wrong: reprlib bounds the length and survives a broken repr.
 _SHORT = reprlib.Repr()

@@ -1,47 +1,38 @@
 """What the public functions return: named tuples, and the `out` argument."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._dispatch import private
+from . import private
 
 Out = Tensor | None
 Outs = Sequence[Tensor] | None
 
-# Where torch has a type for a result, we return that one.
-torch_types: Any = torch.return_types
+_Result = TypeVar("_Result", bound=tuple[Tensor, ...])
 
 
-class EigenEx(NamedTuple):
-    eigenvalues: Tensor
-    eigenvectors: Tensor
-    info: Tensor
+def result_type(torchs: str = "") -> Callable[[type[_Result]], type[_Result]]:
+    """Marks a named tuple as an op's result. At run time it is torch's type of the given name, if any."""
+
+    def mark(kind: type[_Result]) -> Any:
+        if torchs:
+            return getattr(torch.return_types, torchs)
+        # Exported programs store this name.
+        private.register_namedtuple(kind, serialized_type_name=f"torch_linalg_ext.{kind.__name__}")
+        return kind
+
+    return mark
 
 
-class SvdEx(NamedTuple):
-    U: Tensor
-    S: Tensor
-    Vh: Tensor
-    info: Tensor
-
-
-class PinvEx(NamedTuple):
-    result: Tensor
-    info: Tensor
-
-
-class Polar(NamedTuple):
-    U: Tensor
-    H: Tensor
-
-
-# Exported programs store these names.
-for _type in (EigenEx, SvdEx, PinvEx, Polar):
-    private.register_namedtuple(_type, serialized_type_name=f"torch_linalg_ext.{_type.__name__}")
+def deliver_as(kind: type[_Result], op: str, results: tuple[Tensor, ...], out: Outs) -> _Result:
+    """`deliver_all`, as a type that `result_type` has marked."""
+    results = results if out is None else deliver_all(op, results, out)
+    make: Any = kind
+    return make(*results) if hasattr(kind, "_make") else make(results)
 
 
 def deliver(op: str, result: Tensor, out: Out, exact: bool = False) -> Tensor:

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ._error_meta import ErrorMeta, FieldName, Path, format_path
-from ._options import Options
-from ._pair import Pair, describe_items
-from ._types import require_related, type_name
+from .error_meta import ErrorMeta, FieldName, Path, format_path
+from .options import Options
+from .pair import Pair, describe_items
+from .types import require_related, type_name
 
 _Members = list[tuple[Hashable, Any, Any]]
 

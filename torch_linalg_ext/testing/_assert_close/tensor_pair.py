@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from ._pair import Pair
-from ._types import is_numpy, require_related
-from ._values import find_mismatch, value_dtype
+from .pair import Pair
+from .types import is_numpy, require_related
+from .values import find_mismatch, value_dtype
 
 _COMPRESSED_INDICES = {
     torch.sparse_csr: ("crow_indices", "col_indices"),

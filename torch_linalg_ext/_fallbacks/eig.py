@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._dispatch.primitive import Tensors
-from . import spectrum
+from .._dispatch.kernel import Tensors
+from .._formulas import spectrum
 from .handover import one_by_one_on_failure
 
 

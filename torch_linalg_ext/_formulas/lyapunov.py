@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from .._dispatch.autograd import Call
-from .._dispatch.primitive import Primitive, Spec, Tensors
+from .._dispatch.kernel import Spec, Tensors
+from .._dispatch.primitive import Primitive
 from .algebra import H, mm, total
 
 
@@ -23,6 +24,7 @@ class _Lyapunov(Primitive):
 
     schema = "_linalg_lyapunov(Tensor P, Tensor C, Tensor V, Tensor weights) -> Tensor"
     ranks = (2, 2, 2, 2)
+    spares_unused = False
 
     def specs(self, P: Tensor, *_: Tensor) -> list[Spec]:
         return [(P.shape[-2:], P.dtype)]

@@ -7,19 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import native, private
+from .._dispatch import private
 from .._dispatch.autograd import Call
-from .._dispatch.failure import per_matrix
-from .._dispatch.inspection import has_tangent, is_free_to_read, is_plain
-from .._dispatch.ownership import owns_product
-from .._dispatch.primitive import Primitive, Spec, Tensors, on_batches
+from .._dispatch.inspection import (
+    PLAIN_TYPES,
+    has_tangent,
+    is_plain,
+)
+from .._dispatch.kernel import Kernel, Tensors
+from .._dispatch.primitive import Primitive, on_batches
 
 
 def conj(x: Tensor) -> Tensor:
     """The conjugate, as a view where that is safe. A wrapper subclass can lose a view's conjugate bit, and
     in plain forward mode torch cannot batch its tangent."""
     if x.is_complex() and (
-        type(x) is not Tensor or (private.in_dual_level() and is_plain(x) and has_tangent(x))
+        type(x) not in PLAIN_TYPES or (private.in_dual_level() and is_plain(x) and has_tangent(x))
     ):
         return on_batches(Tensor.conj_physical, (0,), x)
     return x.conj()
@@ -55,36 +58,13 @@ def total(*terms: Tensor | None) -> Any:
     return functools.reduce(operator.add, present) if present else None
 
 
-def _any_nonzero(x: Tensor, rank: int) -> Tensor:
-    flags = x != 0
-    for _ in range(rank):
-        flags = flags.any(-1)
-    return flags
-
-
-def spare_unused(gradient: Tensor | None, *cotangents: tuple[Tensor | None, int]) -> Tensor | None:
-    """Gives a zero gradient to a singular matrix whose cotangents, each given with its rank, are all zero.
-
-    Finite entries are left alone: their derivative with respect to the cotangent is not zero.
-    """
-    if gradient is None or (is_free_to_read(gradient) and gradient.detach().sum().isfinite()):
-        return gradient
-    used = [_any_nonzero(g, rank) for g, rank in cotangents if g is not None]
-    return torch.where(per_matrix(functools.reduce(operator.or_, used), 2) | gradient.isfinite(), gradient, 0)
-
-
 class _Matmul(Primitive):
     schema = "_linalg_matmul(Tensor A, Tensor B) -> Tensor"
-    ranks = (2, 2)
+    kernel = Kernel("matmul")
+    spares_unused = False
 
-    def specs(self, A: Tensor, B: Tensor) -> list[Spec]:
-        return [((A.shape[-2], B.shape[-1]), A.dtype)]
-
-    def compute(self, A: Tensor, B: Tensor) -> Tensors:
-        if owns_product(A.shape[-2], A.shape[-1], B.shape[-1]) and (backend := native.backend_for(A)):
-            return tuple(native.run(backend, "matmul", 0, A, B)[:1])
-        with private.disable_autocast():
-            return (A @ B,)
+    def by_aten(self, A: Tensor, B: Tensor) -> Tensors:
+        return (A @ B,)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands

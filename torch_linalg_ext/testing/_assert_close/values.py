@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_linalg_ext._ops.isclose import allclose
 
-from ._mismatch import describe_mismatch
+from .mismatch import describe_mismatch
 
 # Inputs that need converting are converted this many elements at a time, which bounds the temporaries
 # at 1 MiB each and still amortises the cost of a call.

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch.failure import INFO_NON_FINITE, per_matrix
-from .._dispatch.primitive import Tensors
+from .._dispatch.failure import (
+    INFO_NON_FINITE,
+)
+from .._dispatch.kernel import Tensors
+from .._dispatch.shapes import per_matrix
 
 
 def lower_hermitian(A: Tensor) -> Tensor:

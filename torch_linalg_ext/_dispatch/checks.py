@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._dispatch.inspection import is_free_to_read
-from .._dispatch.ownership import MATRIX_DTYPES
-from .._dispatch.primitive import broadcast_shapes
+from .dtypes import MATRIX_DTYPES
+from .inspection import is_free_to_read
+from .shapes import broadcast_shapes
 
 
 def check_dense(op: str, name: str, x: Tensor) -> None:
@@ -66,14 +66,29 @@ def check_system(op: str, A: Tensor, B: Tensor, left: bool, name: str = "A") -> 
     """B must be a batch of right-hand sides for the square matrices A."""
     a, b = A.shape, B.shape
     if len(b) < 2:
-        raise RuntimeError(f"{op}: B must have at least 2 dimensions, but got shape {tuple(b)}")
+        raise RuntimeError(
+            f"{op}: B must have at least 2 dimensions, but got shape {tuple(b)}{_hint(a, b, left)}"
+        )
     if a[-1] != b[-2 if left else -1]:
         raise RuntimeError(
-            f"{op}: incompatible shapes of {name} and B for the equation {'AX' if left else 'XA'} = B "
-            f"({a[-2]}x{a[-1]} and {b[-2]}x{b[-1]})"
+            f"{op}: incompatible shapes of {name} {tuple(a)} and B {tuple(b)} "
+            f"for the equation {'AX' if left else 'XA'} = B{_hint(a, b, left)}"
         )
     if len(a) > 2 and len(b) > 2 and not (len(a) == len(b) == 3 and a[0] == b[0]):
-        check_broadcast(op, "batch shapes", **{name: a[:-2], "B": b[:-2]})
+        try:
+            broadcast_shapes(a[:-2], b[:-2])
+        except RuntimeError:
+            raise RuntimeError(
+                f"{op}: the batches of {name} {tuple(a)} and B {tuple(b)} do not broadcast{_hint(a, b, left)}"
+            ) from None
+
+
+def _hint(a: Sequence[int], b: Sequence[int], left: bool) -> str:
+    """Advice for a B that would fit as a batch of vectors."""
+    pairs = zip(a[-3::-1], b[-2::-1], strict=False)
+    if not b or b[-1] != a[-1] or any(x != y and x != 1 and y != 1 for x, y in pairs):
+        return ""
+    return f"; if B holds vectors, pass {'B[..., None]' if left else 'B[..., None, :]'}"
 
 
 def check_choice(op: str, name: str, value: str | None, choices: Sequence[str | None]) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 
-from ._error_meta import ErrorMeta, Path
+from .error_meta import ErrorMeta, Path
 
 
 def is_numpy(item: object, class_name: str) -> bool:

@@ -5,18 +5,19 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._dispatch import native
 from .._dispatch.autograd import Call
-from .._dispatch.failure import QUIET, Fallible
-from .._dispatch.inspection import is_capturing, kernels_for
+from .._dispatch.failure import (
+    QUIET,
+    Fallible,
+    Policy,
+)
+from .._dispatch.inspection import is_capturing
+from .._dispatch.kernel import OMIT_CLEAN_INFO, Kernel, Tensors
 from .._dispatch.operator import Run
-from .._dispatch.ownership import fuses_backward
-from .._dispatch.primitive import Spec, Tensors
 from .._dispatch.private import is_subclass_like
 from .algebra import conj
 
 _PIVOT_RATIO = 1 - 2.0**-8
-_CHECK_PHASE = 1  # a flag of csrc/algorithms/phase.h
 
 
 def squared_modulus(x: Tensor) -> Tensor:
@@ -119,29 +120,21 @@ def _phase_error(op: str) -> RuntimeError:
     )
 
 
-def fused_backward(kernel: str, checked_op: str, outputs: Tensors, cotangents: Tensors) -> Tensor | None:
-    """The gradient from one kernel, if there is one. The phase is checked if `checked_op` has a name."""
-    V = outputs[0]
-    backend = kernels_for(*outputs, *cotangents)
-    if backend is None or not fuses_backward(V.shape[-1], V.element_size()):
+def fused_backward(kernel: Kernel, checked_op: str, outputs: Tensors, cotangents: Tensors) -> Tensors | None:
+    """The gradient from a kernel, if the plan has one. The phase is checked if `checked_op` has a name."""
+    check = bool(checked_op) and outputs[0].is_complex() and not is_capturing(outputs[0])
+    results = kernel(kernel.bits["check_phase"] * check | OMIT_CLEAN_INFO, *outputs, *cotangents)
+    if results is None:
         return None
-    check = bool(checked_op) and V.is_complex() and not is_capturing(V)
-    filled = (
-        y.new_zeros(()).expand(y.shape) if g is None else g for y, g in zip(outputs, cotangents, strict=True)
-    )
-    gA, _, _, info = native.run(
-        backend, kernel, _CHECK_PHASE * check | native.OMIT_CLEAN_INFO, *outputs, *filled
-    )
-    if check and info is not None and info.any():
+    if check and results[1] is not None and results[1].any():
         raise _phase_error(checked_op)
-    return gA
+    return results[:1]
 
 
 class ValuesOnly(Fallible):
     """The values of a decomposition. Its vectors are computed only when a derivative needs them."""
 
-    ranks = saved_ranks = (2,)
-    output_ranks = (1,)
+    saved_ranks = (2,)
     whole: Fallible
     whole_options: ClassVar[tuple[Any, ...]] = ()
     position: ClassVar[int] = 0  # of the values among the whole decomposition's outputs
@@ -149,10 +142,6 @@ class ValuesOnly(Fallible):
     def __init__(self, whole: Fallible) -> None:
         self.whole = whole
         super().__init__()
-
-    def specs(self, A: Tensor, *_: Any) -> list[Spec]:
-        specs = self.whole.specs(A, *self.whole_options)
-        return [specs[self.position], specs[-1]]
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands
@@ -170,8 +159,8 @@ class ValuesOnly(Fallible):
         cotangents = [g if i == self.position else None for i in range(len(self.whole.output_ranks))]
         return self.whole.vjp(self._whole_call(call), *cotangents)
 
-    def values(self, run: Run, A: Tensor, caller: str, mode: int) -> Any:
+    def values(self, run: Run, A: Tensor, policy: Policy) -> Any:
         """The values, from the whole decomposition at once if a backward pass is known to need it."""
         if A.requires_grad and torch.is_grad_enabled():
-            return run(self.whole, A, *self.whole_options, caller, mode)[self.position]
-        return run(self, A, caller, mode)[0]
+            return run(self.whole, A, *self.whole_options, *policy)[self.position]
+        return run(self, A, *policy)[0]

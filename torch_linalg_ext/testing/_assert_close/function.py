@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ._error_meta import ErrorMeta
-from ._options import Options
-from ._pair import Pair
-from ._scalar_pairs import BooleanPair, NonePair, NumberPair
-from ._tensor_pair import TensorPair
-from ._walk import unexpected_error, walk
+from .error_meta import ErrorMeta
+from .options import Options
+from .pair import Pair
+from .scalar_pairs import BooleanPair, NonePair, NumberPair
+from .tensor_pair import TensorPair
+from .walk import unexpected_error, walk
 
 _BUILT_IN_PAIR_TYPES: tuple[type[Pair], ...] = (TensorPair, NonePair, BooleanPair, NumberPair)
 

@@ -1,0 +1,122 @@
+"""A kernel of csrc/kernels as Python sees it. All of that follows from its signature (core/signature.h)."""
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import native, plan
+from .dtypes import MATRIX_DTYPES
+from .shapes import broadcast_shapes
+
+Tensors = tuple[Any, ...]  # of tensors; None stands for a zero derivative or an all-zero `info`
+Spec = tuple[Sequence[int], torch.dtype]  # one output's shape without the batch, and its dtype
+
+# The fields of a request, as csrc/bindings/ops.h defines them.
+_FIRST_CONJUGATE, OMIT_CLEAN_INFO, _INSIST = 1 << 8, 1 << 18, 1 << 19
+
+_OPERAND = re.compile(r"(real|complex|int)?\(((?:[^()]|\([^()]*\))*)\)(?: \?(\w+))?")
+_OUTER_COMMA = re.compile(r",(?![^(]*\))")
+
+
+class _Operand(NamedTuple):
+    kind: str  # "real", "complex" or "int"; empty for the kernel's own dtype
+    dims: list[str]
+    needs: str  # the option without which an output does not exist
+
+    def dtype(self, own: torch.dtype) -> torch.dtype:
+        return {"": own, "real": own.to_real(), "complex": own.to_complex(), "int": torch.int32}[self.kind]
+
+
+def _parse(operands: str) -> list[_Operand]:
+    return [
+        _Operand(kind, [dim.strip() for dim in _OUTER_COMMA.split(dims) if dim], needs)
+        for kind, dims, needs in _OPERAND.findall(operands)
+    ]
+
+
+class Kernel:
+    """The named kernel, with some of its options switched on for good: Kernel("det", "logarithm").
+
+    The `flags` that the methods take add other options, as `bits` numbers them.
+    """
+
+    def __init__(self, name: str, *options: str) -> None:
+        signature, known = native.cpu.signatures[name]
+        inputs, _, outputs = signature.partition("->")
+        self.name = name
+        self.inputs, self._outputs = _parse(inputs), _parse(outputs)
+        self.has_info = outputs.endswith("info")
+        self.bits = {option: 1 << place for place, option in enumerate(known.split())}
+        self.fixed_flags = sum(self.bits[option] for option in options)
+        self.ranks = tuple(len(operand.dims) for operand in self.inputs)
+        self._counts = [len(self.outputs(flags)) + self.has_info for flags in range(1 << len(self.bits))]
+
+    def outputs(self, flags: int) -> list[_Operand]:
+        """Those before `info`."""
+        return [y for y in self._outputs if not y.needs or (flags | self.fixed_flags) & self.bits[y.needs]]
+
+    def sizes(self, operands: Sequence[Tensor | None]) -> dict[str, Any]:
+        """The values of the signature's letters."""
+        sizes = {"k": 0} | {
+            dim: x.shape[place]
+            for operand, x in zip(self.inputs, operands, strict=False)
+            for place, dim in enumerate(operand.dims, -len(operand.dims))
+            if x is not None and dim in ("m", "n", "k")
+        }
+        return {"m": sizes["n"]} | sizes
+
+    def specs(self, flags: int, *operands: Tensor) -> list[Spec]:
+        """Of the outputs, `info` included."""
+        options = {option: (flags | self.fixed_flags) & bit for option, bit in self.bits.items()}
+        names, dtype = self.sizes(operands) | options, operands[0].dtype
+        specs: list[Spec] = [
+            ([eval(_compiled(dim), names) for dim in y.dims], y.dtype(dtype)) for y in self.outputs(flags)
+        ]
+        return [*specs, ((), torch.int32)] if self.has_info else specs
+
+    def scheme(self, flags: int, *operands: Tensor | None) -> str:
+        """The plan for these operands, of which only the metadata is read. Empty means ATen."""
+        present = [(x, rank) for x, rank in zip(operands, self.ranks, strict=False) if x is not None]
+        first = present[0][0]
+        backend = native.backend_for(first)
+        if backend is None or first.dtype not in MATRIX_DTYPES:
+            return ""
+        batch = math.prod(broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in present)))
+        return self.scheme_of(backend, flags, first.dtype, batch=batch, **self.sizes(operands))
+
+    def scheme_of(
+        self, backend: native.Backend, flags: int, dtype: torch.dtype, m: int, n: int, k: int, batch: int
+    ) -> str:
+        request = backend.kernels[self.name][1] | self.fixed_flags | flags | _INSIST * plan.insisting
+        return str(backend.scheme(request, MATRIX_DTYPES.index(dtype), m, n, k, batch))
+
+    def __call__(self, flags: int, *operands: Any) -> Tensors | None:
+        """The outputs and any `info` for plain tensors, or None if the plan leaves them to ATen."""
+        first = operands[0]
+        backend = native.for_cpu if first.is_cpu else native.backend_for(first)
+        if plan.record is not None:
+            scheme = self.scheme(flags, *operands)
+            plan.record.append(plan.Ran(self.name, backend.name if backend and scheme else plan.ATEN, scheme))
+            flags |= _INSIST * plan.insisting
+        if backend is None:
+            return None
+        op, request = backend.kernels[self.name]
+        if first.is_complex():
+            for place, x in enumerate(operands):
+                if x is not None and native.reads_conjugated(x):
+                    request |= _FIRST_CONJUGATE << place
+        try:
+            outputs: Tensors = op(request | self.fixed_flags | flags, *operands)
+        except RuntimeError as error:
+            raise native.translated(error) from None
+        return None if outputs[0] is None else outputs[: self._counts[flags % _FIRST_CONJUGATE]]
+
+
+@functools.cache
+def _compiled(expression: str) -> Any:
+    return compile(expression, "<signature>", "eval")

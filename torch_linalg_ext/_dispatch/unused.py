@@ -1,0 +1,32 @@
+"""A matrix whose cotangents are all zero gets a zero gradient, even if it is singular."""
+
+import cmath
+import functools
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .inspection import is_free_to_read
+from .shapes import per_matrix
+
+
+def _any_nonzero(x: Tensor, rank: int) -> Tensor:
+    flags = x != 0
+    for _ in range(rank):
+        flags = flags.any(-1)
+    return flags
+
+
+def spare_unused(
+    gradient: Tensor | None, rank: int, cotangents: Sequence[tuple[Tensor, int]]
+) -> Tensor | None:
+    """Clears the gradient's non-finite entries where the cotangents, each given with its rank, are all zero.
+
+    Finite entries are left alone: their derivative with respect to the cotangent is not zero.
+    """
+    if gradient is None or (is_free_to_read(gradient) and cmath.isfinite(gradient.detach().sum().item())):
+        return gradient
+    used = functools.reduce(operator.or_, [_any_nonzero(*cotangent) for cotangent in cotangents])
+    return torch.where(per_matrix(used, rank) | gradient.isfinite(), gradient, 0)

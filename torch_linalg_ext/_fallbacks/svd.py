@@ -1,0 +1,29 @@
+"""svd and pinv for the shapes that go to ATen, with our signs."""
+
+import torch
+from torch import Tensor
+
+from .._dispatch.kernel import Tensors
+from .._formulas import spectrum
+from .handover import one_by_one_on_failure
+
+
+def large_svd(A: Tensor, full: bool, driver: str | None) -> Tensors:
+    U, S, Vh, info = one_by_one_on_failure(lambda A: torch.linalg.svd(A, full, driver=driver), A)
+    k = S.shape[-1]
+    conjugate_V, factors = spectrum.orient(Vh.mT)
+    U[..., :k] *= factors[..., :k].conj()
+    if U.shape[-1] > k:
+        U[..., k:] = spectrum.orient(U[..., k:])[0]
+    return U, S, conjugate_V.mT, info
+
+
+def large_svdvals(A: Tensor) -> Tensors:
+    return one_by_one_on_failure(lambda A: (torch.linalg.svdvals(A),), A)
+
+
+def large_pinv(A: Tensor, atol: Tensor, rtol: Tensor, hermitian: bool) -> Tensors:
+    def pinv(A: Tensor, atol: Tensor, rtol: Tensor) -> Tensors:
+        return (torch.linalg.pinv(A, atol=atol, rtol=rtol, hermitian=hermitian),)
+
+    return one_by_one_on_failure(pinv, A, atol, rtol)

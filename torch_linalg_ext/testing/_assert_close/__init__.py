@@ -1,0 +1,1 @@
+"""`assert_close`, and the pairs through which it compares."""
