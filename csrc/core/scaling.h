@@ -74,8 +74,11 @@ struct Divisor<Complex<R>> {
   R down, norm;
   Complex<R> conjugate;
 
-  // The scaled divisor is below 1, so no intermediate exceeds the quotient.
-  TLE_OP explicit Divisor(Complex<R> divisor) : down(Scale<R>(peak(divisor)).down * R(0.25)) {
+  // A small divisor is scaled to below 1, so that no intermediate exceeds the quotient. A large one
+  // stays above 1, so that none is a subnormal number, which may be flushed, unless the quotient
+  // is.
+  TLE_OP explicit Divisor(Complex<R> divisor) : down(Scale<R>(peak(divisor)).down) {
+    down = select(peak(divisor) < R(32), down * R(0.25), down);
     conjugate = conj(divisor * down);
     norm = rounded_product(divisor * down, conjugate).re;
   }

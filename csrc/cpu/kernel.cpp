@@ -41,7 +41,8 @@ struct Driver {
     return {layout_of<Kernel, Element>,
             [](Problem p, const Layout&) { return choose(p) == any_size ? "looped" : "unrolled"; },
             [](const Launch& launch, const Executor& executor) {
-              return run_packs(choose(launch.problem), family, launch, executor);
+              return !Unpacked<Kernel, Element>::run(launch, executor) &&
+                     run_packs(choose(launch.problem), family, launch, executor);
             },
             [](Problem p) { return reinterpret_cast<void*>(choose(p)); }};
   }

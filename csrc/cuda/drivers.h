@@ -4,6 +4,7 @@
 
 #include "core/launch.h"
 #include "core/team.h"
+#include "cuda/tuning.h"
 
 namespace tle {
 
