@@ -28,6 +28,9 @@ _PYTHON_TYPES: dict[str, Any] = {
     "float": numbers.Real,
     "int": numbers.Integral,
     "str": str,
+    "number": numbers.Number,
+    "List[int]": (numbers.Integral, Sequence),
+    "ScalarType": torch.dtype,
 }
 
 
@@ -92,7 +95,7 @@ class Operator:
         self._widened = tuple(widened)
         self._arguments = arguments = private.schema_arguments(self.op)
         self._names = [argument.name for argument in arguments]
-        self._types = [str(argument.type) for argument in arguments]
+        self._types = [str(argument.real_type) for argument in arguments]
         self._defaults = [argument.default_value for argument in arguments]
         self._outputs = schema.partition("->")[2].count("Tensor")
         self._positional = sum(not argument.kwarg_only for argument in arguments)

@@ -75,7 +75,7 @@ class _Eigvalsh(spectrum.ValuesOnly):
 
 
 EIGH = _Eigh()
-_EIGVALSH = _Eigvalsh(EIGH)
+EIGVALSH = _Eigvalsh(EIGH)
 
 
 def _lower(op: str, A: Tensor, UPLO: str) -> Tensor:
@@ -98,7 +98,7 @@ _eigh, _eigh_ex = fallible_operator(
 
 @operator('linalg_eigvalsh(Tensor self, str UPLO="L") -> Tensor')
 def _eigvalsh(run: Run, A: Tensor, UPLO: str) -> Any:
-    return _EIGVALSH.values(run, _lower("linalg.eigvalsh", A, UPLO), ("linalg.eigvalsh", ANY_PHASE))
+    return EIGVALSH.values(run, _lower("linalg.eigvalsh", A, UPLO), ("linalg.eigvalsh", ANY_PHASE))
 
 
 @result_type("linalg_eigh")

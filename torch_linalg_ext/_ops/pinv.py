@@ -88,10 +88,8 @@ def _tolerance(op: str, A: Tensor, name: str, value: float | Tensor) -> Tensor:
     return tolerance
 
 
-def _invert(
-    run: Run, op: str, policy: Policy, A: Tensor, atol: Tolerance, rtol: Tolerance, hermitian: bool
-) -> Tensors:
-    (check_square if hermitian else check_matrix)(op, A)
+def tolerances(op: str, A: Tensor, atol: Tolerance, rtol: Tolerance) -> tuple[Tensor, Tensor]:
+    """The absolute and the relative cut-off for A's singular values, with torch's defaults."""
     absolute = _tolerance(op, A, "atol", 0.0 if atol is None else atol)
     if rtol is None:  # as in torch: rounding's level, unless atol is given and positive
         rounding = torch.finfo(A.dtype).eps * torch.sym_max(A.shape[-2], A.shape[-1])
@@ -99,7 +97,14 @@ def _invert(
     relative = _tolerance(op, A, "rtol", rtol)
     if absolute.ndim > 0 and relative.ndim > 0:
         check_broadcast(op, "shapes", atol=absolute.shape, rtol=relative.shape)
-    X, info = run(_PINV, A, absolute, relative, hermitian, *policy)
+    return absolute, relative
+
+
+def _invert(
+    run: Run, op: str, policy: Policy, A: Tensor, atol: Tolerance, rtol: Tolerance, hermitian: bool
+) -> Tensors:
+    (check_square if hermitian else check_matrix)(op, A)
+    X, info = run(_PINV, A, *tolerances(op, A, atol, rtol), hermitian, *policy)
     if policy[1] == MASKED and X.shape[:-2] != A.shape[:-2]:  # `info` describes A alone
         zero = _tolerance(op, A, "atol", 0.0)
         _, info = run(_PINV, A.detach(), zero, zero, hermitian, *policy)
@@ -135,6 +140,13 @@ def _call(
         if atol is not None or rtol is not None:
             raise TypeError(f"{ops[''].name}: give either rcond, or atol and rtol, but not both")
         rtol = rcond
+    return call_with_tolerances(ops, A, atol, rtol, *options)
+
+
+def call_with_tolerances(
+    ops: dict[str, Operator], A: Tensor, atol: Tolerance, rtol: Tolerance, *options: bool
+) -> Any:
+    """Calls the overload that takes the tolerances as numbers, or the one that takes tensors."""
     if not isinstance(atol, Tensor) and not isinstance(rtol, Tensor):
         return ops[".atol_rtol_float"](A, atol, rtol, *options)
     device = getattr(A, "device", None)  # the op checks A's type

@@ -85,7 +85,7 @@ class _Inv(_ByLu):
         return (-mm(X, dA, X),)
 
 
-SOLVE, _INV = _Solve(), _Inv()
+SOLVE, INV = _Solve(), _Inv()
 
 
 def solve_quietly(A: Tensor, B: Tensor) -> Any:
@@ -93,7 +93,7 @@ def solve_quietly(A: Tensor, B: Tensor) -> Any:
 
 
 def invert_quietly(A: Tensor) -> Any:
-    return _INV(A, *QUIET)[0]
+    return INV(A, *QUIET)[0]
 
 
 def _solve_system(run: Run, op: str, policy: Policy, A: Tensor, B: Tensor, left: bool) -> Tensors:
@@ -123,7 +123,7 @@ def _solve_system(run: Run, op: str, policy: Policy, A: Tensor, B: Tensor, left:
 
 def _invert(run: Run, op: str, policy: Policy, A: Tensor) -> Tensors:
     check_square(op, A)
-    return run(_INV, A, *policy)
+    return run(INV, A, *policy)
 
 
 _solve, _solve_ex = fallible_operator(

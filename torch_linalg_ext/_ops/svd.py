@@ -164,7 +164,7 @@ class _Svdvals(spectrum.ValuesOnly):
 
 
 SVD = _Svd()
-_SVDVALS = _Svdvals(SVD)
+SVDVALS = _Svdvals(SVD)
 
 
 def _check(op: str, A: Tensor, driver: str | None) -> None:
@@ -186,7 +186,7 @@ _svd, _svd_ex = fallible_operator(
 @operator("linalg_svdvals(Tensor A, *, str? driver=None) -> Tensor")
 def _svdvals(run: Run, A: Tensor, driver: str | None) -> Any:
     _check("linalg.svdvals", A, driver)
-    return _SVDVALS.values(run, A, ("linalg.svdvals", ANY_PHASE))
+    return SVDVALS.values(run, A, ("linalg.svdvals", ANY_PHASE))
 
 
 @result_type("linalg_svd")

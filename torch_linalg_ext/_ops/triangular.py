@@ -84,12 +84,12 @@ class _CholeskySolve(_Substitution):
         return self(L, dB)
 
 
-_SOLVE_TRIANGULAR, _CHOLESKY_SOLVE = _SolveTriangular(), _CholeskySolve()
+SOLVE_TRIANGULAR, _CHOLESKY_SOLVE = _SolveTriangular(), _CholeskySolve()
 
 
 def divide_left(T: Tensor, B: Tensor, *, upper: bool) -> Any:
     """T^-1 B."""
-    return _SOLVE_TRIANGULAR(T, B, upper, False)[0]
+    return SOLVE_TRIANGULAR(T, B, upper, False)[0]
 
 
 def divide_right(B: Tensor, T: Tensor, *, upper: bool) -> Any:
@@ -108,8 +108,8 @@ def _solve_triangular(run: Run, A: Tensor, B: Tensor, upper: bool, left: bool, u
     check_alike(op, "A", A, "B", B)
     check_system(op, A, B, left)
     if left:
-        return run(_SOLVE_TRIANGULAR, A, B, upper, unit)[0]
-    return unviewed(run(_SOLVE_TRIANGULAR, A.mT, B.mT, not upper, unit)[0].mT)
+        return run(SOLVE_TRIANGULAR, A, B, upper, unit)[0]
+    return unviewed(run(SOLVE_TRIANGULAR, A.mT, B.mT, not upper, unit)[0].mT)
 
 
 @operator("cholesky_solve(Tensor self, Tensor input2, bool upper=False) -> Tensor", ("B", "L"))
