@@ -1,13 +1,14 @@
 """What only a GPU can show: no synchronisation, streams, graphs and very large batches."""
 
 import math
-import warnings
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from torch_linalg_ext import isclose, linalg
-from torch_linalg_ext._dispatch import native
+from torch_linalg_ext._dispatch import native, plan
 from torch_linalg_ext.testing import assert_close
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
@@ -58,6 +59,45 @@ def loss_of(op, A):
 def gradient_of(op, A):
     A = A.detach().requires_grad_()
     return torch.autograd.grad(loss_of(op, A), A)[0]
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", EVERY_OP)
+def test_cuda_calls_run_on_our_library(name):
+    assert native.gpus.verdict(torch.cuda.current_device()) is native.load("cuda")
+    with plan.forced() as ran:
+        EVERY_OP[name](positive_definite(3))
+    assert {call.backend for call in ran} == {"cuda"}
+
+
+FIRST_CALL_IN_A_CAPTURE = """
+import torch
+from torch_linalg_ext import linalg
+A, graph = torch.eye(3, device="cuda").repeat(5, 1, 1), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    values = linalg.eigvalsh(A)
+A *= 2
+graph.replay()
+assert (values == 2).all()
+"""
+
+
+@needs_gpu
+def test_cuda_probe_does_not_disturb_a_capture():
+    warning = "error:CUDA tensors go to torch"
+    subprocess.run([sys.executable, "-W", warning, "-c", FIRST_CALL_IN_A_CAPTURE], check=True)
+
+
+@needs_gpu
+def test_cuda_graphs_capture_a_kernel_that_needs_more_than_48_kb():
+    A = positive_definite(32, torch.complex128)  # A, U and V take 16.5 KB each
+    graph = torch.cuda.CUDAGraph()
+    with plan.forced() as ran, torch.cuda.graph(graph):
+        values = linalg.svd(A).S
+    assert ran == [("svd", "cuda", "team")]
+    A.copy_(positive_definite(32, torch.complex128))
+    graph.replay()
+    assert_close(values.cpu(), torch.linalg.svdvals(A.cpu()))
 
 
 @needs_gpu
@@ -141,15 +181,3 @@ def test_cuda_indexes_past_two_to_the_31():
     inverse = linalg.inv(A)
     assert inverse[-2:, 0, 0].tolist() == [1, 0.5]
     assert isclose(A, inverse)[-2:, 0, 0].tolist() == [True, False]
-
-
-def test_without_the_library_cuda_tensors_go_to_aten_with_one_warning(monkeypatch):
-    monkeypatch.setattr(native, "load_cuda", lambda: "it was not built")
-    native._cuda.cache_clear()
-    try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            assert native._cuda() is None and native._cuda() is None
-    finally:
-        native._cuda.cache_clear()
-    assert ["it was not built" in str(warning.message) for warning in caught] == [True]

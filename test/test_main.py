@@ -43,13 +43,8 @@ def test_a_bad_op_fails_the_check(inv, monkeypatch, capsys):
     assert {line.split()[0] for line in output.splitlines() if "FAILED" in line} == {"inv", "The"}
 
 
-def unloadable():
-    raise OSError("the reason")
-
-
-@pytest.mark.parametrize("load", [lambda: "the reason", unloadable], ids=["absent", "unloadable"])
-def test_says_why_cuda_is_missing(load, monkeypatch, capsys):
-    monkeypatch.setattr(native, "load_cuda", load)
+def test_says_why_cuda_is_missing(monkeypatch, capsys):
+    monkeypatch.setattr(native, "load_cuda", lambda: "the reason")
     status, output = run_here(capsys)
     assert status == 0
     assert "not loaded: the reason" in output

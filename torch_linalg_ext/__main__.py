@@ -79,14 +79,13 @@ def _self_check(device: str) -> bool:
 
 def _describe_cuda() -> tuple[bool, str]:
     """Whether the CUDA kernels can run, and a line that says so."""
-    try:
-        backend = native.load_cuda()
-    except OSError as error:
-        backend = str(error)
+    backend = native.load_cuda()
     if isinstance(backend, str):
         return False, f"not loaded: {backend}"
     if not torch.cuda.is_available():
         return False, "loaded, but torch sees no GPU"
+    if isinstance(verdict := native.gpus.verdict(torch.cuda.current_device()), str):
+        return False, f"loaded, but not used: {verdict}"
     return True, f"loaded ({torch.cuda.get_device_name()})"
 
 

@@ -5,6 +5,9 @@
 
 #include "bindings/ops.h"
 #include "bindings/plan.h"
+#ifdef USE_CUDA
+#include "cuda/torch_device.h"
+#endif
 
 namespace tle {
 
@@ -12,10 +15,9 @@ namespace tle {
 #define TLE_DISPATCH_KEY CUDA
 
 void with_executor(const Tensor& tensor, const std::function<void(const Executor&)>& use) {
-  const torch::stable::accelerator::DeviceGuard guard(tensor.get_device_index());
+  const TorchDevice device(tensor.get_device_index());
   Executor executor;
-  TORCH_ERROR_CODE_CHECK(
-      aoti_torch_get_current_cuda_stream(tensor.get_device_index(), &executor.stream));
+  executor.stream = device.current_stream();
   use(executor);
 }
 #else

@@ -40,11 +40,16 @@ struct WarpTeam {
   }
 };
 
+struct CudaError : std::runtime_error {
+  cudaError_t status;
+
+  explicit CudaError(cudaError_t status)
+      : runtime_error(std::string("torch_linalg_ext: CUDA error: ") + cudaGetErrorString(status)),
+        status(status) {}
+};
+
 inline void check_cuda(cudaError_t status) {
-  if (status != cudaSuccess) {
-    throw std::runtime_error(std::string("torch_linalg_ext: CUDA error: ") +
-                             cudaGetErrorString(status));
-  }
+  if (status != cudaSuccess) throw CudaError(status);
 }
 
 // Kernels stride over their grid, so a batch may need more blocks than a grid can have.

@@ -3,13 +3,13 @@
 import ctypes
 import functools
 import os
-import warnings
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from . import private
+from .gpus import Gpus
 
 _LIBRARIES = Path(__file__).parents[1] / "_lib"
 _ISA_VARIABLE = "TORCH_LINALG_EXT_ISA"
@@ -39,6 +39,12 @@ class Backend:
         }
         self.scheme = functools.lru_cache(maxsize=4096)(private.unwrapped(ops.scheme.default))
         self.is_close = private.unwrapped(ops.is_close.default)
+
+    def probe(self, device: int) -> str:
+        """Why the GPU's kernels must not run on this device, from csrc/cuda/probe.cu. Empty if they may."""
+        probe = ctypes.CDLL(str(_LIBRARIES / f"{self.name}.so")).torch_linalg_ext_probe
+        probe.restype = ctypes.c_char_p
+        return str(probe(device).decode())
 
 
 load = functools.cache(Backend)
@@ -72,26 +78,20 @@ def load_cuda() -> Backend | str:
     if torch.version.cuda is None:
         return "this build of torch has no CUDA"
     if not (_LIBRARIES / "cuda.so").exists():
-        return "torch_linalg_ext was built without them; install it again with nvcc on PATH"
-    # The library needs torch's current stream, from a library that torch loads privately.
-    ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"), ctypes.RTLD_GLOBAL)
-    return load("cuda")
+        return "torch_linalg_ext was built without ours; install it again with TORCH_LINALG_EXT_CUDA=1"
+    try:
+        return load("cuda")
+    except (OSError, RuntimeError) as error:
+        cause = error.__cause__ or error
+        return f"torch_linalg_ext's library did not load ({cause}); install it again on this machine"
 
 
-@functools.cache
-def _cuda() -> Backend | None:
-    backend = load_cuda()
-    if isinstance(backend, Backend):
-        return backend
-    warnings.warn(
-        f"CUDA tensors go to torch's own kernels, because ours are missing: {backend}.", stacklevel=2
-    )
-    return None
+gpus = Gpus(load_cuda)
 
 
 def backend_for(tensor: Tensor) -> Backend | None:
     """The library for a tensor's device, if we have one."""
-    return for_cpu if tensor.is_cpu else _cuda() if tensor.is_cuda else None
+    return for_cpu if tensor.is_cpu else gpus.library_for(tensor.get_device()) if tensor.is_cuda else None
 
 
 def reads_conjugated(tensor: Tensor) -> bool:
