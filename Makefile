@@ -1,55 +1,64 @@
 # Every target sets up what it needs: a virtual environment in $(VENV), and the compiled kernels.
+# With an empty VENV, as in `make gpu VENV=`, it uses $(PYTHON) as it is and installs nothing.
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN := $(if $(VENV),$(VENV)/bin/)
+PY := $(if $(VENV),$(BIN)python,$(PYTHON))
+READY := $(if $(VENV),$(VENV)/ready)
 
 # Under a CPU-only torch the CUDA library could not be loaded, so it is not built.
-CUDA = $$($(BIN)/python -c "import torch; print('' if torch.version.cuda else 0)")
+CUDA = $$($(PY) -c "import torch; print('' if torch.version.cuda else 0)")
 WITH_CUDA = TORCH_LINALG_EXT_CUDA=$${TORCH_LINALG_EXT_CUDA:-$(CUDA)}
-BUILD = $(WITH_CUDA) $(BIN)/python build_kernels.py
+BUILD = $(WITH_CUDA) $(PY) build_kernels.py
 # The tests run in one process for each core, where torch's own threads would only wait for each other.
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-.PHONY: demo test build lint benchmark cuda-compile gpu sanitize install-check test-torch clean
+.PHONY: demo test build lint benchmark cuda-compile gpu-build gpu sanitize install-check test-torch clean
 
-demo: build
-	PYTHONPATH=. $(BIN)/python examples/terrain_curvature.py
+demo: $(READY)
+	$(PY) build_kernels.py native
+	PYTHONPATH=. $(PY) examples/terrain_curvature.py
 
-test: $(VENV)/ready
+test: $(READY)
 	TORCH_LINALG_EXT_EMULATOR=1 $(BUILD)
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+	OMP_NUM_THREADS=1 $(PY) $(PYTEST)
 
-build: $(VENV)/ready
+build: $(READY)
 	$(BUILD)
 
-lint: $(VENV)/ready
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	find csrc -type f | xargs $(BIN)/clang-format --dry-run --Werror
+lint: $(READY)
+	$(BIN)ruff check .
+	$(BIN)ruff format --check .
+	$(BIN)mypy
+	find csrc -type f | xargs $(BIN)clang-format --dry-run --Werror
 
 benchmark: build
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(PY) -m benchmarks $(ARGS)
 
 # Compiles and links the CUDA library for one architecture. It needs nvcc, but no GPU.
-cuda-compile: $(VENV)/ready
-	TORCH_LINALG_EXT_CUDA=1 TORCH_CUDA_ARCH_LIST=$${TORCH_CUDA_ARCH_LIST:-9.0} $(BIN)/python build_kernels.py
+cuda-compile: $(READY)
+	TORCH_CUDA_ARCH_LIST=$${TORCH_CUDA_ARCH_LIST:-9.0} $(PY) build_kernels.py cuda
 
-# On a machine with a GPU: the CUDA tests, then the CUDA benchmark.
-gpu: build
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(BIN)/python -m pytest -q -k cuda
-	$(BIN)/python -m benchmarks --device cuda --suite bars
+# The rest of the CUDA targets need a GPU. They stop here if its tensors would go to torch's kernels.
+gpu-build: $(READY)
+	$(PY) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	$(PY) build_kernels.py native cuda
+	$(PY) -W "error:CUDA tensors go to torch" -c \
+	  "import torch; from torch_linalg_ext import linalg; linalg.det(torch.eye(2, device='cuda'))"
 
-sanitize: build
-	for tool in memcheck racecheck; do \
+gpu: gpu-build
+	$(PY) -m pytest -q -k cuda --continue-on-collection-errors $(ARGS)
+	$(PY) -m benchmarks --device cuda --suite bars
+
+sanitize: gpu-build
+	for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    $(BIN)/python -m pytest -q test/test_isolation.py -k cuda || exit 1; \
+	    $(PY) -m pytest -q test/test_isolation.py -k cuda $(ARGS) || exit 1; \
 	done
 
 # Installs the last commit from an sdist, a wheel and a git URL, each into a new environment.
-install-check: $(VENV)/ready
-	$(BIN)/python tools/check_install.py $(ARGS)
+install-check: $(READY)
+	$(PY) tools/check_install.py $(ARGS)
 
 # The tests against one wheel under another torch, as in `make test-torch TORCH=2.11.0`.
 # They run in a copy of the checkout that lacks the package, so they can import only the installed one.
@@ -64,13 +73,13 @@ test-torch: $(TEST_WHEEL)/ready
 	$(TORCH_PYTHON) -m pip install -q --force-reinstall --no-deps $(TEST_WHEEL)/*.whl
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
 	  git ls-files -z --cached --others --exclude-standard -- ':!torch_linalg_ext' | \
-	  xargs -0 cp --parents -t "$$copy" && cd "$$copy" && unset PYTHONPATH && \
+	  tar -cf - --null -T - | tar -xf - -C "$$copy" && cd "$$copy" && unset PYTHONPATH && \
 	  $(TORCH_PYTHON) -m torch_linalg_ext && OMP_NUM_THREADS=1 $(TORCH_PYTHON) $(PYTEST)
 
-$(TEST_WHEEL)/ready: $(VENV)/ready setup.py build_kernels.py pyproject.toml \
+$(TEST_WHEEL)/ready: $(READY) setup.py build_cuda.py build_kernels.py pyproject.toml \
     $(shell find csrc -type f) $(shell find torch_linalg_ext -name '*.py')
 	rm -rf $(TEST_WHEEL) build/lib.*
-	TORCH_LINALG_EXT_EMULATOR=1 $(WITH_CUDA) $(BIN)/python -m build --wheel --no-isolation --outdir $(TEST_WHEEL)
+	TORCH_LINALG_EXT_EMULATOR=1 $(WITH_CUDA) $(PY) -m build --wheel --no-isolation --outdir $(TEST_WHEEL)
 	touch $@
 
 clean:
@@ -78,5 +87,6 @@ clean:
 
 $(VENV)/ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	@echo Installing torch and the tools into $(VENV), once.
+	$(PY) -m pip install -q -r requirements-dev.txt
 	touch $@

@@ -1,7 +1,7 @@
 """Compiles csrc/ into one shared library for each backend, with ninja.
 
 `setup.py` calls `build`. Running this file builds the libraries into the source tree, for development;
-its arguments, if any, name the backends to build.
+its arguments, if any, name the backends to build, and `native` stands for this processor's.
 docs/install.md lists the environment variables.
 """
 
@@ -16,6 +16,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import build_cuda
 
 ROOT = Path(__file__).resolve().parent
 SOURCES = ROOT / "csrc"
@@ -38,7 +40,6 @@ X86_FLAGS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
 }
-DEFAULT_CUDA_ARCHS = "8.0 9.0+PTX"
 
 
 class BuildError(Exception):
@@ -77,27 +78,39 @@ def _find_compiler() -> list[str]:
     return command
 
 
-def _find_nvcc() -> str | None:
+def _check_platform() -> None:
+    if sys.platform not in ("linux", "darwin") or sys.maxsize < 2**32:
+        raise BuildError(
+            f"torch_linalg_ext builds on 64-bit Linux and macOS, but this is {platform.system()} "
+            f"({platform.architecture()[0]}). On Windows, install it under WSL."
+        )
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _find_toolkit(cxx: list[str], only: Sequence[str]) -> build_cuda.Toolkit | None:
     wanted = _switch("TORCH_LINALG_EXT_CUDA")
-    home = os.environ.get("CUDA_HOME")
-    nvcc = shutil.which("nvcc", path=f"{home}/bin" if home else None)
-    if wanted and nvcc is None:
-        raise BuildError("TORCH_LINALG_EXT_CUDA=1, but nvcc was not found. Put it on PATH or set CUDA_HOME.")
-    return None if wanted is False else nvcc
+    if only:
+        wanted = "cuda" in only
+    if wanted is False:
+        return None
+    try:
+        return build_cuda.find_toolkit(cxx, _say)
+    except build_cuda.Unusable as reason:
+        if wanted:
+            raise BuildError(f"The CUDA kernels are required, but {reason}") from None
+        _say(f"Leaving out the CUDA kernels, because {reason}")
+        return None
 
 
-def cuda_arch_flags(arch_list: str) -> list[str]:
-    """nvcc's flags for a TORCH_CUDA_ARCH_LIST such as "8.0;9.0+PTX"."""
-    flags = []
-    for arch in re.findall(r"[^;,\s]+", arch_list):
-        match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", arch)
-        if match is None:
-            raise BuildError(f"TORCH_CUDA_ARCH_LIST has {arch!r}; write versions such as 9.0 or 8.6+PTX.")
-        number = match[1] + match[2]
-        flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
-        if match[3]:
-            flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
-    return flags
+def _native_backend() -> str:
+    """The library that an import on this machine loads."""
+    import torch
+
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    return os.environ.get("TORCH_LINALG_EXT_ISA", "").lower() or (best if best in X86_FLAGS else "baseline")
 
 
 def _kernel_objects(backend: str, source: str, flags: list[str]) -> list[Object]:
@@ -117,7 +130,7 @@ def _kernel_objects(backend: str, source: str, flags: list[str]) -> list[Object]
     ]
 
 
-def _backends(is_gcc: bool, cuda: bool) -> dict[str, list[Object]]:
+def _backends(is_gcc: bool, toolkit: build_cuda.Toolkit | None) -> dict[str, list[Object]]:
     backends = {}
     kernel = KERNEL + (GCC_UNROLLING if is_gcc else [])
     instruction_sets = {"baseline": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
@@ -132,18 +145,20 @@ def _backends(is_gcc: bool, cuda: bool) -> dict[str, list[Object]]:
         backends["emulator"] = [
             *_kernel_objects("emulator", "emulator/kernel.cpp", ["-O1", "-Wno-maybe-uninitialized"]),
             Object("emulator/fibers", SOURCES / "emulator/fibers.cpp", ["-O2"]),
+            Object("emulator/probe", SOURCES / "emulator/probe.cpp", ["-O1"]),
             Object("emulator/compare", SOURCES / "emulator/compare.cpp", ["-O1", "-ffp-contract=off"]),
         ]
-    if cuda:
-        flags = ["-O3", *cuda_arch_flags(os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_CUDA_ARCHS)]
+    if toolkit:
+        flags = ["-O3", *toolkit.architectures]
         backends["cuda"] = [
             *_kernel_objects("cuda", "cuda/kernel.cu", flags),
+            Object("cuda/probe", SOURCES / "cuda/probe.cu", flags),
             Object("cuda/compare", SOURCES / "cuda/compare.cu", [*flags, "--fmad=false"]),
         ]
     return backends
 
 
-def _ninja_file(backends: dict[str, list[Object]], cxx: list[str], nvcc: str | None) -> str:
+def _ninja_file(backends: dict[str, list[Object]], cxx: list[str], toolkit: build_cuda.Toolkit | None) -> str:
     def command(*words: str) -> str:
         return shlex.join(words).replace("$", "$$")
 
@@ -156,8 +171,10 @@ def _ninja_file(backends: dict[str, list[Object]], cxx: list[str], nvcc: str | N
         Object(f"bindings/{name}", SOURCES / f"bindings/{name}.cpp", binding)
         for name in ("tensors", "plan", "run", "is_close")
     ]
-    device = [nvcc or "nvcc", "-ccbin", cxx[-1], "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    device = [*(toolkit.command if toolkit else ["nvcc"]), "-Xcompiler=-fPIC,-fvisibility=hidden"]
     libraries = command(f"-L{torch}/lib", "-ltorch_cpu")
+    if sys.platform == "darwin":  # where torch's libraries are named by @rpath
+        libraries += " -Wl,-rpath,@loader_path/../../torch/lib"
     dependencies = "-MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  deps = gcc\n  description = $out"
     lines = [
         f"rule cpp\n  command = {command(*cxx, *COMMON, *HOST)} $flags {dependencies}",
@@ -181,17 +198,21 @@ def _ninja_file(backends: dict[str, list[Object]], cxx: list[str], nvcc: str | N
 def build(scratch: Path, package: Path, only: Sequence[str] = ()) -> list[Path]:
     """Builds in `scratch`, puts the libraries in `package`/_lib, and returns their paths. `only` names
     the backends to build, if not all."""
-    cxx, nvcc = _find_compiler(), _find_nvcc()
+    _check_platform()
+    only = [_native_backend() if name == "native" else name for name in only]
+    cxx = _find_compiler()
+    toolkit = _find_toolkit(cxx, only)
     version = subprocess.run([*cxx, "--version"], capture_output=True, text=True, check=True).stdout
-    backends = _backends(is_gcc="clang" not in version, cuda=nvcc is not None)
+    backends = _backends(is_gcc="clang" not in version, toolkit=toolkit)
     if unknown := set(only) - set(backends):
         raise BuildError(f"There is no backend {unknown.pop()!r}; this build has {', '.join(backends)}.")
     libraries = [f"{name}.so" for name in only or backends]
     scratch.mkdir(parents=True, exist_ok=True)
-    (scratch / "build.ninja").write_text(_ninja_file(backends, cxx, nvcc))
+    (scratch / "build.ninja").write_text(_ninja_file(backends, cxx, toolkit))
 
     import ninja
 
+    _say(f"Compiling the kernels that are out of date, for {', '.join(only or backends)}.")
     jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
     command: list[str | Path] = [Path(ninja.BIN_DIR) / "ninja", "-C", scratch, "-j", jobs, *libraries]
     if subprocess.run(command, check=False).returncode:

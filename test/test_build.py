@@ -50,22 +50,15 @@ def test_bad_switch(build):
         build(TORCH_LINALG_EXT_CUDA="yes")
 
 
-@pytest.mark.parametrize("arch", ["Hopper", "90", "sm_90", "9.0+ptx"])
-def test_bad_cuda_arch_list(arch, build, tmp_path):
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin" / "nvcc").touch(0o755)
-    with pytest.raises(BuildError, match=r"TORCH_CUDA_ARCH_LIST has .*such as 9\.0") as error:
-        build(TORCH_LINALG_EXT_CUDA="1", CUDA_HOME=str(tmp_path), TORCH_CUDA_ARCH_LIST=f"8.0;{arch}")
-    assert repr(arch) in str(error.value)
+def test_unsupported_platform(build, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(BuildError, match=r"builds on 64-bit Linux and macOS.*WSL"):
+        build()
+    assert not (tmp_path / "scratch").exists()
 
 
-@pytest.mark.parametrize("separator", [";", " ", ", "])
-def test_good_cuda_arch_list(separator):
-    assert build_kernels.cuda_arch_flags(f"8.6{separator}12.0+PTX") == [
-        "-gencode=arch=compute_86,code=sm_86",
-        "-gencode=arch=compute_120,code=sm_120",
-        "-gencode=arch=compute_120,code=compute_120",
-    ]
+def test_native_is_the_library_that_an_import_loads():
+    assert build_kernels._native_backend() == native.cpu.name
 
 
 @pytest.mark.parametrize("installed", [False, True], ids=["no-torch", "no-stable-headers"])

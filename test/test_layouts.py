@@ -69,6 +69,8 @@ def test_broadcasting_in_more_dimensions_than_a_launch_holds(backend):
 
 
 def test_offsets_are_64_bit(backend):
+    if backend.device == "cuda" and torch.cuda.mem_get_info()[0] < 9 * 2**30:
+        pytest.skip("needs 9 GiB of free GPU memory")
     # Untouched pages of the host's memory cost nothing.
     storage = torch.empty(2**31 + 9, device=backend.device)
     A = storage.as_strided((2, 3, 3), (2**31, 3, 1))

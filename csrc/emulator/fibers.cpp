@@ -4,7 +4,6 @@
 #include "emulator/fibers.h"
 
 #include <setjmp.h>
-#include <ucontext.h>
 
 #include <cstdlib>
 #include <memory>
@@ -12,7 +11,19 @@
 
 namespace tle {
 
-// A fiber starts with setcontext and is switched with _longjmp, which makes no system call.
+// Calls a function that never returns, on the stack that ends at `top`.
+[[noreturn]] static void start_on_stack(char* top, void (*function)()) {
+#if defined(__x86_64__)
+  asm volatile("mov %0, %%rsp\n\tcall *%1" : : "r"(top), "r"(function) : "memory");
+#elif defined(__aarch64__)
+  asm volatile("mov sp, %0\n\tblr %1" : : "r"(top), "r"(function) : "memory", "x30");
+#else
+#error "The emulator runs on x86-64 and arm64 only"
+#endif
+  __builtin_unreachable();
+}
+
+// Fibers are switched with _longjmp, which makes no system call.
 class Fibers {
  public:
   void run(int size, bool reversed, const std::function<void(FiberTeam)>& body) {
@@ -61,7 +72,7 @@ class Fibers {
     bool started = false, done = false;
     int barriers = 0;
     double offered = 0;
-    char stack[64 * 1024];
+    alignas(16) char stack[64 * 1024];
   };
 
   static void member_main() {
@@ -82,16 +93,11 @@ class Fibers {
     Member& member = members_[current_];
     if (member.started) _longjmp(member.state, 1);
     member.started = true;
-    getcontext(&start_);
-    start_.uc_stack.ss_sp = member.stack;
-    start_.uc_stack.ss_size = sizeof member.stack;
-    makecontext(&start_, member_main, 0);
-    setcontext(&start_);
+    start_on_stack(member.stack + sizeof member.stack, member_main);
   }
 
   Member members_[32];
   jmp_buf scheduler_;
-  ucontext_t start_;
   const std::function<void(FiberTeam)>* body_ = nullptr;
   int size_ = 0, current_ = 0, skipped_ = 0;
 };
