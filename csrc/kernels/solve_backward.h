@@ -2,8 +2,8 @@
 #pragma once
 
 #include "algorithms/lu.h"
-#include "algorithms/prepare.h"
 #include "algorithms/product.h"
+#include "algorithms/unused.h"
 #include "core/kernel.h"
 
 namespace tle {
@@ -24,11 +24,12 @@ struct SolveBackward {
 
   template <class Team>
   TLE_FN R run(Team team) const {
-    const auto unused = largest_entry(team, g) == R(0);
+    const auto unused = is_unused(team, g);
     const R info = lu_solve(team, a, swaps, g);
-    assign(team, g, [&](int i, int j) { return select(unused, zero<T>(), g(i, j)); });
-    assign(team, x, [&](int i, int j) { return select(unused, zero<T>(), -x(i, j)); });
+    assign(team, x, [&](int i, int j) { return -x(i, j); });
     multiply(team, g, Adjoint<T>(x), a);
+    clear_where(team, unused, a);
+    clear_where(team, unused, g);
     return select(unused, R(0), info);
   }
 };

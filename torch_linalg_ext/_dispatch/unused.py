@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .inspection import is_free_to_read
+from .inspection import is_free_to_read, is_plain
 from .shapes import per_matrix
 
 
@@ -29,4 +29,6 @@ def spare_unused(
     if gradient is None or (is_free_to_read(gradient) and cmath.isfinite(gradient.detach().sum().item())):
         return gradient
     used = functools.reduce(operator.or_, [_any_nonzero(*cotangent) for cotangent in cotangents])
+    if is_plain(gradient) and used.numel() > (batch := gradient.shape[: gradient.ndim - rank]).numel():
+        used = used.sum_to_size(batch) > 0  # the gradient of a shared operand, already summed
     return torch.where(per_matrix(used, rank) | gradient.isfinite(), gradient, 0)

@@ -37,16 +37,22 @@ def by_aten(
         info = torch.where(finite, info, INFO_NON_FINITE).int()
     if finite is not None or info.any():
         failed = info != 0
-        outputs = [torch.where(per_matrix(failed, y.ndim - info.ndim), _nan(y), y) for y in outputs]
+        outputs = [torch.where(per_matrix(failed, y.ndim - info.ndim), nan_of(y), y) for y in outputs]
     return *outputs, info
 
 
-def _nan(like: Tensor) -> complex | float:
+def nan_of(like: Tensor) -> complex | float:
     return complex(torch.nan, torch.nan) if like.is_complex() else torch.nan
 
 
 def no_failures(A: Tensor) -> Tensor:
     return A.new_zeros(A.shape[:-2], dtype=torch.int32)
+
+
+def large_lu_factor(A: Tensor) -> Tensors:
+    """The factors, the pivots and `info`. A failed matrix's factors mean nothing."""
+    LU, pivots, info = torch.linalg.lu_factor_ex(A)
+    return LU, pivots, torch.where(A.isfinite().flatten(-2).all(-1), info, INFO_NON_FINITE).int()
 
 
 def one_by_one_on_failure(function: Callable[..., Tensors], A: Tensor, *per_matrix_args: Tensor) -> Tensors:

@@ -20,6 +20,8 @@ from .._fallbacks.handover import by_aten, lower_hermitian
 from .._formulas.algebra import H, hermitian_part, lower_half, mm
 from .triangular import divide_left, divide_right
 
+_BACKWARD = Kernel("cholesky_backward")
+
 
 class _Cholesky(Fallible):
     """The derivatives are those of Murray, "Differentiation of the Cholesky decomposition", 2016."""
@@ -42,6 +44,9 @@ class _Cholesky(Fallible):
         (L,) = call.saved
         whitened = divide_right(divide_left(L, hermitian_part(dA), upper=False), H(L), upper=True)
         return (mm(L, lower_half(whitened)),)
+
+    def fused_vjp(self, call: Call, gL: Tensor) -> Tensors | None:
+        return _BACKWARD(0, *call.saved, gL)
 
     def vjp(self, call: Call, gL: Tensor) -> Tensors:
         # gA = L^-H lower_half(L^H gL) L^-1, made Hermitian.

@@ -9,6 +9,7 @@ from .._dispatch.autograd import Call
 from .._dispatch.checks import (
     check_square,
 )
+from .._dispatch.failure import QUIET
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, operator
 from .._dispatch.primitive import Primitive
@@ -17,11 +18,18 @@ from .._dispatch.shapes import per_matrix
 from .._fallbacks.det import large_adjugate, large_det, large_slogdet
 from .._fallbacks.handover import by_aten
 from .._formulas.algebra import H, conj, eye, total
-from .solve import invert_quietly
+from .solve import INV, invert_quietly
+
+_WEIGH = Kernel("weigh")
 
 
 def _trace_of_product(A: Tensor, B: Tensor) -> Tensor:
     return (A.mT * B).sum((-2, -1))
+
+
+def _weighed(X: Tensor, g: Tensor) -> Tensors:
+    """g X, and zero where g is."""
+    return _WEIGH(0, X, g) or (torch.where(per_matrix(g, 2) == 0, 0, per_matrix(g, 2) * X),)
 
 
 class _Adjugate(Primitive):
@@ -61,6 +69,9 @@ class _Det(Primitive):
         # Jacobi's formula.
         return (_trace_of_product(_ADJUGATE(*call.saved)[0], dA),)
 
+    def fused_vjp(self, call: Call, g: Tensor) -> Tensors | None:
+        return _weighed(_ADJUGATE.compute(call.saved[0].mH)[0], g)
+
     def vjp(self, call: Call, g: Tensor) -> Tensors:
         (A,) = call.saved
         return (per_matrix(g, 2) * _ADJUGATE(H(A))[0],)
@@ -84,13 +95,20 @@ class _Slogdet(Primitive):
             return 1j * sign * change.imag, change.real.clone()
         return torch.zeros_like(change), change
 
-    def vjp(self, call: Call, g_sign: Tensor | None, g_log: Tensor | None) -> Tensors:
+    def _of_logarithm(self, call: Call, g_sign: Tensor | None, g_log: Tensor | None) -> Any:
+        """The cotangent of the determinant's complex logarithm."""
         A, sign = call.saved
-        turning = 1j * (conj(sign) * g_sign).imag if g_sign is not None and A.is_complex() else None
-        g = total(g_log, turning)
-        if g is None:
-            return (torch.zeros_like(A),)
-        return (per_matrix(g, 2) * invert_quietly(H(A)),)
+        return total(
+            g_log, 1j * (conj(sign) * g_sign).imag if g_sign is not None and A.is_complex() else None
+        )
+
+    def fused_vjp(self, call: Call, *cotangents: Tensor | None) -> Tensors | None:
+        A, g = call.saved[0], self._of_logarithm(call, *cotangents)
+        return None if g is None else _weighed(INV.compute(A.mH, *QUIET)[0], g.to(A.dtype))
+
+    def vjp(self, call: Call, *cotangents: Tensor | None) -> Tensors:
+        A, g = call.saved[0], self._of_logarithm(call, *cotangents)
+        return (torch.zeros_like(A) if g is None else per_matrix(g, 2) * invert_quietly(H(A)),)
 
 
 _ADJUGATE, DET, _SLOGDET = _Adjugate(), _Det(), _Slogdet()

@@ -27,6 +27,8 @@ from .._formulas.algebra import H, hermitian_part, mm
 
 Tolerance = float | Tensor | None
 
+_BACKWARD = Kernel("pinv_backward")
+
 
 def _derivative(A: Tensor, X: Tensor, dA: Tensor) -> Any:
     """dX = -X dA X + X X^H dA^H (I - A X) + (I - X A) dA^H X^H X, for X = pinv(A) of constant rank (Golub
@@ -61,6 +63,9 @@ class _Pinv(Fallible):
         if call.options[0]:
             A, dA = _mirrored(A), hermitian_part(dA)
         return (_derivative(A, X, dA),)
+
+    def fused_vjp(self, call: Call, gX: Tensor) -> Tensors | None:
+        return _BACKWARD(_BACKWARD.bits["hermitian"] * call.options[0], *call.saved, gX)
 
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         A, X = call.saved

@@ -23,6 +23,8 @@ from .._formulas.algebra import H, eye, lower_half, mm, total
 from .solve import SOLVE
 from .triangular import divide_right
 
+_BACKWARD = Kernel("qr_backward")
+
 # The derivatives of the reduced factorization follow Roberts and Roberts, "QR and LQ decomposition
 # matrix backpropagation algorithms for square, wide, and deep matrices", 2020.
 
@@ -100,6 +102,10 @@ class _Qr(Primitive):
         dQ2 = mm(Q2, H(CW) - CW - mm(H(W), mm(H(Q1), dQ1), W)) - mm(Q1, H(C))
         return torch.cat([dQ1, dQ2], -1), torch.nn.functional.pad(dR, (0, 0, 0, k - n))
 
+    def fused_vjp(self, call: Call, gQ: Tensor | None, gR: Tensor | None) -> Tensors | None:
+        Q, R = call.saved
+        return _BACKWARD(0, Q, R, gQ, gR) if R.shape[-2] <= R.shape[-1] else None
+
     def vjp(self, call: Call, gQ: Tensor | None, gR: Tensor | None) -> Tensors:
         Q, R = call.saved
         k, n = R.shape[-2:]
@@ -132,6 +138,9 @@ class _OnlyR(Primitive):
 
     def jvp(self, call: Call, dA: Tensor) -> Tensors:
         return _QR.jvp(call._replace(saved=_QR(*call.saved, False)), dA)[1:]
+
+    def fused_vjp(self, call: Call, gR: Tensor) -> Tensors | None:
+        return _BACKWARD(0, *_QR.compute(*call.saved, False), None, gR)
 
     def vjp(self, call: Call, gR: Tensor) -> Tensors:
         return _QR.vjp(call._replace(saved=_QR(*call.saved, False)), None, gR)

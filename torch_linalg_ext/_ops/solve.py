@@ -16,13 +16,18 @@ from .._dispatch.failure import (
     Fallible,
     Policy,
 )
+from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator, unviewed
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
-from .._fallbacks.handover import by_aten
+from .._dispatch.shapes import per_matrix
+from .._fallbacks.handover import by_aten, large_lu_factor, nan_of
 from .._formulas.algebra import H, mm, total
+from .._formulas.systems import matrix_gradient, wants_each_gradient
 
-_SOLVE_BACKWARD = Kernel("solve_backward")
+_SOLVE_BACKWARD, _INV_BACKWARD = Kernel("solve_backward"), Kernel("inv_backward")
+_FACTOR, _SUBSTITUTE = Kernel("lu_factor"), Kernel("lu_solve")
+_LEAST_REUSED = 6  # a smaller matrix is factored again in less time than its factors are fetched
 
 
 class _ByLu(Fallible):
@@ -36,6 +41,32 @@ class _Solve(_ByLu):
     schema = "_linalg_solve(Tensor A, Tensor B, str caller, int mode) -> (Tensor, Tensor)"
     kernel = Kernel("solve")
     saved_ranks = (2, 2)
+
+    def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
+        A, B = args
+        if B.ndim > 2 and A.shape[-1] >= _LEAST_REUSED and (outputs := self._by_shared_factors(A, B)):
+            return outputs
+        return super().planned(flags, args)
+
+    def _by_shared_factors(self, A: Tensor, B: Tensor) -> Tensors | None:
+        """Factors a broadcast or expanded A once. None if A is neither, or if the plan prefers ATen."""
+        if 0 in (steps := A.stride()[:-2]):
+            distinct = A[tuple(slice(None if step else 1) for step in steps)]
+        elif A.shape[:-2] == B.shape[:-2]:
+            return None
+        else:
+            distinct = A
+        batch = self.batch_shape((A, B))
+        if distinct.shape[:-2].numel() >= batch.numel():
+            return None
+        B = B.expand(*batch, *B.shape[-2:])
+        LU, pivots, info = _FACTOR(0, distinct) or large_lu_factor(distinct)
+        if not (outputs := _SUBSTITUTE(0, LU, pivots, B)):
+            return None
+        (X,) = outputs
+        if not is_free_to_read(info) or info.any():
+            X.masked_fill_(per_matrix(info != 0, 2), nan_of(X))
+        return X, info.expand(batch).contiguous()
 
     def by_aten(self, A: Tensor, B: Tensor) -> Tensors:
         batch = self.batch_shape((A, B))
@@ -52,13 +83,12 @@ class _Solve(_ByLu):
 
     def fused_vjp(self, call: Call, gX: Tensor) -> Tensors | None:
         A, X = call.saved
-        return _SOLVE_BACKWARD(0, H(A), gX, X) if call.needed[0] else None
+        return _SOLVE_BACKWARD(0, A.mH, gX, X) if wants_each_gradient(call) else None
 
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         # gB = A^-H gX and gA = -gB X^H (Giles, "Collected matrix derivative results", 2008).
-        A, X = call.saved
-        gB = solve_quietly(H(A), gX)
-        return mm(-gB, H(X)) if call.needed[0] else None, gB
+        gB = solve_quietly(H(call.saved[0]), gX)
+        return matrix_gradient(call, gX, gB) if call.needed[0] else None, gB
 
     def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None) -> Tensors:
         A, X = call.saved
@@ -75,6 +105,9 @@ class _Inv(_ByLu):
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return outputs[:1]
+
+    def fused_vjp(self, call: Call, gX: Tensor) -> Tensors | None:
+        return _INV_BACKWARD(0, *call.saved, gX)
 
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         (X,) = call.saved

@@ -18,6 +18,10 @@ from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, deliver
 from .._fallbacks.handover import by_aten
 from .._formulas.algebra import H, diagonal, mm, total
+from .._formulas.systems import matrix_gradient, wants_each_gradient
+
+_BACKWARD = Kernel("solve_triangular_backward")
+_UPPER, _UNIT, _CHOLESKY = (_BACKWARD.bits[option] for option in ("upper", "unit", "cholesky"))
 
 
 def _triangle(A: Tensor, upper: bool = False, unit: bool = False) -> Tensor:
@@ -48,10 +52,16 @@ class _SolveTriangular(_Substitution):
             lambda A: torch.linalg.solve_triangular(A, B, upper=upper, unitriangular=unit), A, upper, unit
         )
 
-    def vjp(self, call: Call, gX: Tensor) -> Tensors:
+    def fused_vjp(self, call: Call, gX: Tensor) -> Tensors | None:
         (A, X), (upper, unit) = call.saved, call.options
+        return (
+            _BACKWARD(_UPPER * (not upper) | _UNIT * unit, A.mH, gX, X) if wants_each_gradient(call) else None
+        )
+
+    def vjp(self, call: Call, gX: Tensor) -> Tensors:
+        (A, _), (upper, unit) = call.saved, call.options
         (gB,) = self(H(A), gX, not upper, unit)
-        gA = _triangle(mm(-gB, H(X)), upper, unit) if call.needed[0] else None
+        gA = _triangle(matrix_gradient(call, gX, gB), upper, unit) if call.needed[0] else None
         return gA, gB
 
     def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None) -> Tensors:
@@ -67,12 +77,16 @@ class _CholeskySolve(_Substitution):
     def by_aten(self, L: Tensor, B: Tensor) -> Tensors:
         return _substitute_by_aten(lambda L: torch.cholesky_solve(B, L), L, False, False)
 
-    def vjp(self, call: Call, gX: Tensor) -> Tensors:
+    def fused_vjp(self, call: Call, gX: Tensor) -> Tensors | None:
         L, X = call.saved
+        return _BACKWARD(_CHOLESKY, L, gX, X) if wants_each_gradient(call) else None
+
+    def vjp(self, call: Call, gX: Tensor) -> Tensors:
+        L, _ = call.saved
         (gB,) = self(L, gX)
         gL = None
         if call.needed[0]:
-            gA = mm(-gB, H(X))
+            gA = matrix_gradient(call, gX, gB)
             gL = mm(gA + H(gA), L.tril()).tril()
         return gL, gB
 
