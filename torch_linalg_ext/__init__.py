@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from . import linalg
+from ._dispatch import compile_cache as _compile_cache
 from ._dispatch import native as _native
 from ._ops.constructors import complex, polar
 from ._ops.isclose import allclose, isclose
@@ -11,6 +12,8 @@ from ._override import override
 
 __version__ = "0.1.0"
 __all__ = ["allclose", "complex", "cpu_instruction_set", "isclose", "linalg", "override", "polar"]
+
+_compile_cache.tag_cache_keys()
 
 
 def cpu_instruction_set() -> str:

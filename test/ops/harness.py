@@ -15,6 +15,7 @@ DOUBLE = (torch.float64, torch.complex128)
 
 OPS = {op.name: op for op in op_db}
 DIFFERENTIABLE = [op for op in op_db if op.supports_autograd]
+MATRIX_OPS = [op for op in op_db if op.traits]
 
 
 def over(ops=op_db, dtypes=None, first_only=False):
@@ -65,6 +66,15 @@ def note(*context):
 def as_tuple(result):
     outputs = result if isinstance(result, tuple) else (result,)
     return tuple(torch.tensor(x) if isinstance(x, bool) else x for x in outputs)
+
+
+def matrices_for(op, *shape, dtype):
+    """Random matrices of the kind that an op's traits name."""
+    return op.traits.from_gaussian(torch.randn(shape, dtype=dtype))
+
+
+def call_on(op, A):
+    return as_tuple(op.op(*op.traits.arguments(A), **op.traits.options))
 
 
 def inexact(outputs):

@@ -31,10 +31,8 @@ LOOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 @pytest.fixture
 def fresh_compiler():
-    """The caches on disk know an op by its name, so they would keep serving a formula that has changed."""
     torch.compiler.reset()
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
+    yield
     torch.compiler.reset()
 
 

@@ -20,6 +20,7 @@ def test_every_public_op_has_an_entry():
     ops |= {name for name in torch_linalg_ext.__all__ if inspect.isbuiltin(getattr(torch, name, None))}
     assert ops == set(OPS) - {"linalg.eig_backward"}  # which has only its raw op
     assert len(OPS) == len(op_db)
+    assert all(OPS[name].traits for name in ops if name.startswith("linalg."))
 
 
 def test_every_raw_overload_has_a_sample():
