@@ -12,7 +12,7 @@ import torch
 
 import torch_linalg_ext
 from torch_linalg_ext import testing
-from torch_linalg_ext.testing import accuracy, matrices
+from torch_linalg_ext.testing import accuracy, errors, matrices
 
 each_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float64, torch.complex64, torch.complex128], ids=str
@@ -294,3 +294,59 @@ def test_each_penrose_condition_fails_alone(condition, X):
 
 def test_a_huge_pseudoinverse_does_not_excuse_itself():
     assert accuracy.pinv_ratio(torch.eye(2), 1e10 * torch.eye(2).flip(0)) > accuracy.LIMITS["pinv"]
+
+
+@each_dtype
+@pytest.mark.parametrize("kind", matrices.PRACTICAL_FAMILIES)
+def test_practical_matrices_are_of_their_kind(kind, dtype):
+    for n in (2, 3, 12):
+        batch = matrices.from_practice(kind, n, dtype=dtype, count=5)
+        A = batch.matrices
+        assert sorted(batch.families) == sorted(matrices.PRACTICAL_FAMILIES[kind] * 5)
+        assert A.shape == (len(batch), n, n) and A.dtype == dtype and A.isfinite().all()
+        assert torch.equal(A, matrices.from_practice(kind, n, dtype=dtype, count=5).matrices)
+        assert torch.equal(A, A.mH) or kind == "general"
+        assert not torch.linalg.cholesky_ex(A).info.any() or kind != "positive_definite"
+
+
+def test_errors_of_values_are_relative_to_each():
+    truth = torch.tensor([[0, 1e-9, 1]], dtype=torch.float64).repeat(5, 1)
+    truth[4] = math.nan
+    values = torch.tensor([[1e-7, 1e-9, 1], [0, 2e-9, 1], [1e-3, 1e-9, 1], [0, math.nan, 1], [5, 5, 5]])
+    assert (errors.value_errors(values, truth) > errors.TOLERANCE).tolist() == [
+        False,
+        True,
+        True,
+        True,
+        False,
+    ]
+    assert (errors.relative_errors(values, truth) > 1e-4).tolist() == [False, False, True, True, False]
+    spectrum = torch.tensor([[1j, -1j, 2]])
+    assert errors.value_errors(spectrum.flip(-1), spectrum) == 0
+    assert errors.value_errors(torch.tensor([[1j, 1j, 2]]), spectrum) == 2
+    with pytest.raises(ValueError, match="one shape"):
+        errors.value_errors(values, truth[:2])
+
+
+def test_a_tally_allows_half_as_many_again_and_one_in_a_hundred():
+    def wrong(count):
+        return torch.where(torch.arange(200) < count, math.nan, 0.009)
+
+    assert errors.tally(["a"] * 200, wrong(17), wrong(10)) == {"a": errors.Tally(200, 17, 10)}
+    assert errors.Tally(200, 17, 10).passed and not errors.Tally(200, 18, 10).passed
+
+
+def test_true_values_resolve_what_double_precision_cannot():
+    A = torch.tensor([[[1e-40, 1e-21], [1e-21, 1]]], dtype=torch.float64)
+    for name, place in (("eigvalsh", 0), ("svdvals", 1)):
+        assert errors.true_values(A, name)[0, place].item() == pytest.approx(0.99e-40, rel=1e-12, abs=0)
+    assert errors.true_values(A, "eigvals").abs().min().item() == pytest.approx(0.99e-40, rel=1e-12, abs=0)
+    assert errors.true_values(A[:, 1:, 1:], "eigvals").tolist() == [[1]]
+
+
+def test_derivatives_of_a_cube():
+    A = torch.rand(2, 3, 3, dtype=torch.float64) + 1
+    (weights, zeros), (first, second) = (errors.derivatives(lambda A, p=p: [A**p], A) for p in (1, 3))
+    direction = errors.derivatives(lambda A: [A**2], A)[1] / (2 * weights)
+    torch.testing.assert_close((first, second), (3 * weights * A**2, 6 * weights * A * direction))
+    assert not zeros.any() and direction.all()

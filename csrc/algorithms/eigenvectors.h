@@ -62,20 +62,38 @@ TLE_FN void weigh_coordinates(Team team, Matrix<T> a, Vector<Real<T>> weights) {
   });
 }
 
-// noise[k] <- how large rounding can be in the Schur form along vector k: some ulps of the weights
-// where that vector lies. In the small part of a graded matrix that is far below an ulp of the
-// whole.
-template <class Team, class R>
-TLE_FN void estimate_noise(Team team, Matrix<Complex<R>> q, Vector<R> weights, Vector<R> noise) {
-  assign(team, noise.as_column(), [&](int k, int) {
-    R sum = 0;
-    TLE_UNROLL for (int j = 0; j < q.rows; ++j) sum = sum + abs2(q(j, k) * weights[j]);
-    return sqrt(sum) * R(4 * Limits<R>::ulp);
-  });
+// How large rounding can be in the Schur form along a Schur vector: some ulps of the weights where
+// that vector lies. In the small part of a graded matrix that is far below an ulp of the whole.
+template <class T>
+TLE_FN Real<T> noise_along(Vector<T> x, Vector<Real<T>> weights) {
+  Real<T> sum = 0;
+  TLE_UNROLL for (int j = 0; j < x.size; ++j) sum = sum + abs2(x[j] * weights[j]);
+  return sqrt(sum) * Real<T>(4 * Limits<Real<T>>::ulp);
 }
 
-// Overwrites the Schur vectors q with eigenvectors of any length. t, of norm near 1, is triangular
-// with the diagonal `values`; its lower triangle is used as scratch.
+template <class Team, class R>
+TLE_FN void estimate_noise(Team team, Matrix<Complex<R>> q, Vector<R> weights, Vector<R> noise) {
+  assign(team, noise.as_column(), [&](int k, int) { return noise_along(q.col(k), weights); });
+}
+
+// A conjugate pair whose block is a multiple of the identity but for rounding gets the vector (i,
+// 1), which is orthogonal to its conjugate. Its own could be all but real.
+template <class Team, class R>
+TLE_FN void separate_tied_pairs(Team team, Matrix<R> h, Matrix<R> z, Vector<R> weights,
+                                Vector<Complex<R>> tops) {
+  const R most = largest_of(weights) * R(4 * Limits<R>::ulp);
+  TLE_UNROLL for (int k : team.share(0, h.rows - 1)) {
+    const R coupling = max(abs(h(k, k + 1)), abs(h(k + 1, k)));
+    const auto suspect = tops[k].im != R(0) && coupling <= most;
+    if (!any(suspect)) continue;
+    const R level = max(noise_along(z.col(k), weights), noise_along(z.col(k + 1), weights));
+    tops[k] = select(suspect && coupling <= level, Complex<R>(R(0), abs(h(k + 1, k))), tops[k]);
+  }
+  team.sync();
+}
+
+// Overwrites the Schur vectors q with eigenvectors of any length. t, of moderate norm, is
+// triangular with the diagonal `values`; its lower triangle is used as scratch.
 template <class Team, class R>
 TLE_FN void schur_eigenvectors(Team team, Matrix<Complex<R>> t, Vector<Complex<R>> values,
                                Vector<R> noise, Matrix<Complex<R>> q) {
@@ -84,7 +102,7 @@ TLE_FN void schur_eigenvectors(Team team, Matrix<Complex<R>> t, Vector<Complex<R
   const R ulp = Limits<R>::ulp;
   TLE_UNROLL for (int k : team.share(0, n)) {
     const Vector<C> x = t.row(k);
-    const R least_gap = max(ulp * abs1(values[k]), R(Limits<R>::root_min));
+    const R least_gap = max(ulp * abs1(values[k]), R(0x1p20 * Limits<R>::root_min));
     R largest = 1;
     x[k] = one<C>();
     TLE_UNROLL for (int i = k - 1; i >= 0; --i) {

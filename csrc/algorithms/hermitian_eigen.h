@@ -1,13 +1,23 @@
-// The eigendecomposition of a Hermitian matrix, by the method that suits its size.
+// The eigendecomposition of a Hermitian matrix, by the method that suits its size and its scales.
 #pragma once
 
+#include "algorithms/grading.h"
 #include "algorithms/hermitian_jacobi.h"
 #include "algorithms/order.h"
-#include "algorithms/prepare.h"
 #include "algorithms/tridiagonal.h"
 #include "core/kernel.h"
 
 namespace tle {
+
+// Makes the graded lanes of a diagonal, so that a reduction finds nothing to do in them.
+template <class Team, class T>
+TLE_RARE Mask<Real<T>> diagonalize_graded(Team team, Matrix<T> a, Vector<Real<T>> d, Matrix<T> v,
+                                          bool vectors, Mask<Real<T>> graded, int sweeps) {
+  const auto open = hermitian_jacobi<true>(team, a, d, v, vectors, graded, sweeps);
+  assign(team, a,
+         [&](int i, int j) { return i == j ? T(d[i]) : select(graded, zero<T>(), a(i, j)); });
+  return open;
+}
 
 // a = v diag(values) v^H, with the values ascending and each vector's pivot real and positive.
 template <class T>
@@ -23,12 +33,10 @@ struct HermitianEigen {
 
   // Reads the lower triangle of a, at any scale, and overwrites a. Returns `info`.
   template <class Team>
-  TLE_FN R solve(Team team, bool vectors) const {
+  TLE_FN R solve(Team team, bool vectors, Effort effort = Effort::kFull) const {
     mirror_lower(team, a);
-    const Normalized<R> input = normalize(team, a);
-    const Mask<R> open = is_solo<Team> && n <= kJacobiEighMax
-                             ? hermitian_jacobi(a, values, v, vectors)
-                             : tridiagonal.solve(team, a, values, v, vectors);
+    const Normalized<R> input = normalize(team, a, kModerate<R>);
+    const Mask<R> open = diagonalize(team, vectors, effort);
 
     plan_sort(team, swaps, [&](int i, int j) { return values[i] < values[j]; });
     permute_rows(team, values.as_column(), swaps);
@@ -39,6 +47,23 @@ struct HermitianEigen {
       team.sync();
     }
     return info_of(input.finite, select(open, R(1), R(0)));
+  }
+
+  template <class Team>
+  TLE_FN Mask<R> diagonalize(Team team, bool vectors, Effort effort) const {
+    const int sweeps = allowed(effort, kMaxJacobiSweeps);
+    if (vectors) set_identity(team, v);
+    if constexpr (is_solo<Team>) {
+      if (n <= kJacobiEighMax) {
+        return hermitian_jacobi<false>(team, a, values, v, vectors, R(0) == R(0), sweeps);
+      }
+    }
+    const Mask<R> graded = has_graded_variables(team, a);
+    Mask<R> open = R(0) > R(0);
+    if (any(graded)) open = diagonalize_graded(team, a, values, v, vectors, graded, sweeps);
+    if (!any(!graded)) return open;
+    clear_signs_of_zeros(team, a);
+    return open || tridiagonal.solve(team, a, values, v, vectors, effort);
   }
 };
 

@@ -2,47 +2,57 @@
 // section 8.5), with the relative stopping rule of Demmel and Veselic.
 #pragma once
 
+#include "algorithms/order.h"
 #include "algorithms/rotation.h"
 
 namespace tle {
 
-// Diagonalizes a, whose norm is near 1, reading its lower triangle. The eigenvalues go to d and,
-// if wanted, the eigenvectors to v. Returns the lanes that did not converge.
-template <class T>
-TLE_FN Mask<Real<T>> hermitian_jacobi(Matrix<T> a, Vector<Real<T>> d, Matrix<T> v, bool vectors) {
+// Diagonalizes the chosen lanes of a, whose norm is moderate (prepare.h), in its lower triangle.
+// The diagonal goes to d and, if wanted, v is multiplied by the eigenvectors. Returns the lanes
+// that did not converge. kLarge adds what pays only at larger sizes: skipping and sorting.
+template <bool kLarge, class Team, class T>
+TLE_FN Mask<Real<T>> hermitian_jacobi(Team team, Matrix<T> a, Vector<Real<T>> d, Matrix<T> v,
+                                      bool vectors, Mask<Real<T>> chosen, int sweeps) {
   using R = Real<T>;
   constexpr Scalar<R> eps2 = Limits<R>::ulp * Limits<R>::ulp / 4;
   const int n = a.rows;
   const auto coupled = [&](int p, int q) {
-    return abs2(a(q, p)) > R(eps2) * abs(d[p] * d[q]) + R(eps2 * eps2);
+    return chosen && abs2(a(q, p)) > R(eps2) * abs(d[p] * d[q]) + R(Limits<R>::min);
   };
-  const auto entry = [&](int i, int j) { return i > j ? a(i, j) : conj(a(j, i)); };
-  const auto set_entry = [&](int i, int j, T x) { i > j ? a(i, j) = x : a(j, i) = conj(x); };
 
-  TLE_UNROLL for (int i = 0; i < n; ++i) d[i] = real(a(i, i));
-  set_identity(Solo(), v);
+  assign(team, d.as_column(), [&](int i, int) { return real(a(i, i)); });
   for (int sweep = 0;; ++sweep) {
     Mask<R> open = R(0) > R(0);
     TLE_UNROLL for (int q = 1; q < n; ++q) {
       TLE_UNROLL for (int p = 0; p < q; ++p) open = open || coupled(p, q);
     }
-    if (!any(open) || sweep == kMaxJacobiSweeps) return open;
+    team.sync();
+    if (!any(open) || sweep == sweeps) return open;
 
     TLE_UNROLL for (int p = 0; p < n - 1; ++p) {
       TLE_UNROLL for (int q = p + 1; q < n; ++q) {
-        const JacobiRotation<T> g(d[p], d[q], entry(p, q), coupled(p, q));
-        d[p] = d[p] - g.shift;
-        d[q] = d[q] + g.shift;
-        a(q, p) = zero<T>();
-        TLE_UNROLL for (int i = 0; i < n; ++i) {
-          if (i == p || i == q) continue;
-          T x = entry(i, p), y = entry(i, q);
-          rotate(x, y, g.c, g.s);
-          set_entry(i, p, x);
-          set_entry(i, q, y);
+        const auto wanted = coupled(p, q);
+        if (kLarge && !any(wanted)) continue;
+        JacobiRotation<T> g(d[p], d[q], conj(a(q, p)), wanted);
+        R first = d[p] - g.shift, second = d[q] + g.shift;
+        if (kLarge) swap_where(g.exchange(abs(second) > abs(first)), first, second);
+        team.sync();
+        if (team.leader()) {
+          d[p] = first, d[q] = second;
+          a(q, p) = kLarge ? select(wanted, zero<T>(), a(q, p)) : zero<T>();
         }
-        if (!vectors) continue;
-        TLE_UNROLL for (int i = 0; i < n; ++i) rotate(v(i, p), v(i, q), g.c, g.s);
+        // Columns p and q, of which the parts above the diagonal are stored as rows.
+        TLE_UNROLL for (int i : team.share(0, p)) rotate(a(p, i), a(q, i), g.c, conj(g.s));
+        TLE_UNROLL for (int i : team.share(p + 1, q)) {
+          T y = conj(a(q, i));
+          rotate(a(i, p), y, g.c, g.s);
+          a(q, i) = conj(y);
+        }
+        TLE_UNROLL for (int i : team.share(q + 1, n)) rotate(a(i, p), a(i, q), g.c, g.s);
+        if (vectors) {
+          TLE_UNROLL for (int i : team.share(0, n)) rotate(v(i, p), v(i, q), g.c, g.s);
+        }
+        team.sync();
       }
     }
   }

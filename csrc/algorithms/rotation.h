@@ -70,6 +70,18 @@ struct JacobiRotation {
     s = conj(g) / times_sign(-length, half_gap);
     shift = coupling / times_sign(w, half_gap);
   }
+
+  // Turns a quarter further in these lanes, so that the two results change places, and returns the
+  // lanes in which it did. Keeping the larger first speeds up a graded matrix (de Rijk, "A
+  // one-sided Jacobi algorithm for computing the singular value decomposition on a vector
+  // computer", 1989).
+  TLE_OP Mask<R> exchange(Mask<R> lanes) {
+    const R size = modulus(s);
+    lanes = lanes && size > R(Limits<R>::min / Limits<R>::ulp);
+    s = select(lanes, s / nonzero(size) * -c, s);
+    c = select(lanes, size, c);
+    return lanes;
+  }
 };
 
 // Applies the rotations (c[k], s[k]), first <= k < last, to columns k and k + 1 of a.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "algorithms/householder.h"
+#include "algorithms/prepare.h"
 #include "algorithms/rotation.h"
 #include "algorithms/window.h"
 
@@ -93,12 +94,34 @@ struct Eliminator<Complex<R>, 2> {
   TLE_OP void from_right(Vector<C> x) const { rotate(x[0], x[1], c, conj(s)); }
 };
 
+// Drops the least subdiagonal entry of a window that makes no progress, if it is rounding beside
+// the window's largest entry.
+template <class Team, class T>
+TLE_RARE void split_stalled(Team team, Matrix<T> h, Window<Real<T>> window) {
+  using R = Real<T>;
+  R largest = 0, least = Limits<R>::max;
+  TLE_UNROLL for (int i = 0; i < h.rows; ++i) {
+    TLE_UNROLL for (int j = i > 0 ? i - 1 : 0; j < h.cols; ++j) {
+      const auto inside = window.lo <= R(j < i ? j : i) && R(j < i ? i : j) <= window.hi;
+      largest = select(inside, max(largest, abs1(h(i, j))), largest);
+      if (j < i) least = select(inside, min(least, abs1(h(i, j))), least);
+    }
+  }
+  team.sync();
+  const R negligible = min(least, R(2 * Limits<R>::ulp) * largest);
+  TLE_UNROLL for (int k : team.share(1, h.rows)) {
+    const auto dropped = window.rotates(k - 1) && abs1(h(k, k - 1)) <= negligible;
+    h(k, k - 1) = select(dropped, zero<T>(), h(k, k - 1));
+  }
+  team.sync();
+}
+
 template <class T>
 struct Schur {
   using R = Real<T>;
   static constexpr int kBulge = is_complex<T> ? 2 : 3;  // rows that one step mixes
   // Sweeps without a deflation after which the shift is disturbed (cyclic matrices need that), and
-  // after which entries that are small beside the whole matrix are dropped.
+  // after which entries are dropped that are small beside their block.
   static constexpr int kExceptionalEvery = 10, kPatience = 15;
 
   Workspace<R>& memory;
@@ -108,16 +131,18 @@ struct Schur {
 
   constexpr Schur(Workspace<R>& memory, int n) : memory(memory), n(n) {}
 
-  // h <- z^H h z in Schur form, for h of norm near 1; z is set only if vectors are wanted.
-  // Returns the lanes that did not converge.
+  // h <- z^H h z in Schur form, for h of moderate norm (prepare.h); z is set only if vectors are
+  // wanted. Returns the lanes that did not converge.
   template <class Team>
-  TLE_FN Mask<R> solve(Team team, bool vectors) const {
+  TLE_FN Mask<R> solve(Team team, bool vectors, Effort effort = Effort::kFull) const {
     reduce(team, vectors);
     R stalled = 0, until_exceptional = kExceptionalEvery, previous_hi = n;
     for (int sweep = 0;; ++sweep) {
-      deflate(team, select(stalled > R(kPatience), R(Limits<R>::ulp / 2), R(Limits<R>::root_min)));
+      deflate(team);
       const Window<R> window(n, kBulge - 1, [&](int k) { return !is_zero(h(k + 1, k)); });
-      if (window.last == 0 || sweep == 30 * (n < 10 ? 10 : n)) return window.open();
+      if (window.last == 0 || sweep == allowed(effort, 30 * (n < 10 ? 10 : n))) {
+        return window.open();
+      }
 
       const auto stuck = window.open() && window.hi == previous_hi;
       stalled = select(stuck, stalled + 1, R(0));
@@ -125,6 +150,9 @@ struct Schur {
                                  R(kExceptionalEvery - 1));
       previous_hi = window.hi;
       chase(team, window, until_exceptional == R(0), vectors);
+      if (const auto late = stalled > R(kPatience); any(late)) {
+        split_stalled(team, h, window.only(late));
+      }
     }
   }
 
@@ -138,11 +166,18 @@ struct Schur {
     assign(team, h, [&](int i, int j) { return i > j + 1 ? zero<T>() : h(i, j); });
   }
 
+  // A subdiagonal entry is dropped if it is small beside the diagonal, and also moves neither
+  // eigenvalue of its 2x2 block by more than an ulp of itself (Ahues and Tisseur, "A new deflation
+  // criterion for the QR algorithm", 1997).
   template <class Team>
-  TLE_FN void deflate(Team team, R floor) const {
+  TLE_FN void deflate(Team team) const {
+    const R ulp = Limits<R>::ulp;
     TLE_UNROLL for (int k : team.share(1, n)) {
-      const R negligible = R(Limits<R>::ulp) * (abs1(h(k - 1, k - 1)) + abs1(h(k, k))) + floor;
-      h(k, k - 1) = select(abs1(h(k, k - 1)) <= negligible, zero<T>(), h(k, k - 1));
+      const R upper = abs1(h(k - 1, k - 1)), lower = abs1(h(k, k)), below = abs1(h(k, k - 1));
+      const R error = ulp * min(upper, lower), gap = abs1(h(k - 1, k - 1) - h(k, k));
+      const auto negligible =
+          below <= ulp * (upper + lower) && below * abs1(h(k - 1, k)) <= error * (gap + error);
+      h(k, k - 1) = select(negligible || below <= R(Limits<R>::root_min), zero<T>(), h(k, k - 1));
     }
     team.sync();
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "algorithms/householder.h"
+#include "algorithms/prepare.h"
 #include "algorithms/rotation.h"
 #include "algorithms/window.h"
 
@@ -26,23 +27,27 @@ struct Tridiagonal {
 
   constexpr Tridiagonal(Workspace<R>& memory, int n) : memory(memory), n(n) {}
 
-  // Diagonalizes the Hermitian matrix a, whose norm is near 1. The eigenvalues go to d and, if
-  // wanted, the eigenvectors to v. Returns the lanes that did not converge.
+  // Diagonalizes the Hermitian matrix a, whose norm is moderate (prepare.h). The eigenvalues go
+  // to d and, if wanted, the eigenvectors to v, which must hold the identity unless a is diagonal.
+  // Returns the lanes that did not converge.
   template <class Team>
-  TLE_FN Mask<R> solve(Team team, Matrix<T> a, Vector<R> d, Matrix<T> v, bool vectors) const {
+  TLE_FN Mask<R> solve(Team team, Matrix<T> a, Vector<R> d, Matrix<T> v, bool vectors,
+                       Effort effort) const {
     reduce(team, a);
     for (int k : team.share(0, n)) {
       d[k] = real(a(k, k));
       e[k] = k + 1 < n ? real(a(k + 1, k)) : R(0);
     }
     team.sync();
-    if (vectors) form_q(team, a, tau, 1, v);
+    if (vectors) accumulate_reflectors(team, a, tau, v);
 
+    const R norm = max(largest_of(d), largest_of(e));
+    team.sync();
     for (int sweep = 0;; ++sweep) {
-      Deflation<R>(n, sweep, 0.5).apply(team, d, e);
+      Deflation<R>(n, sweep, 0.5, norm).apply(team, d, e);
       const Window<R> window(n, 1, [&](int k) { return e[k] != R(0); });
       team.sync();
-      if (window.last == 0 || sweep == max_sweeps(n)) return window.open();
+      if (window.last == 0 || sweep == allowed(effort, max_sweeps(n))) return window.open();
       if (team.leader()) chase(window, d);
       team.sync();
       if (vectors) rotate_columns(team, v, cosines, sines, window.first, window.last);

@@ -9,9 +9,11 @@ namespace tle {
 template <class T>
 struct Eigh {
   using R = Real<T>;
-  static constexpr Signature signature{"(n,n) -> real(n), (n,n) ?vectors, info", "vectors"};
+  static constexpr Signature signature{"(n,n) -> real(n), (n,n) ?vectors, info",
+                                       "vectors no_sweeps"};
   static constexpr Family family = Family::kSpectral;
   static constexpr int kVectors = signature.flag("vectors");
+  static constexpr int kNoSweeps = signature.flag("no_sweeps");
   Workspace<R>& memory;
   Problem p;
   HermitianEigen<T> eigen{memory, p.n};
@@ -22,7 +24,7 @@ struct Eigh {
 
   template <class Team>
   TLE_FN R run(Team team) const {
-    return eigen.solve(team, p.has(kVectors));
+    return eigen.solve(team, p.has(kVectors), p.has(kNoSweeps) ? Effort::kNone : Effort::kFull);
   }
 };
 

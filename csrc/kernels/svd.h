@@ -13,9 +13,10 @@ struct Svd {
   static constexpr Signature signature{
       "(m,n) -> (m, m if full else min(m,n)) ?vectors, real(min(m,n)), "
       "(n if full else min(m,n), n) ?vectors, info",
-      "vectors full"};
+      "vectors full no_sweeps"};
   static constexpr Family family = Family::kSpectral;
   static constexpr int kVectors = signature.flag("vectors"), kFull = signature.flag("full");
+  static constexpr int kNoSweeps = signature.flag("no_sweeps");
   Workspace<R>& memory;
   Problem p;
   TallSvd<T> svd{memory, p.longer(), p.shorter(), p.has(kFull) ? p.longer() : p.shorter()};
@@ -31,8 +32,8 @@ struct Svd {
   template <class Team>
   TLE_FN R run(Team team) const {
     const bool vectors = p.has(kVectors);
-    const Normalized<R> input = normalize(team, svd.a);
-    const Mask<R> open = svd.solve(team, vectors);
+    const Normalized<R> input = normalize(team, svd.a, kModerate<R>);
+    const Mask<R> open = svd.solve(team, vectors, p.has(kNoSweeps) ? Effort::kNone : Effort::kFull);
     assign(team, svd.s.as_column(), [&](int i, int) { return svd.s[i] * input.scale.up; });
     if (vectors) {
       TLE_UNROLL for (int j : team.share(0, p.shorter())) {

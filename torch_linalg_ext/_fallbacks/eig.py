@@ -1,21 +1,54 @@
 """eig for the shapes that go to ATen, with our order and signs."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
 from .._formulas import spectrum
+from .grading import Routine, can_widen, with_care_for
 from .handover import one_by_one_on_failure
+
+_BALANCING_STEPS = 200
+
+
+def _negligible(logarithms: Tensor, dtype: torch.dtype) -> Tensor:
+    """Which entries, given by their logarithms, have squares that underflow beside the largest one's."""
+    return logarithms < logarithms.amax((-2, -1), keepdim=True) + math.log2(torch.finfo(dtype).tiny) / 2
+
+
+def _balanced(logarithms: Tensor) -> Tensor:
+    """The same after a diagonal similarity that gives each row about the largest entry of its column."""
+    for _ in range(_BALANCING_STEPS):
+        # Half of the step that would do it, because all rows move at once.
+        steps = ((logarithms.amax(-1) - logarithms.amax(-2)) / 4).nan_to_num(0, 0, 0)
+        if steps.abs().max() < 0.5:
+            break
+        logarithms = logarithms + steps.unsqueeze(-2) - steps.unsqueeze(-1)
+    return logarithms
 
 
 def _tamed(A: Tensor) -> Tensor:
-    """A without the entries whose squares underflow beside the largest one's. They are far below the
-    backward error, and can crash LAPACK's iteration."""
-    if A.numel() == 0:
-        return A
-    sizes = A.abs()
-    negligible = sizes.amax((-2, -1), keepdim=True) * torch.finfo(A.dtype).tiny ** 0.5
-    return torch.where(sizes < negligible, 0, A)
+    """A without the entries off the diagonal that are negligible both before and after balancing."""
+    logarithms = A.abs().log2()
+    negligible = _negligible(logarithms, A.dtype) & _negligible(_balanced(logarithms), A.dtype)
+    return torch.where(negligible & ~torch.eye(A.shape[-1], dtype=torch.bool, device=A.device), 0, A)
+
+
+def _solved(routine: Routine, A: Tensor) -> Tensors:
+    """Entries whose squares underflow beside the largest one's can crash LAPACK's iteration. No entry of a
+    single-precision matrix is that small in double precision."""
+    if not can_widen(A):
+        return one_by_one_on_failure(routine, A)
+
+    def guarded(A: Tensor) -> Tensors:
+        sizes = A.abs()
+        tiny = sizes < sizes.amax((-2, -1), keepdim=True) * torch.finfo(A.dtype).tiny ** 0.5
+        wild = (tiny & (sizes > 0)).flatten(-2).any(-1)
+        return with_care_for(wild, lambda A: routine(_tamed(A)), routine, A)
+
+    return one_by_one_on_failure(guarded, A)
 
 
 def _sorted_by(*keys: Tensor) -> Tensor:
@@ -47,12 +80,12 @@ def _order(L: Tensor, real: bool) -> Tensor:
 
 
 def large_eig(A: Tensor) -> Tensors:
-    L, V, info = one_by_one_on_failure(torch.linalg.eig, _tamed(A))
+    L, V, info = _solved(torch.linalg.eig, A)
     order = _order(L, not A.is_complex())
     V = V.mT.gather(-2, order.unsqueeze(-1).expand(V.shape)).mT
     return L.gather(-1, order), spectrum.orient(V)[0], info
 
 
 def large_eigvals(A: Tensor) -> Tensors:
-    L, info = one_by_one_on_failure(lambda A: (torch.linalg.eigvals(A),), _tamed(A))
+    L, info = _solved(lambda A: (torch.linalg.eigvals(A),), A)
     return L.gather(-1, _order(L, not A.is_complex())), info

@@ -5,11 +5,21 @@ from torch import Tensor
 
 from .._dispatch.kernel import Tensors
 from .._formulas import spectrum
+from .grading import Routine, can_widen, has_graded_rows_or_columns, is_single, with_care_for
 from .handover import one_by_one_on_failure
 
 
+def _solved(routine: Routine, A: Tensor) -> Tensors:
+    """Double precision keeps the small values of a graded single-precision matrix."""
+    if not (can_widen(A) and is_single(A)):
+        return one_by_one_on_failure(routine, A)
+    return one_by_one_on_failure(
+        lambda A: with_care_for(has_graded_rows_or_columns(A), routine, routine, A), A
+    )
+
+
 def large_svd(A: Tensor, full: bool, driver: str | None) -> Tensors:
-    U, S, Vh, info = one_by_one_on_failure(lambda A: torch.linalg.svd(A, full, driver=driver), A)
+    U, S, Vh, info = _solved(lambda A: torch.linalg.svd(A, full, driver=driver), A)
     k = S.shape[-1]
     conjugate_V, factors = spectrum.orient(Vh.mT)
     U[..., :k] *= factors[..., :k].conj()
@@ -19,7 +29,7 @@ def large_svd(A: Tensor, full: bool, driver: str | None) -> Tensors:
 
 
 def large_svdvals(A: Tensor) -> Tensors:
-    return one_by_one_on_failure(lambda A: (torch.linalg.svdvals(A),), A)
+    return _solved(lambda A: (torch.linalg.svdvals(A),), A)
 
 
 def large_pinv(A: Tensor, atol: Tensor, rtol: Tensor, hermitian: bool) -> Tensors:

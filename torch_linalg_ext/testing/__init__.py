@@ -1,7 +1,7 @@
 """A mirror of `torch.testing`, and the kit that checks a linear-algebra op.
 
-`assert_close`, `Pair` and `ErrorMeta` are defined here. `matrices`, `accuracy` and `op_db` load on first use.
-Any other public name resolves to `torch.testing`'s.
+`assert_close`, `Pair` and `ErrorMeta` are defined here. `matrices`, `accuracy`, `errors` and `op_db` load
+on first use. Any other public name resolves to `torch.testing`'s.
 """
 
 import importlib
@@ -16,7 +16,7 @@ from ._assert_close.pair import Pair
 # The lazy names stay out, so that a star import needs no test dependency.
 __all__ = ["ErrorMeta", "Pair", "assert_close"]
 
-_LAZY_MODULES = ("accuracy", "matrices")
+_LAZY_MODULES = ("accuracy", "errors", "matrices")
 _TEST_DEPENDENCIES = ("expecttest", "numpy")
 
 

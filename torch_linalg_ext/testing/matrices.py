@@ -3,6 +3,8 @@
 The families are LAPACK's test matrices (prescribed spectra and condition numbers, zero rows and columns) and
 the classical examples (Wilkinson, Hilbert, Kahan, Frank, Grcar, ...). Each comes at five scalings, from near
 underflow to near overflow. `accuracy` has the ratios that judge a result on them.
+
+`from_practice` makes data as users have it, in mixed units, on which `errors` judges a result.
 """
 
 import math
@@ -13,14 +15,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import _families
+from . import _families, _practical_families
 
 __all__ = [
     "GENERAL_FAMILIES",
     "HERMITIAN_FAMILIES",
     "POSITIVE_DEFINITE_FAMILIES",
+    "PRACTICAL_FAMILIES",
     "SCALINGS",
     "Batch",
+    "from_practice",
     "general",
     "hermitian",
     "positive_definite",
@@ -29,6 +33,12 @@ __all__ = [
 GENERAL_FAMILIES = tuple(_families.GENERAL)
 HERMITIAN_FAMILIES = tuple(_families.HERMITIAN)
 POSITIVE_DEFINITE_FAMILIES = tuple(_families.POSITIVE_DEFINITE)
+_PRACTICAL = {
+    "general": _practical_families.GENERAL,
+    "hermitian": _practical_families.HERMITIAN,
+    "positive_definite": _practical_families.POSITIVE_DEFINITE,
+}
+PRACTICAL_FAMILIES = {kind: tuple(table) for kind, table in _PRACTICAL.items()}
 SCALINGS = ("unit", "underflow", "overflow", "sqrt_underflow", "sqrt_overflow")
 
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -104,6 +114,51 @@ def positive_definite(
     return _mix(_families.POSITIVE_DEFINITE, n, n, dtype, families, scalings, seed, hermitian=True)
 
 
+def from_practice(
+    kind: str,
+    n: int,
+    *,
+    dtype: torch.dtype,
+    count: int = 100,
+    families: Iterable[str] | None = None,
+    seed: int = 0,
+) -> Batch:
+    """`count` n x n matrices of each family, shuffled. A wider dtype gets scales that differ more.
+
+    Args:
+        kind: "general", "hermitian" or "positive_definite".
+        n: at least 2.
+        dtype: float32, float64, complex64 or complex128.
+        count: the number of matrices in a family.
+        families: names from `PRACTICAL_FAMILIES[kind]`; all of them by default.
+        seed: a family depends on this and on the other arguments alone.
+    """
+    table = _PRACTICAL[_checked("kind", kind, _PRACTICAL)[0]]
+    names = _checked("families", table if families is None else families, table)
+    _check_dtype(dtype)
+    if n < 2 or count < 1:
+        raise ValueError(f"matrices: n must be at least 2 and count at least 1, got {n} and {count}")
+
+    def family(name: str) -> Tensor:
+        wide = torch.complex128 if dtype.is_complex else torch.float64
+        order = _practical_families.Order(count, n, wide, torch.finfo(dtype).eps, _generator(seed, name))
+        a = table[name](order).to(wide)
+        if dtype.is_complex:  # an exact similarity, which makes the real families complex
+            turns = torch.tensor([1, 1j, -1, -1j], dtype=wide)[(4 * order.uniform(n, 1)).long()]
+            a = turns * a * turns.mH
+        return (a if kind == "general" else (a + a.mH) / 2).to(dtype) + 0.0
+
+    with torch.device("cpu"):
+        shuffle = torch.randperm(count * len(names), generator=_generator(seed, "order"))
+        chosen = torch.cat([family(name) for name in names])[shuffle]
+    return Batch(chosen, tuple(names[k // count] for k in shuffle.tolist()), ("unit",) * len(chosen))
+
+
+def _check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in _DTYPES:
+        raise ValueError(f"matrices: dtype must be one of {_DTYPES}, got {dtype}")
+
+
 def _mix(
     table: Mapping[str, _families.Family],
     m: int,
@@ -115,8 +170,7 @@ def _mix(
     *,
     hermitian: bool,
 ) -> Batch:
-    if dtype not in _DTYPES:
-        raise ValueError(f"matrices: dtype must be one of {_DTYPES}, got {dtype}")
+    _check_dtype(dtype)
     if m < 1 or n < 1:
         raise ValueError(f"matrices: a matrix needs at least one row and one column, got {m}x{n}")
     families, scalings = _checked("families", families, table), _checked("scalings", scalings, SCALINGS)
