@@ -13,7 +13,7 @@ BUILD = $(WITH_CUDA) $(PY) build_kernels.py
 # The tests run in one process for each core, where torch's own threads would only wait for each other.
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-.PHONY: demo test build lint benchmark cuda-compile gpu-build gpu sanitize install-check test-torch clean
+.PHONY: demo test build lint benchmark cuda-compile gpu-build gpu sanitize install-check test-libraries test-torch clean
 
 demo: $(READY)
 	$(PY) build_kernels.py native
@@ -59,6 +59,10 @@ sanitize: gpu-build
 # Installs the last commit from an sdist, a wheel and a git URL, each into a new environment.
 install-check: $(READY)
 	$(PY) tools/check_install.py $(ARGS)
+
+# Other libraries' own tests, with and without enable(), as in `make test-libraries ARGS=roma`.
+test-libraries: build
+	$(PY) tools/check_libraries.py $(ARGS)
 
 # The tests against one wheel under another torch, as in `make test-torch TORCH=2.11.0`.
 # They run in a copy of the checkout that lacks the package, so they can import only the installed one.

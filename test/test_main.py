@@ -2,6 +2,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch_linalg_ext._dispatch import native
 
 def run_here(capsys):
     """The exit status and the output."""
-    with pytest.raises(SystemExit) as stop:
+    with pytest.raises(SystemExit) as stop, mock.patch.object(sys, "argv", ["torch_linalg_ext"]):
         runpy.run_module("torch_linalg_ext", run_name="__main__")
     return stop.value.code, capsys.readouterr().out
 

@@ -49,7 +49,8 @@ def definite(*shape, dtype=torch.float64):
 def evaluate(call, dtype=torch.float64):
     """The value of an expression in square A, definite P, tall T, and right-hand sides B."""
     torch.manual_seed(0)
-    shapes = {"A": (5, 3, 3), "B": (5, 3, 2), "T": (5, 4, 3), "long": (40, 3), "large": (33, 33)}
+    shapes = {"A": (5, 3, 3), "B": (5, 3, 2), "T": (5, 4, 3), "long": (40, 3), "large": (130, 130)}
+    shapes |= {"longer": (130, 3), "many": (500, 3, 3)}
     names = {name: torch.randn(shape, dtype=dtype) for name, shape in shapes.items()}
     helpers = {"P": definite(5, 3, dtype=dtype), "empty": lambda: torch.empty(0, dtype=dtype)}
     return eval(call, {"torch": torch, **names, **helpers})
@@ -111,6 +112,13 @@ ROUTED = [
     "T.qr()",
     "A.isclose(A.mT)",
     "A.allclose(other=A)",
+    "many @ many.mH",
+    "A[0] @ many",
+    "torch.matmul(input=many, other=many, out=empty())",
+    "torch.linalg.matmul(many, many[..., :1])",
+    "many.bmm(mat2=many)",
+    "torch.baddbmm(A[0], many, many, beta=2, alpha=-3)",
+    "torch.baddbmm(many * torch.nan, many, many, beta=0)",
 ]
 # Signs, or the order, are ours.
 DECOMPOSITIONS = [
@@ -126,11 +134,13 @@ DECOMPOSITIONS = [
 PASSED_THROUGH = [
     "torch.linalg.inv(large)",
     "torch.linalg.eigh(large)",
-    "torch.linalg.svd(long)",
-    "torch.svd(long, some=False)",
-    "torch.linalg.qr(long, 'complete')",
-    "torch.linalg.matrix_exp(A)",
-    "torch.linalg.lstsq(A, B, driver='gels').solution",
+    "torch.linalg.svd(longer)",
+    "torch.svd(longer, some=False)",
+    "torch.linalg.qr(longer, 'complete')",
+    "torch.linalg.householder_product(A, B[..., 0])",
+    "A @ B",
+    "large @ large",
+    "many.real.int() @ many.real.int()",
     "torch.linalg.inv(A.to('meta'))",
     "torch.linalg.solve_triangular(A, B.float(), upper=True)",
     "torch.isclose(A, A.mT, torch.tensor(0.5))",
@@ -218,7 +228,7 @@ def test_a_failed_matrix_raises_our_error(call):
 
 
 def test_our_own_ops_do_not_recurse():
-    A = torch.randn(2, 33, 33, dtype=torch.float64, requires_grad=True)
+    A = torch.randn(1, 130, 130, dtype=torch.float64, requires_grad=True)
 
     def gradient():
         return torch.autograd.grad(linalg.det(A).sum() + linalg.svdvals(A).sum(), A)
@@ -226,6 +236,24 @@ def test_our_own_ops_do_not_recurse():
     expected = gradient()
     with override(), override():
         assert_close(gradient(), expected)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError, TypeError])
+def test_an_error_inside_a_routed_call_is_raised(error, monkeypatch):
+    def broken(*_):
+        raise error("from the kernel")
+
+    monkeypatch.setattr(Kernel, "__call__", broken)
+    with pytest.raises(error, match="from the kernel"), override():
+        torch.linalg.inv(definite(5, 3))
+
+
+def test_autocast_chooses_the_dtype_of_products():
+    A = torch.randn(500, 3, 3)
+    with torch.autocast("cpu"):
+        expected = A @ A
+        with override():
+            assert_close((A @ A, A.bmm(A)), (expected, expected), rtol=0, atol=0)
 
 
 def test_autocast(kernels):
@@ -355,6 +383,18 @@ def test_compile(where, kernels):
     assert_close(actual, gradient_of(loss, A))
 
 
+def test_compile_routes_products_and_leaves_the_rest(kernels):
+    def function(A, large):
+        return A @ A, torch.linalg.inv(large @ large), torch.cholesky_solve(A, A)
+
+    torch.compiler.reset()
+    inputs = definite(500, 3), definite(130)
+    with override():
+        actual = torch.compile(function, fullgraph=True, backend="aot_eager")(*inputs)
+    assert kernels == {"matmul": 1, "solve_triangular": 1}
+    assert_close(actual, function(*inputs))
+
+
 def test_export():
     class Model(torch.nn.Module):
         @override()
@@ -374,6 +414,89 @@ def test_checkpoint_of_a_decorated_function(reentrant, kernels):
         checkpoint(override()(loss), A, use_reentrant=reentrant).backward()
     assert kernels["eigh"] == 2
     assert_close(A.grad, gradient_of(loss, A))
+
+
+def first_component(A):
+    return torch.linalg.eigh(A).eigenvectors[0, 0]
+
+
+class Rerun(torch.autograd.Function):
+    """A checkpoint as other libraries write it."""
+
+    @staticmethod
+    def forward(ctx, function, A):
+        ctx.function = function
+        ctx.save_for_backward(A)
+        return function(A)
+
+    @staticmethod
+    def backward(ctx, g):
+        return None, g * torch.func.grad(ctx.function)(*ctx.saved_tensors)
+
+
+class Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, A):
+        ctx.save_for_backward(A)
+        return first_component(A)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * torch.func.grad(first_component)(*ctx.saved_tensors)
+
+
+def reentrant(function):
+    return lambda A: checkpoint(function, A, use_reentrant=True)
+
+
+def not_reentrant(function):
+    return lambda A: checkpoint(function, A, use_reentrant=False)
+
+
+def within(mode, function):
+    def call(A):
+        with mode:
+            return function(A)
+
+    return call
+
+
+def compiled_and_warm(function):
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    with override(), torch.no_grad():
+        assert compiled(torch.tensor([[1.0, 1], [1, 2]], dtype=torch.float64, requires_grad=True)) > 0
+    return compiled
+
+
+# Each with whether both of its runs are ours, when it is called under override().
+CHECKPOINTED = {
+    "reentrant": (lambda f: reentrant(f), False),
+    "not reentrant": (lambda f: not_reentrant(f), False),
+    "decorated, reentrant": (lambda f: reentrant(override()(f)), True),
+    "decorated, not reentrant": (lambda f: not_reentrant(override()(f)), True),
+    "nested, reentrant": (lambda f: reentrant(override()(reentrant(f))), False),
+    "nested, not reentrant": (lambda f: not_reentrant(override()(not_reentrant(f))), False),
+    "shared mode, reentrant": (lambda f: reentrant(within(override(), f)), False),
+    "shared mode, not reentrant": (lambda f: not_reentrant(within(override(), f)), False),
+    "another library's": (lambda f: lambda A: Rerun.apply(f, A), False),
+    "recomputed by hand": (lambda f: Recompute.apply, False),
+    "compiled inside": (lambda f: reentrant(compiled_and_warm(f)), False),
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("name", CHECKPOINTED)
+def test_both_runs_of_a_checkpoint_have_the_same_signs(name):
+    wrap, is_ours = CHECKPOINTED[name]
+    A = torch.tensor([[1.0, 1], [1, 2]], dtype=torch.float64, requires_grad=True)
+    assert first_component(A) < 0  # ours is positive
+    function = wrap(first_component)
+    with override():
+        value = function(A)
+        value.backward()
+    assert (value > 0) == is_ours
+    assert_close(A.grad, value.sign() * gradient_of(lambda A: first_component(A).abs(), A))
 
 
 # Code that we did not write.

@@ -8,10 +8,27 @@ from ._dispatch import compile_cache as _compile_cache
 from ._dispatch import native as _native
 from ._ops.constructors import complex, polar
 from ._ops.isclose import allclose, isclose
-from ._override import override
+from ._routing import scripting as _scripting
+from ._routing.enable import disable, enable
+from ._routing.override import override
+from ._routing.report import report
 
 __version__ = "0.1.0"
-__all__ = ["allclose", "complex", "cpu_instruction_set", "isclose", "linalg", "override", "polar"]
+__all__ = [
+    "allclose",
+    "complex",
+    "cpu_instruction_set",
+    "disable",
+    "enable",
+    "isclose",
+    "linalg",
+    "override",
+    "polar",
+    "report",
+]
+
+_scripting.make_scriptable({name: getattr(linalg, name) for name in linalg.__all__}, "linalg_")
+_scripting.make_scriptable({"complex": complex, "isclose": isclose, "polar": polar})
 
 _compile_cache.tag_cache_keys()
 

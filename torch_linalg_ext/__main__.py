@@ -1,4 +1,7 @@
-"""`python -m torch_linalg_ext`: describes the installation, and checks a few ops against torch's."""
+"""`python -m torch_linalg_ext`: describes the installation, and checks a few ops against torch's.
+
+`python -m torch_linalg_ext run [--report] script.py [args]` runs a script under `enable()`.
+"""
 
 import sys
 import time
@@ -10,6 +13,7 @@ from torch import Tensor
 
 from . import __version__, cpu_instruction_set, linalg
 from ._dispatch import native
+from ._routing import runner
 
 _BATCH, _SIZE = 4096, 4
 _TOLERANCE = 1e-4  # relative to the largest entry; the matrices are float32 and well conditioned
@@ -101,4 +105,10 @@ def _main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    if sys.argv[1:2] == ["run"]:
+        runner.run(sys.argv[2:])
+    elif sys.argv[1:]:
+        print(f"usage: python -m torch_linalg_ext\n       {runner.USAGE}", file=sys.stderr)
+        sys.exit(0 if sys.argv[1] in ("-h", "--help") else 2)
+    else:
+        sys.exit(_main())

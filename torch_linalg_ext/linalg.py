@@ -10,6 +10,7 @@ from ._ops.cholesky import cholesky, cholesky_ex
 from ._ops.det import det, slogdet
 from ._ops.eig import eig, eig_ex, eigvals
 from ._ops.eigh import eigh, eigh_ex, eigvalsh
+from ._ops.matmul import matmul
 from ._ops.matrix_functions import matrix_exph, matrix_logh, matrix_powh, matrix_sqrth
 from ._ops.pinv import pinv, pinv_ex
 from ._ops.polar import nearest_rotation, polar
@@ -33,6 +34,7 @@ __all__ = [
     "eigvalsh",
     "inv",
     "inv_ex",
+    "matmul",
     "matrix_exph",
     "matrix_logh",
     "matrix_powh",

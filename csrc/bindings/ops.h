@@ -17,6 +17,7 @@ inline constexpr int kConjugateBit = kMaxOptions;  // one for each input that is
 inline constexpr int kOmitCleanInfoBit = kConjugateBit + kMaxOperands;  // None for an all-zero info
 inline constexpr int kInsistBit = kOmitCleanInfoBit + 1;  // run even where ATen would be faster
 inline constexpr int kKernelBit = kInsistBit + 1;         // the kernel's place in this library
+inline constexpr int kColumnMajorBit = 40;                // for the matrices of the outputs
 
 const CompiledKernel& kernel_of(int64_t request);
 

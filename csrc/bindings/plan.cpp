@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bindings/ops.h"
+#include "bindings/product_plan.h"
 
 namespace tle {
 namespace {
@@ -34,6 +35,8 @@ Plan::Plan(int64_t request, int dtype, int64_t m, int64_t n, int64_t k, int64_t 
   if (std::max({m, n, widest}) > kMostEntries / 2) return;  // keeps the layout within an int
 
   problem = {int(m), int(n), int(widest), int(request & ((1 << kMaxOptions) - 1))};
+  if (!(request >> kInsistBit & 1) && is_product_for_torch(kernel, dtype, problem, k, batch))
+    return;
   layout = typed.layout(problem);
   const int64_t entries = std::max({most_entries(layout), m, n});
   const bool wanted =

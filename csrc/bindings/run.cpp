@@ -34,11 +34,12 @@ class Call {
         strided.conjugate = operand.parts == 2 && (request_ >> (kConjugateBit + i) & 1);
         loop.add(*inputs_[i], operand.rank, operand.parts, strided);
       } else {
+        const bool by_columns = operand.rank == 2 && (request_ >> kColumnMajorBit & 1);
         Shape shape = batch_;
         if (operand.rank > 0) shape.push_back(operand.rows);
         if (operand.rank > 1) shape.push_back(cols_of(i));
-        loop.add((outputs++)->emplace(allocate(shape, dtype_of(i), first)), operand.rank,
-                 operand.parts, strided);
+        loop.add((outputs++)->emplace(allocate(shape, dtype_of(i), first, by_columns)),
+                 operand.rank, operand.parts, strided);
       }
     }
     int32_t* codes = nullptr;
@@ -142,7 +143,7 @@ std::vector<CompiledKernel>& compiled_kernels() {
 }
 
 const CompiledKernel& kernel_of(int64_t request) {
-  const size_t place = size_t(request >> kKernelBit);
+  const size_t place = size_t(request % (int64_t(1) << kColumnMajorBit) >> kKernelBit);
   STD_TORCH_CHECK(place < compiled_kernels().size(), "torch_linalg_ext: no such kernel");
   return compiled_kernels()[place];
 }

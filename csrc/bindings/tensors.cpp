@@ -34,11 +34,15 @@ void broadcast_into(Shape& shape, const Tensor& tensor, int rank) {
   }
 }
 
-Tensor allocate(const Shape& shape, ScalarType dtype, const Tensor& like) {
+Tensor allocate(const Shape& shape, ScalarType dtype, const Tensor& like, bool by_columns) {
   Shape strides(shape.size());
   int64_t stride = 1;
   for (size_t d = shape.size(); d-- > 0; stride *= std::max<int64_t>(shape[d], 1))
     strides[d] = stride;
+  if (by_columns) {
+    strides.end()[-1] = std::max<int64_t>(shape.end()[-2], 1);
+    strides.end()[-2] = 1;
+  }
   int32_t device_type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
   namespace abi = torch::stable::detail;

@@ -17,8 +17,8 @@ using Shape = std::vector<int64_t>;
 // Makes `shape` the broadcast of itself and all but the last `rank` dimensions of `tensor`.
 void broadcast_into(Shape& shape, const Tensor& tensor, int rank);
 
-// A new contiguous tensor on the device of `like`.
-Tensor allocate(const Shape& shape, ScalarType dtype, const Tensor& like);
+// A new contiguous tensor on the device of `like`, or one whose matrices are column-major.
+Tensor allocate(const Shape& shape, ScalarType dtype, const Tensor& like, bool by_columns = false);
 
 // A loop over the broadcast batch of some tensors.
 class Loop {

@@ -1,15 +1,21 @@
-// A B: the product that the derivative formulas are built from.
+// A B. The options are for the plan alone (bindings/product_plan.h): the caller wants whichever of
+// us and torch is faster; B is shared and A contiguous; B is stored by columns. Derivative formulas
+// set none of them, and so keep this kernel's guarantees.
 #pragma once
 
 #include "algorithms/product.h"
 #include "core/kernel.h"
+#ifdef TLE_CPU_DRIVER
+#include "cpu/rows.h"
+#endif
 
 namespace tle {
 
 template <class T>
 struct Matmul {
   using R = Real<T>;
-  static constexpr Signature signature{"(m,n), (n,k) -> (m,k)", "", Split::kColumns};
+  static constexpr Signature signature{"(m,n), (n,k) -> (m,k)", "if_faster folded by_columns",
+                                       Split::kColumns};
   static constexpr Family family = Family::kDirect;
   Workspace<R>& memory;
   Problem p;
@@ -25,5 +31,15 @@ struct Matmul {
     return R(0);
   }
 };
+
+#ifdef TLE_CPU_DRIVER
+template <class T>
+struct Unpacked<Matmul, T> {
+  static bool run(const Launch& launch, const Executor& executor) {
+    if constexpr (is_complex<T>) return false;
+    return rows::run<Real<T>>(launch, executor);
+  }
+};
+#endif
 
 }  // namespace tle

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from torch_linalg_ext import isclose, linalg
+from torch_linalg_ext._dispatch import plan
 from torch_linalg_ext.testing._op_db import op_db
 
 from .harness import (
@@ -77,7 +78,7 @@ def test_opcheck(op, device, dtype):
 def test_opcheck_of_the_primitives(op, device, dtype):
     """The raw ops are composites: the schemas and fake kernels to check belong to the ops they call."""
     for sample in samples(op, device, dtype, op.supports_autograd, small=True):
-        with RecordPrimitives() as recorder:
+        with plan.forced(insist=True), RecordPrimitives() as recorder:
             if op.supports_autograd:
                 f, inputs = bind_smooth(op, op, sample)
                 gradients(f(*inputs), inputs)

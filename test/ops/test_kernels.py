@@ -42,7 +42,7 @@ def test_kernels_agree_with_aten_and_the_formulas(backend, op):
                 expected = [call_on(op, A.cpu())]
                 if op.supports_autograd:
                     expected.append(gradients_of(op, A.cpu(), create_graph=True))
-            with plan.forced() as ran:
+            with plan.forced(insist=True) as ran:  # a short batch of products would be torch's
                 actual = [call_on(op, A)]
                 if op.supports_autograd:
                     actual += [gradients_of(op, A, create_graph) for create_graph in (False, True)]

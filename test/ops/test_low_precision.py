@@ -19,7 +19,8 @@ from .harness import (
     samples,
 )
 
-LINALG = [op for op in op_db if op.name.startswith("linalg.")]
+# A product has torch's rules instead.
+LINALG = [op for op in op_db if op.name.startswith("linalg.") and op.name != "linalg.matmul"]
 
 
 def widened(tensors):

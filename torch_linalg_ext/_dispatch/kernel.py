@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import native, plan
+from . import native, plan, thread
 from .dtypes import MATRIX_DTYPES
 from .shapes import broadcast_shapes
 
@@ -18,6 +18,7 @@ Spec = tuple[Sequence[int], torch.dtype]  # one output's shape without the batch
 
 # The fields of a request, as csrc/bindings/ops.h defines them.
 _FIRST_CONJUGATE, OMIT_CLEAN_INFO, _INSIST = 1 << 8, 1 << 18, 1 << 19
+_COLUMN_MAJOR = 1 << 40
 
 _OPERAND = re.compile(r"(real|complex|int)?\(((?:[^()]|\([^()]*\))*)\)(?: \?(\w+))?")
 _OUTER_COMMA = re.compile(r",(?![^(]*\))")
@@ -106,6 +107,8 @@ class Kernel:
         if backend is None:
             return None
         op, request = backend.kernels[self.name]
+        if thread.current.column_major:
+            request |= _COLUMN_MAJOR
         if first.is_complex():
             for place, x in enumerate(operands):
                 if x is not None and native.reads_conjugated(x):

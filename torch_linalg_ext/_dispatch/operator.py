@@ -91,8 +91,8 @@ class Operator:
     def __init__(self, schema: str, body: Callable[..., Any], widened: Sequence[str]) -> None:
         self.op = define(schema)
         self.name = schema[: schema.index("(")].partition(".")[0].replace("linalg_", "linalg.")
-        self._body = body
-        self._widened = tuple(widened)
+        self.body = body
+        self.widened = tuple(widened)
         self._arguments = arguments = private.schema_arguments(self.op)
         self._names = [argument.name for argument in arguments]
         self._types = [str(argument.real_type) for argument in arguments]
@@ -125,7 +125,7 @@ class Operator:
                 if private.are_transforms_active():
                     return self._dispatch(args)
                 run = _recorded
-        return self._body(run, *args)
+        return self.body(run, *args)
 
     def _offer(self, args: tuple[Any, ...]) -> Any:
         """Runs the op on a subclass or a tensor-like object. One that refuses it gets torch's function."""
@@ -168,13 +168,13 @@ class Operator:
         # The dispatcher leaves out the arguments that have their default values.
         rest = zip(self._names[len(given) :], self._defaults[len(given) :], strict=True)
         args = (*given, *(keywords.get(name, default) for name, default in rest))
-        if not self._widened:
-            return self._body(dispatched, *args)
-        options = args[len(self._widened) :]
+        if not self.widened:
+            return self.body(dispatched, *args)
+        options = args[len(self.widened) :]
         return in_float32(
             self.name,
-            lambda *operands: self._body(dispatched, *operands, *options),
-            **dict(zip(self._widened, args, strict=False)),
+            lambda *operands: self.body(dispatched, *operands, *options),
+            **dict(zip(self.widened, args, strict=False)),
         )
 
 

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from . import private
+from . import private, thread
 from .autograd import Call, Derivatives
 from .inspection import are_unwatched
 from .kernel import Kernel, Spec, Tensors
@@ -67,7 +67,7 @@ class Primitive:
         outputs = self.kernel(flags, *args[: len(self.ranks)])
         if outputs is not None:
             return outputs
-        with private.disable_autocast():
+        with private.disable_autocast(), thread.on_torch():
             return tuple(y.detach() for y in self.by_aten(*args))  # so that none is a view
 
     def by_aten(self, *args: Any) -> Tensors:

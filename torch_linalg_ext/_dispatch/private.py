@@ -40,6 +40,15 @@ SingleLevelFunction = _find("torch.autograd.function", "_SingleLevelFunction")
 enable_single_level_function = _find("torch._functorch.utils", "enable_single_level_autograd_function")
 set_forward_grad_enabled = _find("torch.autograd.forward_ad", "_set_fwd_grad_enabled")
 register_namedtuple = _find("torch.utils._pytree", "_register_namedtuple")
+current_backward = _find("torch._C", "_current_graph_task_id")
+disable_dispatch_modes = _find("torch.utils._python_dispatch", "_disable_current_modes")
+disable_torch_function = _find("torch._C", "DisableTorchFunction")
+is_any_autocast_enabled = _find("torch._C", "_is_any_autocast_enabled")
+TRACING_TYPES = (
+    _find("torch._subclasses.fake_tensor", "FakeTensor"),
+    _find("torch._subclasses.functional_tensor", "FunctionalTensor"),
+)
+_top_hooks = _find("torch._C._autograd", "_top_saved_tensors_default_hooks")
 _find("torch.autograd.forward_ad", "_current_level")
 _forward_ad: Any = torch.autograd.forward_ad
 
@@ -56,3 +65,35 @@ def schema_arguments(op: Any) -> list[Any]:
 def unwrapped(op: Any) -> Any:
     """The C++ callable behind an op overload, which saves a Python frame."""
     return op._op
+
+
+def schema_text(op: Any) -> str:
+    return str(op._schema)
+
+
+def saved_tensors_hook() -> Any:
+    """The innermost hook that packs saved tensors, if there is one."""
+    hooks = _top_hooks(True)
+    return hooks and hooks[0]
+
+
+def example_size(size: Any, default: int) -> int:
+    """The value that a size had when tracing began. Asking for it adds no guard."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return default if hint is None else int(hint)
+
+
+def destroy_library(library: Any) -> None:
+    library._destroy()
+
+
+def forget_python_dispatch(op: Any) -> None:
+    """Empties the cache in which tracers keep the kernel that each key resolves to."""
+    op._dispatch_cache.clear()
+
+
+def register_script_builtin(function: Any, op: str) -> None:
+    """Makes TorchScript compile calls of the function to the named op, if this torch has TorchScript."""
+    register = getattr(getattr(torch.jit, "_builtins", None), "_register_builtin", None)
+    if register:
+        register(function, op)

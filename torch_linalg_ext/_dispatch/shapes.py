@@ -5,6 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from . import private
+
+LONG_BATCH = 4096  # what a plan assumes of a size that it cannot know
+
 
 def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
     """torch.broadcast_shapes, at a tenth of its cost where the sizes are not symbolic."""
@@ -18,6 +22,13 @@ def broadcast_shapes(*shapes: Sequence[int]) -> torch.Size:
             elif size not in (1, result[position]):
                 raise RuntimeError(f"the shapes {shapes} do not broadcast")
     return torch.Size(result)
+
+
+def likely_shape(x: Tensor) -> tuple[int, ...]:
+    """The shape, for a choice that is right either way: a symbolic size gives its example, and no guard."""
+    if type(x) is Tensor and not private.is_subclass_like(x):
+        return x.shape
+    return tuple(private.example_size(size, LONG_BATCH) for size in x.shape)
 
 
 def per_matrix(flags: Tensor, rank: int) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import (
     check_square,
@@ -91,3 +92,6 @@ def cholesky_ex(
     """`cholesky` that returns `(L, info)` instead of raising."""
     results = _cholesky_ex(input, upper, check_errors)
     return deliver_as(CholeskyEx, "linalg.cholesky_ex", results, out)
+
+
+routes.column_major(_cholesky, _cholesky_ex, routes.alias("cholesky", level="above autograd")(_cholesky.body))

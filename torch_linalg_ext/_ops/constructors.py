@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import (
     check_alike,
@@ -107,3 +108,6 @@ def complex(real: Tensor, imag: Tensor, *, out: Out = None) -> Tensor:
 def polar(abs: Tensor, angle: Tensor, *, out: Out = None) -> Tensor:
     """abs (cos angle + i sin angle). The two broadcast, and `abs` may be zero or negative."""
     return deliver("polar", _polar(abs, angle), out, exact=True)
+
+
+routes.unrouted(_complex, _polar)

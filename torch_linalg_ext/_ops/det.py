@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import (
     check_square,
@@ -140,3 +141,13 @@ def det(A: Tensor, *, out: Out = None) -> Tensor:
 def slogdet(A: Tensor, *, out: Outs = None) -> Slogdet:
     """`(sign, logabsdet)`: the determinant's sign and the logarithm of its modulus; (0, -inf) if singular."""
     return deliver_as(Slogdet, "linalg.slogdet", _slogdet(A), out)
+
+
+routes.alias("det")(_det.body)
+routes.alias("slogdet")(_slogdet.body)
+
+
+@routes.alias("logdet")
+def _logdet(run: Run, A: Tensor) -> Any:
+    sign, logabsdet = _slogdet.body(run, A)
+    return sign.log() + logabsdet if A.is_complex() else torch.where(sign < 0, torch.nan, logabsdet)

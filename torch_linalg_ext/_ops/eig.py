@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import (
     check_alike,
@@ -186,3 +187,6 @@ def eig_ex(input: Tensor, *, check_errors: bool = False, out: Outs = None) -> Ei
 def eigvals(input: Tensor, *, out: Out = None) -> Tensor:
     """The eigenvalues of `eig`, without the cost of the vectors."""
     return deliver("linalg.eigvals", _eigvals(input), out)
+
+
+routes.column_major(_eig)

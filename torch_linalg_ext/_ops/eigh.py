@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import (
     check_choice,
@@ -131,3 +132,6 @@ def eigh_ex(input: Tensor, UPLO: str = "L", *, check_errors: bool = False, out: 
 def eigvalsh(input: Tensor, UPLO: str = "L", *, out: Out = None) -> Tensor:
     """The eigenvalues of `eigh`, without the cost of the vectors."""
     return deliver("linalg.eigvalsh", _eigvalsh(input, UPLO), out)
+
+
+routes.column_major(_eigh)

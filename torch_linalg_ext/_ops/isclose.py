@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import native
+from .._dispatch import native, routes
 from .._dispatch.checks import (
     check_alike,
     check_broadcast,
@@ -164,3 +164,8 @@ def allclose(
 ) -> bool:
     """Whether `isclose` holds everywhere, with no temporary. The raw op returns that as a 0-d tensor."""
     return bool(_compare("allclose", input, other, rtol, atol, equal_nan))
+
+
+@routes.alias("allclose", level="above autograd", widens=False)
+def _routed_allclose(run: Run, a: Tensor, b: Tensor, *options: Any) -> bool:
+    return bool(_WITH_NUMBERS["allclose"].body(run, a, b, *options))

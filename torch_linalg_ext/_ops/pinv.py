@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import (
     check_broadcast,
@@ -74,15 +75,34 @@ class _Pinv(Fallible):
         return (gA,)
 
 
-def _mirrored(A: Tensor) -> Tensor:
-    """The Hermitian matrix that A's lower triangle stands for, differentiated as A's Hermitian part."""
+class _RoutedPinv(_Pinv):
+    """Torch differentiates with respect to every entry, also where only a triangle is read."""
+
+    schema = _Pinv.schema.replace("_linalg_pinv", "_linalg_pinv_routed")
+
+    def jvp(self, call: Call, dA: Tensor, *_: None) -> Tensors:
+        A, X = call.saved
+        return (_derivative(_mirrored(A, False) if call.options[0] else A, X, dA),)
+
+    def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
+        if call.options[0]:
+            A, X = call.saved
+            call = call._replace(saved=(_mirrored(A, False), X), options=(False, *call.options[1:]))
+        return super().pull_back(call, cotangents)
+
+
+def _mirrored(A: Tensor, symmetrize: bool = True) -> Tensor:
+    """The Hermitian matrix that A's lower triangle stands for, differentiated as A's Hermitian part or,
+    without `symmetrize`, as A."""
     below = torch.ones(A.shape[-2:], dtype=torch.bool, device=A.device).tril()
     fixed = A.detach()
     change = torch.where(fixed.isfinite(), A - fixed, 0)
-    return hermitian_part(torch.where(below, fixed, H(fixed)) + change)
+    mirrored = torch.where(below, fixed, H(fixed))
+    return hermitian_part(mirrored + change) if symmetrize else hermitian_part(mirrored) + change
 
 
 _PINV = _Pinv()
+routes.substitute(_PINV, _RoutedPinv())
 
 
 def _tolerance(op: str, A: Tensor, name: str, value: float | Tensor) -> Tensor:
@@ -199,3 +219,8 @@ def pinv_ex(
     """`pinv` that returns `(result, info)` instead of raising."""
     results = _call(_EX_OPS, input, rcond, atol, rtol, hermitian, check_errors)
     return deliver_as(PinvEx, "linalg.pinv_ex", results, out)
+
+
+@routes.alias("pinverse")
+def _pinverse(run: Run, A: Tensor, rcond: float) -> Any:
+    return _PLAIN_OPS[""].body(run, A, rcond, False)

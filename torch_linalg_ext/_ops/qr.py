@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import (
     check_choice,
@@ -171,3 +172,11 @@ def qr(A: Tensor, mode: str = "reduced", *, out: Outs = None) -> QR:
     A's first min(m, n) columns are independent. A non-finite matrix gives NaN.
     """
     return deliver_as(QR, "linalg.qr", _qr(A, mode), out)
+
+
+@routes.alias("qr")
+def _older_qr(run: Run, A: Tensor, some: bool) -> Any:
+    return _qr.body(run, A, "reduced" if some else "complete")
+
+
+routes.column_major(_qr, _older_qr)

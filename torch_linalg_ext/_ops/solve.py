@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import (
     check_alike,
@@ -201,3 +202,7 @@ def inv(A: Tensor, *, out: Out = None) -> Tensor:
 def inv_ex(A: Tensor, *, check_errors: bool = False, out: Outs = None) -> InvEx:
     """`inv` that returns `(inverse, info)` instead of raising."""
     return deliver_as(InvEx, "linalg.inv_ex", _inv_ex(A, check_errors), out)
+
+
+routes.column_major(_inv, _inv_ex, routes.alias("inverse")(_inv.body))
+routes.column_major(_solve, _solve_ex, when=lambda A, B, left, *_: left)

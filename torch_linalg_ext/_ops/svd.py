@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import (
     check_choice,
@@ -229,3 +230,17 @@ def svd_ex(
 def svdvals(A: Tensor, *, driver: str | None = None, out: Out = None) -> Tensor:
     """The singular values of `svd`, without the cost of the vectors."""
     return deliver("linalg.svdvals", _svdvals(A, driver), out)
+
+
+@routes.alias("svd")
+def _older_svd(run: Run, A: Tensor, some: bool, compute_uv: bool) -> Tensors:
+    if not compute_uv:
+        S = _svdvals.body(run, A, None)
+        *batch, m, n = A.shape
+        return A.new_zeros((*batch, m, m)), S, A.new_zeros((*batch, n, n))
+    U, S, Vh = _svd.body(run, A, not some, None)
+    return U, S, Vh.mH.contiguous()  # as torch's is, so that callers can view it
+
+
+routes.column_major(_svd)
+routes.left_to_torch(_svd, _svdvals, why="it names a driver", when=lambda *args: args[-1] is not None)

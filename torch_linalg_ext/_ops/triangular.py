@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import (
     check_alike,
@@ -98,7 +99,36 @@ class _CholeskySolve(_Substitution):
         return self(L, dB)
 
 
+class _RoutedCholeskySolve(_CholeskySolve):
+    """Torch differentiates A = L L^H with respect to every entry of L, the zeros included."""
+
+    schema = "_linalg_cholesky_solve_routed(Tensor L, Tensor B) -> Tensor"
+    fused_vjp = Primitive.fused_vjp
+
+    def vjp(self, call: Call, gX: Tensor) -> Tensors:
+        L, X = call.saved
+        (gB,) = self(L, gX)
+        if not call.needed[0]:
+            return None, gB
+        gA = mm(-gB, H(X))
+        return mm(gA + H(gA), L.tril() if call.unwatched else _without_upper_values(L)), gB
+
+    def jvp(self, call: Call, dL: Tensor | None, dB: Tensor | None) -> Tensors:
+        L, X = call.saved
+        if dL is not None:
+            half = mm(dL, H(_without_upper_values(L)))
+            dB = total(dB, mm(half + H(half), -X))
+        return self(L, dB)
+
+
+def _without_upper_values(L: Tensor) -> Tensor:
+    """L.tril(), differentiated as L."""
+    fixed = L.detach()
+    return fixed.tril() + torch.where(fixed.isfinite(), L - fixed, 0)
+
+
 SOLVE_TRIANGULAR, _CHOLESKY_SOLVE = _SolveTriangular(), _CholeskySolve()
+routes.substitute(_CHOLESKY_SOLVE, _RoutedCholeskySolve())
 
 
 def divide_left(T: Tensor, B: Tensor, *, upper: bool) -> Any:
@@ -148,3 +178,6 @@ def solve_triangular(
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: Out = None) -> Tensor:
     """X with A X = B, given B (`input`) and then A's Cholesky factor (`input2`), as in `torch`."""
     return deliver("cholesky_solve", _cholesky_solve(input, input2, upper), out)
+
+
+routes.column_major(_solve_triangular, _cholesky_solve)

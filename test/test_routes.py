@@ -1,0 +1,164 @@
+"""Every route, under enable() and override(), against torch's own function on the op table's samples."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import torch_linalg_ext
+from torch_linalg_ext._dispatch import plan
+from torch_linalg_ext.testing._op_db import op_db
+
+pytestmark = pytest.mark.filterwarnings(r"ignore:torch\.\w+ is deprecated")
+
+
+def in_torch(op):
+    name = op.name.removeprefix("linalg.")
+    homes = (torch.linalg, torch) if op.name != name and op.name != "linalg.polar" else (torch.linalg,)
+    return (
+        getattr(torch, name)
+        if op.name == name
+        else next((getattr(x, name) for x in homes if hasattr(x, name)), None)
+    )
+
+
+MIRRORED = [op for op in op_db if in_torch(op) and op.name not in ("complex", "polar")]
+
+
+@contextlib.contextmanager
+def enabled():
+    torch_linalg_ext.enable()
+    try:
+        yield
+    finally:
+        torch_linalg_ext.disable()
+
+
+WAYS = pytest.mark.parametrize("routed", [enabled, torch_linalg_ext.override], ids=["enable", "override"])
+
+
+def outputs_of(op, sample):
+    result = in_torch(op)(sample.input, *sample.args, **sample.kwargs)
+    return result, [torch.as_tensor(y) for y in (result if isinstance(result, tuple) else (result,))]
+
+
+def samples_of(op, dtype):
+    """Those that torch takes, with its results."""
+    for sample in op.sample_inputs("cpu", dtype, small_inputs_only=True):
+        with contextlib.suppress(RuntimeError, TypeError):
+            yield sample, *outputs_of(op, sample)
+
+
+def layout(y):
+    return [stride for stride, size in zip(y.stride(), y.shape, strict=True) if size > 1 and y.numel()]
+
+
+@WAYS
+@pytest.mark.parametrize("op", MIRRORED, ids=lambda op: op.name)
+def test_results_have_torchs_values_types_and_strides(op, routed):
+    cases = [case for dtype in (torch.float64, torch.complex128) for case in samples_of(op, dtype)]
+    with routed(), plan.forced(insist=True), torch_linalg_ext.report() as calls:
+        results = [outputs_of(op, sample) for sample, *_ in cases]
+    assert any(row.ours for row in calls.rows)
+    for (sample, expected, expected_outputs), (actual, outputs) in zip(cases, results, strict=True):
+        assert type(actual) is type(expected)
+        assert [(y.shape, y.dtype) for y in outputs] == [(y.shape, y.dtype) for y in expected_outputs]
+        if op.name not in ("linalg.lstsq", "linalg.matmul"):  # whose results torch cuts from larger ones
+            assert list(map(layout, outputs)) == list(map(layout, expected_outputs)), sample.name
+        if (op.traits and op.traits.phase_free) or "eig" in op.name:
+            outputs, expected_outputs = (
+                [y.abs().flatten().sort().values for y in op.comparable(*ys)]
+                for ys in (outputs, expected_outputs)
+            )
+        assert_close(outputs, expected_outputs, equal_nan=True)
+
+
+def factor(dtype=torch.float64):
+    X = torch.randn(2, 3, 3, dtype=dtype)
+    return torch.linalg.cholesky(X @ X.mH + torch.eye(3))
+
+
+@WAYS
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda L, B: torch.cholesky_solve(B, L),
+        lambda L, B: torch.cholesky_solve(B, L.mH, upper=True),
+        lambda L, B: torch.cholesky_inverse(L) @ B,
+        lambda L, B: torch.linalg.pinv(L + L.mH.detach(), hermitian=True) @ B,
+        lambda L, B: torch.linalg.solve_triangular(L, B, upper=False),
+        lambda L, B: torch.linalg.cholesky(L + L.mH + 9 * torch.eye(3)) @ B,
+        lambda L, B: torch.linalg.eigvalsh(L + L.mH.detach())[..., None] * B,
+    ],
+    ids=["cholesky_solve", "upper", "cholesky_inverse", "pinv", "solve_triangular", "cholesky", "eigvalsh"],
+)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_gradients_of_the_triangle_that_is_not_read_are_torchs(function, dtype, routed):
+    inputs = factor(dtype).requires_grad_(), torch.randn(2, 3, 2, dtype=dtype, requires_grad=True)
+
+    def gradients():
+        loss = function(*inputs).sin().real.sum()
+        return [torch.autograd.grad(loss, inputs, retain_graph=True, create_graph=x) for x in (False, True)]
+
+    expected = gradients()
+    with routed():
+        assert_close(gradients(), expected)
+
+
+@WAYS
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda L: torch.cholesky_solve(torch.ones(3, 1, dtype=L.dtype), L),
+        lambda L: torch.linalg.pinv(L + L.mH.detach(), hermitian=True),
+    ],
+    ids=["cholesky_solve", "pinv"],
+)
+def test_tangents_of_the_triangle_that_is_not_read_are_torchs(function, routed):
+    L = factor()
+    tangent = torch.randn_like(L)
+    expected = torch.func.jvp(function, (L,), (tangent,))
+    with routed(), torch_linalg_ext.report() as calls:
+        assert_close(torch.func.jvp(function, (L,), (tangent,)), expected)
+    assert any(row.ours for row in calls.rows)
+
+
+@WAYS
+def test_gradient_of_cholesky_solve_is_full(routed):
+    L = torch.eye(2, requires_grad=True)
+    with routed(), torch_linalg_ext.report() as calls:
+        torch.cholesky_solve(torch.ones(2, 1), L).sum().backward()
+    assert L.grad.tolist() == [[-2, -2], [-2, -2]]
+    assert [row.ours for row in calls.rows] == [1]
+
+
+@WAYS
+def test_report_counts_each_call_once_with_its_reason(routed):
+    A, large = torch.randn(500, 3, 3), torch.randn(130, 130)
+    with routed():
+        torch.linalg.inv(A)
+        with torch_linalg_ext.report() as calls, torch_linalg_ext.override():
+            for _ in range(2):
+                torch.linalg.inv(A)
+            torch.linalg.inv(large)
+            torch.bmm(A, A)
+            torch.bmm(A[:2], A[:2])
+            torch.bmm(A.int(), A.int())
+            with pytest.raises(RuntimeError, match="square"):
+                torch.linalg.det(A[..., :2])
+        torch.linalg.inv(A)
+    assert [row[:5] for row in calls.rows] == [
+        ("bmm", ((500, 3, 3),) * 2, "float32", 1, 0),
+        ("bmm", ((2, 3, 3),) * 2, "float32", 0, 1),
+        ("bmm", ((500, 3, 3),) * 2, "int32", 0, 1),
+        ("linalg.det", ((500, 3, 2),), "float32", 0, 1),
+        ("linalg.inv", ((500, 3, 3),), "float32", 2, 0),
+        ("linalg.inv", ((130, 130),), "float32", 0, 1),
+    ]
+    summary, _, *lines = str(calls).splitlines()
+    assert "3 calls were ours, and 4 stayed" in summary
+    for line, why in zip(
+        lines, ["500x3x3, 500x3x3", "as fast", "dtype", "square", "2  ", "as fast"], strict=True
+    ):
+        assert why in line

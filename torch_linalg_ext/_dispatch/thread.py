@@ -1,0 +1,24 @@
+"""What routing and the layers beneath it tell each other about the call that this thread is making."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+
+class _Thread(threading.local):
+    wants_torch = False  # a fallback of ours is running, whose calls must reach torch's own kernels
+    column_major = False  # kernels are to lay out their matrices as LAPACK does
+    is_declined = False  # torch is running a call that a report has counted already
+
+
+current = _Thread()
+
+
+@contextlib.contextmanager
+def on_torch() -> Iterator[None]:
+    """Keeps this thread's calls of torch from being routed to us."""
+    previous, current.wants_torch = current.wants_torch, True
+    try:
+        yield
+    finally:
+        current.wants_torch = previous

@@ -1,0 +1,177 @@
+"""`enable` and `disable`: replace ATen's kernels in the dispatcher, which every caller passes through.
+
+Most ops are replaced above autograd and vmap, so that our derivatives and batching rules apply, and again
+at the device's own key, where inference mode and compiled graphs arrive. A call that we do not take goes
+to the kernel that was there before.
+"""
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.compiler.config
+from torch import Tensor
+
+from .._dispatch import plan, private, thread
+from .._dispatch.inspection import is_plain
+from .._dispatch.results import deliver_all
+from .._ops.matmul import product_if_faster
+from . import report
+from .route import Route
+from .table import ROUTES, out_form
+
+_Kernel = Callable[..., Any]  # takes the dispatcher's keys, then the op's arguments
+
+_CACHE_TAG = "+torch_linalg_ext.enable"
+_REMEMBERED_SHAPES = 4096
+
+_lock = threading.Lock()
+_library: torch.library.Library | None = None
+is_enabled = False
+
+
+def _above_autograd(route: Route, args: Sequence[Any]) -> Any:
+    with private.disable_torch_function():  # it has had its turn, and sees nothing of torch's kernel either
+        return route.attempt(args)
+
+
+def _beneath_autograd(route: Route, args: Sequence[Any]) -> Any:
+    """Whatever derivatives there are have been seen to, but the tensors still carry them."""
+    # Under __torch_dispatch__ the first two keys are off, and a body may make such views.
+    with (
+        private.set_key_excluded(private.DispatchKey.Conjugate, False),
+        private.set_key_excluded(private.DispatchKey.Negative, False),
+        torch.no_grad(),
+        private.set_forward_grad_enabled(False),
+    ):
+        return _above_autograd(route, args)
+
+
+def _have_no_derivatives(args: Sequence[Any]) -> bool:
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    is_recorded = torch.is_grad_enabled() and private.any_requires_grad(*tensors)
+    return all(map(is_plain, tensors)) and not is_recorded and not private.in_dual_level()
+
+
+def _by_torch(original: _Kernel, keys: Any, given: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if report.listening:
+        return report.uncounted(original, keys, *given, **keywords)
+    return original(keys, *given, **keywords)
+
+
+def _replacement(route: Route, attempt: Callable[[Route, Any], Any], original: _Kernel) -> _Kernel:
+    def kernel(keys: Any, /, *given: Any, **keywords: Any) -> Any:
+        result = None if thread.current.wants_torch else attempt(route, route.complete(given, keywords))
+        return _by_torch(original, keys, given, keywords) if result is None else result
+
+    return kernel
+
+
+def _out_replacement(route: Route, names: list[str], original: _Kernel) -> _Kernel:
+    """Torch keeps the calls for which it has rules: with derivatives, or `out` of another dtype."""
+
+    def kernel(keys: Any, /, *given: Any, **keywords: Any) -> Any:
+        args, outs = route.complete(given, keywords), [keywords[name] for name in names]
+        if not thread.current.wants_torch and _have_no_derivatives((*outs, *args)):
+            result = _beneath_autograd(route, args)
+            results = (result,) if isinstance(result, Tensor) else result or ()
+            if [(y.dtype, y.device) for y in results] == [(out.dtype, out.device) for out in outs]:
+                filled = deliver_all(route.name, results, outs)
+                return filled[0] if len(filled) == 1 else filled
+        return _by_torch(original, keys, given, keywords)
+
+    return kernel
+
+
+def _cpu_bmm(route: Route, general: _Kernel, original: _Kernel) -> _Kernel:
+    """`general`, cut short for the one op that programs call by the thousand and often leave to torch."""
+    may_be_ours: dict[tuple[Any, ...], bool] = {}
+    current = thread.current
+
+    def kernel(keys: Any, A: Tensor, B: Tensor) -> Any:
+        if report.listening or plan.record is not None or torch.overrides.has_torch_function_variadic(A, B):
+            return general(keys, A, B)
+        case = A.shape, B.shape, A.dtype, B.dtype
+        if (verdict := may_be_ours.get(case)) is None:
+            if len(may_be_ours) >= _REMEMBERED_SHAPES:
+                may_be_ours.clear()
+            verdict = may_be_ours[case] = route.refusal((A, B)) is None
+        if verdict and not current.wants_torch and (result := product_if_faster(A, B)) is not None:
+            return result
+        return original(keys, A, B)
+
+    return kernel
+
+
+def _devices() -> list[str]:
+    # The CUDA library is loaded by the first call that needs it.
+    return ["CPU", "CUDA"] if torch.version.cuda else ["CPU"]
+
+
+def _replacements(route: Route) -> Iterator[tuple[Any, str, _Kernel]]:
+    """Each overload, key and kernel."""
+
+    def original(op: Any, key: str) -> _Kernel:
+        kernel: _Kernel = torch.library.get_kernel(op, key).call_boxed
+        return kernel
+
+    if route.level == "composed":
+        return
+    above = [f"Autograd{device}" for device in _devices()] if route.level == "above autograd" else []
+    for key in _devices():
+        kernel = _replacement(route, _beneath_autograd, original(route.aten, key))
+        if (route.base, key) == ("bmm", "CPU"):
+            kernel = _cpu_bmm(route, kernel, original(route.aten, key))
+        yield route.aten, key, kernel
+    for key in [*above, "FuncTorchBatched"] if above else []:
+        yield route.aten, key, _replacement(route, _above_autograd, original(route.aten, key))
+    if found := out_form(route):
+        op, names = found
+        for key in (*_devices(), *above):
+            yield op, key, _out_replacement(route, names, original(op, key))
+
+
+def _forget_compiled_code() -> None:
+    """A compiled graph holds the ops that were chosen when it was traced, and no guard knows of us."""
+    tag = torch.compiler.config.cache_key_tag.replace(_CACHE_TAG, "")
+    torch.compiler.config.cache_key_tag = tag + _CACHE_TAG * is_enabled
+    for route in ROUTES:
+        private.forget_python_dispatch(route.aten)
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+def enable() -> None:
+    """Routes torch's linear algebra and batched products to our kernels, in the whole process.
+
+    A call stays with torch where torch is as fast, or where we reject an argument. The others have our
+    signs, order, ties and failures, and torch's conventions otherwise. Calling it again does nothing.
+    Switch while no other thread is inside torch, and not between a forward pass and its backward pass.
+    """
+    global _library, is_enabled
+    with _lock:
+        if is_enabled:
+            return
+        # All of torch's kernels are fetched first, because replacing one key changes what others resolve to.
+        replacements = [replacement for route in ROUTES for replacement in _replacements(route)]
+        library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for op, key, kernel in replacements:
+                library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+        _library, is_enabled = library, True
+        _forget_compiled_code()
+
+
+def disable() -> None:
+    """Gives torch its own kernels back. It does nothing unless `enable` is in force."""
+    global _library, is_enabled
+    with _lock:
+        if not is_enabled:
+            return
+        private.destroy_library(_library)
+        _library, is_enabled = None, False
+        _forget_compiled_code()
