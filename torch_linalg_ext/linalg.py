@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 
-from ._dispatch.failure import INFO_NON_FINITE
+from ._dispatch.failure import INFO_NON_FINITE, INFO_OUTSIDE_DOMAIN
 from ._ops.apply_spectral import apply_spectral
 from ._ops.cholesky import cholesky, cholesky_ex
 from ._ops.det import det, slogdet
 from ._ops.eig import eig, eig_ex, eigvals
 from ._ops.eigh import eigh, eigh_ex, eigvalsh
+from ._ops.general_functions import matrix_log, matrix_log_ex, matrix_sqrt, matrix_sqrt_ex
+from ._ops.jitter import cholesky_with_jitter, cholesky_with_jitter_ex
 from ._ops.matmul import matmul
 from ._ops.matrix_functions import matrix_exph, matrix_logh, matrix_powh, matrix_sqrth
 from ._ops.pinv import pinv, pinv_ex
@@ -17,14 +19,25 @@ from ._ops.polar import nearest_rotation, polar
 from ._ops.qr import qr
 from ._ops.solve import inv, inv_ex, solve, solve_ex
 from ._ops.svd import svd, svd_ex, svdvals
+from ._ops.sylvester import (
+    solve_continuous_lyapunov,
+    solve_continuous_lyapunov_ex,
+    solve_discrete_lyapunov,
+    solve_discrete_lyapunov_ex,
+    solve_sylvester,
+    solve_sylvester_ex,
+)
 from ._ops.triangular import cholesky_solve, solve_triangular
 
 __all__ = [
     "INFO_NON_FINITE",
+    "INFO_OUTSIDE_DOMAIN",
     "apply_spectral",
     "cholesky",
     "cholesky_ex",
     "cholesky_solve",
+    "cholesky_with_jitter",
+    "cholesky_with_jitter_ex",
     "det",
     "eig",
     "eig_ex",
@@ -36,8 +49,12 @@ __all__ = [
     "inv_ex",
     "matmul",
     "matrix_exph",
+    "matrix_log",
+    "matrix_log_ex",
     "matrix_logh",
     "matrix_powh",
+    "matrix_sqrt",
+    "matrix_sqrt_ex",
     "matrix_sqrth",
     "nearest_rotation",
     "pinv",
@@ -46,7 +63,13 @@ __all__ = [
     "qr",
     "slogdet",
     "solve",
+    "solve_continuous_lyapunov",
+    "solve_continuous_lyapunov_ex",
+    "solve_discrete_lyapunov",
+    "solve_discrete_lyapunov_ex",
     "solve_ex",
+    "solve_sylvester",
+    "solve_sylvester_ex",
     "solve_triangular",
     "svd",
     "svd_ex",

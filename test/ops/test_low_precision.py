@@ -86,8 +86,8 @@ def test_autocast_leaves_other_dtypes_alone(op, device, dtype):
 @over([op for op in LINALG if "solve" in op.name], (torch.float32,))
 def test_autocast_accepts_mixed_operands(op, device, dtype):
     """An autocast matmul hands a 16-bit operand to a solve whose other operand is still float32."""
-    f, (first, second) = bind(op, first_sample(op, device, dtype))
-    for inputs in [(first.bfloat16(), second), (first, second.bfloat16())]:
+    f, (first, second, *rest) = bind(op, first_sample(op, device, dtype))
+    for inputs in [(first.bfloat16(), second, *rest), (first, second.bfloat16(), *rest)]:
         expected = f(*widened(inputs))
         with torch.autocast(device, torch.bfloat16):
             assert_same(f(*inputs), expected)

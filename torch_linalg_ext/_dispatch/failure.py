@@ -49,21 +49,25 @@ class Fallible(Primitive):
     def cause(self, code: int) -> str:
         return "the algorithm did not converge"
 
+    def explain(self, code: int, A: Tensor) -> str:
+        """`cause`, for codes whose meaning depends on the size of the first operand."""
+        return self.cause(code)
+
     def compute(self, *args: Any) -> Tensors:
         caller, mode = args[-2:]
         outputs = self.planned(0 if mode == MASKED else OMIT_CLEAN_INFO, args[:-2])
         if caller and outputs[-1] is not None:
-            self._raise_for(outputs[-1], caller, mode)
+            self._raise_for(outputs[-1], args[0], caller, mode)
         return outputs
 
-    def _raise_for(self, info: Tensor, caller: str, mode: int) -> None:
+    def _raise_for(self, info: Tensor, A: Tensor, caller: str, mode: int) -> None:
         failed = info if self.raises_on_non_finite or mode == MASKED else info % INFO_NON_FINITE
         if not is_capturing(failed) and failed.any():
             prefix, index = first_failure(caller, failed)
             code = int(info[index])
             non_finite = "the input matrix has non-finite values (NaN or infinity)"
             raise torch.linalg.LinAlgError(
-                f"{prefix} {non_finite if code == INFO_NON_FINITE else self.cause(code)}"
+                f"{prefix} {non_finite if code == INFO_NON_FINITE else self.explain(code, A)}"
             )
 
     def remember(self, operands: Tensors, options: tuple[Any, ...], outputs: Tensors) -> Tensors:

@@ -20,9 +20,11 @@ __all__ = [
     "LIMITS",
     "cholesky_ratio",
     "det_ratio",
+    "discrete_lyapunov_ratio",
     "eig_ratio",
     "eigh_ratio",
     "eigvals_ratio",
+    "generalized_eigh_ratio",
     "inv_ratio",
     "orthonormality_ratio",
     "penrose_ratios",
@@ -30,7 +32,9 @@ __all__ = [
     "qr_ratio",
     "slogdet_ratio",
     "solve_ratio",
+    "sqrt_ratio",
     "svd_ratio",
+    "sylvester_ratio",
     "values_ratio",
 ]
 
@@ -195,6 +199,37 @@ def penrose_ratios(A: Tensor, X: Tensor, *, rtol: float | None = None) -> Tensor
 def pinv_ratio(A: Tensor, X: Tensor, *, rtol: float | None = None) -> Tensor:
     """The worst of the four `penrose_ratios`."""
     return penrose_ratios(A, X, rtol=rtol).amax(-1)
+
+
+def generalized_eigh_ratio(A: Tensor, B: Tensor, L: Tensor, V: Tensor) -> Tensor:
+    """The larger of ‖AV - BV diag(L)‖ / (n (‖A‖ + ‖B‖ ‖L‖) ‖V‖ ulp) and ‖I - Vᴴ B V‖ / (n ‖B‖ ‖V‖² ulp)."""
+    (a, a_scale), (b, b_scale), unit = _normalized(A), _normalized(B), A.shape[-1] * _ulp(A)
+    v, values = _multiply(_wide(V), b_scale.sqrt()), _wide(L)[..., None, :] * (b_scale / a_scale)
+    size = (_norm(a) + _norm(b) * _norm(values)) * _norm(v)
+    metric = _ratio(_distance_from_identity(v.mH @ b @ v), _norm(b) * _norm(v) ** 2 * unit)
+    return torch.maximum(_ratio(_norm(a @ v - b @ v * values), size * unit), metric)
+
+
+def sqrt_ratio(A: Tensor, X: Tensor) -> Tensor:
+    """‖A - X X‖ / (n ‖X‖² ulp)."""
+    x, scale = _normalized(X)
+    residual = _divide(_divide(_wide(A), scale), scale) - x @ x
+    return _ratio(_norm(residual), A.shape[-1] * _norm(x) ** 2 * _ulp(A))
+
+
+def sylvester_ratio(A: Tensor, B: Tensor, Q: Tensor, X: Tensor) -> Tensor:
+    """‖AX + XB - Q‖ / (max(m, n) (‖A‖ + ‖B‖) ‖X‖ ulp). Lyapunov's equation has `A.mH` for B."""
+    scale, (x, x_scale) = torch.maximum(_normalized(A)[1], _normalized(B)[1]), _normalized(X)
+    a, b = _divide(_wide(A), scale), _divide(_wide(B), scale)
+    residual = a @ x + x @ b - _divide(_divide(_wide(Q), scale), x_scale)
+    return _ratio(_norm(residual), max(X.shape[-2:]) * (_norm(a) + _norm(b)) * _norm(x) * _ulp(A))
+
+
+def discrete_lyapunov_ratio(A: Tensor, Q: Tensor, X: Tensor) -> Tensor:
+    """‖A X Aᴴ - X + Q‖ / (n (‖A‖ ‖Aᴴ‖ + 1) ‖X‖ ulp)."""
+    a, (x, scale) = _wide(A), _normalized(X)
+    residual = a @ x @ a.mH - x + _divide(_wide(Q), scale)
+    return _ratio(_norm(residual), A.shape[-1] * (_norm(a) * _norm(a.mH) + 1) * _norm(x) * _ulp(A))
 
 
 def _ulp(a: Tensor) -> float:

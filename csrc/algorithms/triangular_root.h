@@ -1,0 +1,70 @@
+// The principal square root of an upper triangular matrix (Bjorck and Hammarling, "A Schur method
+// for the square root of a matrix", 1983).
+#pragma once
+
+#include "algorithms/rotation.h"
+
+namespace tle {
+
+template <class R>
+TLE_OP R principal_root(R x) {
+  return sqrt(x);
+}
+
+template <class R>
+TLE_OP Complex<R> principal_root(Complex<R> z) {
+  const R larger = sqrt(modulus(z) * R(0.5) + abs(z.re) * R(0.5));
+  const R smaller = abs(z.im) / nonzero(R(2) * larger);
+  const auto left = z.re < R(0);
+  return {select(left, smaller, larger), times_sign(select(left, larger, smaller), z.im)};
+}
+
+// The lanes in which a diagonal entry is real and negative or, if `with_zero`, zero.
+template <class T>
+TLE_FN Mask<Real<T>> meets_branch_cut(Matrix<T> t, bool with_zero) {
+  using R = Real<T>;
+  Mask<R> found = R(0) > R(0);
+  TLE_UNROLL for (int i = 0; i < t.rows; ++i) {
+    const R re = real(t(i, i));
+    found = found || (imag(t(i, i)) == R(0) && (with_zero ? re <= R(0) : re < R(0)));
+  }
+  return found;
+}
+
+// Overwrites t with its root U in the lanes that are wanted, one superdiagonal at a time.
+//
+// Between two zero eigenvalues U U = T does not determine the entry. If kSingular, it is the one
+// that gives U the null space of T, as a polynomial in T has: row j of the lower triangle receives
+// the z for which (-z, 1) is the null vector of a zero at (j, j). Returns the largest residual of
+// those entries, which is more than rounding only if zero is a defective eigenvalue.
+template <bool kSingular, class Team, class T>
+TLE_FN Real<T> triangular_root(Team team, Matrix<T> t, Mask<Real<T>> wanted) {
+  using R = Real<T>;
+  const int n = t.rows;
+  TLE_UNROLL for (int i : team.share(0, n)) {
+    t(i, i) = select(wanted, principal_root(t(i, i)), t(i, i));
+  }
+  team.sync();
+  R residual = 0;
+  TLE_UNROLL for (int distance = 1; distance < n; ++distance) {
+    TLE_UNROLL for (int i : team.share(0, n - distance)) {
+      const int j = i + distance;
+      T rest = t(i, j);
+      TLE_UNROLL for (int k = i + 1; k < j; ++k) rest = minus_product(rest, t(i, k), t(k, j));
+      T entry = rest / Divisor<T>(t(i, i) + t(j, j));
+      if (kSingular && any(is_zero(t(j, j)))) {
+        T image = zero<T>();
+        TLE_UNROLL for (int k = i + 1; k < j; ++k) image = plus_product(image, t(i, k), t(j, k));
+        const auto free = is_zero(t(i, i)) && is_zero(t(j, j));
+        entry = select(free, image, entry);
+        residual = max(residual, select(free, peak(rest), R(0)));
+        t(j, i) = (entry - image) / Divisor<T>(nonzero(t(i, i)));
+      }
+      t(i, j) = select(wanted, entry, t(i, j));
+    }
+    team.sync();
+  }
+  return kSingular ? team.largest(residual) : residual;
+}
+
+}  // namespace tle

@@ -1,0 +1,34 @@
+// The principal logarithm of a Schur factor or, with `derivative`, its Frechet derivative in the
+// direction of the second input.
+#pragma once
+
+#include "algorithms/schur_factor.h"
+#include "algorithms/triangular_log.h"
+
+namespace tle {
+
+template <class T>
+struct SchurLog {
+  using R = Real<T>;
+  static constexpr Signature signature{"(n,n), (n,n) -> (n,n), info", "derivative"};
+  static constexpr Family family = Family::kCompound;
+  static constexpr int kDerivative = signature.flag("derivative");
+  Workspace<R>& memory;
+  Problem p;
+  Matrix<T> t{memory, p.n, p.n}, e{memory, p.n, p.n}, x{memory, p.n, p.n};
+  TriangularLog<T> log{memory, p.n};
+
+  constexpr SchurLog(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
+  constexpr Layout layout() const { return {t, e, x}; }
+
+  template <class Team>
+  TLE_FN R run(Team team) const {
+    const R outside = select(meets_branch_cut(t, true), R(kInfoOutsideDomain), R(0));
+    const R info = first_code(schur_info(team, t), outside);
+    const Mask<R> open = log.solve(team, t, e, x, p.has(kDerivative), info == R(0));
+    return first_code(info, select(open, R(1), R(0)));
+  }
+};
+
+}  // namespace tle

@@ -1,0 +1,155 @@
+"""The equations of Sylvester and Lyapunov: residuals, errors beside SciPy's, and failures."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+
+from torch_linalg_ext import linalg
+from torch_linalg_ext._dispatch import plan
+from torch_linalg_ext.testing import accuracy, assert_close, matrices
+
+DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
+
+
+def wide(A):
+    return A.cpu().to(torch.promote_types(A.dtype, torch.float64))
+
+
+def by_kronecker(A, B, Q, discrete=False):
+    """One linear system in all the unknowns, in double precision."""
+    A, B, (m, n) = wide(A), wide(B).mT.contiguous(), Q.shape
+    if discrete:
+        K = torch.eye(m * n) - torch.kron(A, B)
+    else:
+        K = torch.kron(A, torch.eye(n)) + torch.kron(torch.eye(m), B)
+    return torch.linalg.solve(K, wide(Q).flatten()).view(m, n)
+
+
+def check_residuals(n, dtype, device):
+    # The large companion's Gramian is so ill-conditioned that its error overflows in single precision.
+    families = [name for name in matrices.GENERAL_FAMILIES if n < 32 or name != "companion"]
+    A = matrices.general(n, dtype=dtype, families=families, scalings=["unit"]).matrices.to(device)
+    B, Q = A.roll(1, 0).flip(-1, -2) / 3, torch.randn_like(A)
+    shifted, small = A + 3 * n * torch.eye(n, device=device), A / (3 * n)
+    for (X, info), ratio, operands in [
+        (linalg.solve_sylvester_ex(A, B, Q), accuracy.sylvester_ratio, (A, B, Q)),
+        (linalg.solve_continuous_lyapunov_ex(A, Q), accuracy.sylvester_ratio, (A, A.mH, Q)),
+        (linalg.solve_discrete_lyapunov_ex(A, Q), accuracy.discrete_lyapunov_ratio, (A, Q)),
+    ]:
+        solved = (info == 0).cpu()
+        assert solved.any() and set(info.tolist()) <= {0, linalg.INFO_OUTSIDE_DOMAIN}
+        assert ratio(*operands, X)[solved].max() < 30
+    assert accuracy.sylvester_ratio(shifted, B, Q, linalg.solve_sylvester(shifted, B, Q)).max() < 30
+    assert accuracy.discrete_lyapunov_ratio(small, Q, linalg.solve_discrete_lyapunov(small, Q)).max() < 30
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_residuals_on_hard_matrices(backend, dtype):
+    for n in (2, 3, 6) if backend.emulated else (1, 2, 3, 4, 9, 32):
+        check_residuals(n, dtype, backend.device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128], ids=str)
+def test_residuals_on_aten(dtype):
+    with plan.forced(plan.ATEN):
+        check_residuals(12, dtype, "cpu")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_scipys_conventions_at_any_shape_and_scale(backend, dtype):
+    info = torch.finfo(dtype)
+    for m, n in [(3, 3), (1, 5), (32, 2), (7, 19), (32, 32)]:
+        A, B = (torch.randn(k, k, dtype=dtype) / (3 * k**0.5) for k in (m, n))
+        Q, square = torch.randn(m, n, dtype=dtype), torch.randn(m, m, dtype=dtype)
+        for name, operands in [
+            ("sylvester", (A + torch.eye(m), B + torch.eye(n), Q)),
+            ("continuous_lyapunov", (A - torch.eye(m), square)),
+            ("discrete_lyapunov", (A, square)),
+        ]:
+            truth = torch.tensor(getattr(scipy.linalg, f"solve_{name}")(*(wide(x).numpy() for x in operands)))
+            scalable = m < 9 and name != "discrete_lyapunov"
+            for scale in (1, info.tiny / info.eps, info.max * info.eps) if scalable else (1,):
+                X = getattr(linalg, f"solve_{name}")(*(x.to(backend.device) * scale for x in operands))
+                assert (wide(X) - truth).norm() < 100 * info.eps * truth.norm()
+
+
+def stable_systems(n, rng):
+    """State matrices in continuous time, as users have them."""
+    dense = rng.standard_normal((n, n)) / n**0.5 - 2 * np.eye(n)
+    units = 10.0 ** rng.uniform(-4, 4, (n, 1))
+    companion = scipy.linalg.companion(np.poly(-np.geomspace(1e-2, 10, n) * rng.uniform(0.5, 2, n)))
+    stiffness = np.diag(10.0 ** rng.uniform(0, 6, n // 2))
+    identity = np.eye(n // 2)
+    rates = rng.exponential(size=(n, n)) ** 4
+    return {
+        "units": dense * units / units.T,
+        "graded": dense * units**0.5 * units.T**0.5,
+        "companion": companion,
+        "flipped_companion": companion[::-1, ::-1].T.copy(),
+        "oscillators": np.block([[0 * identity, identity], [-stiffness, -0.02 * stiffness**0.5]]),
+        "hessenberg": scipy.linalg.hessenberg(dense),
+        "nearly_triangular": np.triu(dense) * units / units.T + 1e-12 * np.eye(n, k=1 - n),
+        "leaky_chain": rates - np.diag(rates.sum(1) + 0.01),
+    }
+
+
+@pytest.mark.parametrize("path", [None, plan.ATEN], ids=["kernels", "aten"])
+@pytest.mark.parametrize("n", [2, 4, 8])
+def test_gramians_are_wrong_no_more_often_than_scipys(n, path):
+    """Each variance is compared with itself."""
+    rng, Q = np.random.default_rng(0), -torch.eye(n)
+    draws = [stable_systems(n, rng) for _ in range(20)]
+    for family in draws[0]:
+        A = torch.tensor(np.array([draw[family] for draw in draws])).float()
+        truth = torch.stack([by_kronecker(a, a.T, Q) for a in A])
+        theirs = torch.tensor(np.array([scipy.linalg.solve_sylvester(a, a.T, Q.numpy()) for a in A.numpy()]))
+        with plan.forced(path):
+            mine = linalg.solve_continuous_lyapunov_ex(A, Q).result
+        wrong = [
+            (~((X / truth).diagonal(0, -2, -1) - 1).abs().le(0.01).all(-1)).sum() for X in (mine, theirs)
+        ]
+        assert wrong[0] <= 1.5 * wrong[1], family
+
+
+@pytest.mark.parametrize("path", [None, plan.ATEN], ids=["kernels", "aten"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_singular_equations_fail_alone(dtype, path):
+    turn = torch.linalg.qr(torch.randn(3, 3, dtype=torch.float64)).Q
+    spin = torch.tensor([[0.0, 1, 0], [-1, 0, 0], [0, 0, -0.5]]).double()  # singular in both times
+    laplacian = 1 - 3 * torch.eye(3).double()
+    A = torch.stack([-torch.eye(3) / 2, spin, turn @ spin @ turn.T, laplacian, math.nan * spin]).to(dtype)
+    codes = [0, *[linalg.INFO_OUTSIDE_DOMAIN] * 3, linalg.INFO_NON_FINITE]
+    Q = torch.ones(3, 3, dtype=dtype, requires_grad=True)
+    with plan.forced(path):
+        X, info = linalg.solve_continuous_lyapunov_ex(A.requires_grad_(), Q)
+        gA, gQ = torch.autograd.grad(X, (A, Q), X.detach())
+        assert info.tolist() == codes and X[1:].isnan().all()
+        assert not gA[1:].any()
+        assert_close([X[0], gQ], [-Q, Q])
+        assert linalg.solve_discrete_lyapunov_ex(A[:2], Q).info.tolist() == codes[:2]
+        assert linalg.solve_continuous_lyapunov(A[4], Q).isnan().all()
+
+
+def test_info_describes_the_coefficients_alone():
+    A, B = torch.eye(2).expand(2, 1, 2, 2), torch.tensor([1.0, -1, 2]).view(3, 1, 1)
+    for Q in (torch.ones(2, 1), torch.full((4, 2, 3, 2, 1), math.nan), torch.ones(0, 1, 1, 2, 1)):
+        assert linalg.solve_sylvester_ex(A, B, Q).info.tolist() == [[0, linalg.INFO_OUTSIDE_DOMAIN, 0]] * 2
+        with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element \(0, 1\).*singular"):
+            linalg.solve_sylvester(A, B, Q)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@pytest.mark.parametrize("discrete", [False, True])
+def test_gradients_at_defective_matrices(backend, discrete, dtype):
+    for n in (3, 7):
+        A = (torch.eye(n) / 2 + torch.ones(n - 1).diag(1) / 4).to(dtype).requires_grad_()
+        Q, G = torch.randn(2, n, n, dtype=dtype)
+        solve = linalg.solve_discrete_lyapunov if discrete else linalg.solve_continuous_lyapunov
+        mine, truth = (
+            solve(A.to(backend.device), Q.to(backend.device)).cpu(),
+            by_kronecker(A, A.mH, Q, discrete),
+        )
+        assert_close(*(torch.autograd.grad(X, A, G) for X in (mine, truth)), rtol=1e-12, atol=1e-12)

@@ -1,0 +1,116 @@
+"""The Schur form of csrc/kernels/complex_schur.h for large matrices, from ATen's `eig`.
+
+ATen has no Schur form, but a QR factorization of the eigenvectors gives Schur vectors. Those that come from
+nearly dependent eigenvectors are wrong, which shows below the diagonal. So the leading columns that prove
+right are kept, and the rest of the matrix is decomposed again. A few rounds are usual.
+"""
+
+import torch
+from torch import Tensor
+
+from .._dispatch.kernel import Tensors
+from .._formulas.algebra import diagonal, eye
+
+_BALANCING_SWEEPS, _ATTEMPTS = 100, 8
+
+
+def _balancing(A: Tensor, floor: Tensor, widest: float) -> Tensor:
+    """The powers of two of csrc/algorithms/norm_balance.h, as a column."""
+    sizes, d = A.abs(), torch.ones_like(A.real[:, :1])
+    diagonal(sizes).copy_(torch.maximum(floor, (sizes.sqrt() * sizes.sqrt().mT).max()))
+    for _ in range(_BALANCING_SWEEPS):
+        scaled = sizes * (d.mT / d)
+        # Half of the step that would balance a row, because all the rows move at once.
+        steps = ((scaled.sum(1) / scaled.sum(0)).log2() / 4).round().nan_to_num(0, 0, 0)
+        if not steps.any():
+            break
+        d = (d * steps.exp2().unsqueeze(1)).clamp(1 / widest, widest)
+    return d
+
+
+def _turn(R: Tensor, Q: Tensor, first: int, vectors: Tensor) -> None:
+    """Changes the coordinates from `first` on to an orthonormal basis of the vectors, in their order."""
+    turn = torch.linalg.qr(vectors).Q
+    R[first:, first:] = turn.mH @ R[first:, first:]
+    R[:, first:] = R[:, first:] @ turn
+    Q[:, first:] = Q[:, first:] @ turn
+
+
+def _deflate(R: Tensor, Q: Tensor, first: int, tolerance: Tensor) -> int:
+    """Brings at least one more diagonal block of R, from `first` on, to Schur form. Returns the next."""
+    block, generator = R[first:, first:], torch.Generator().manual_seed(0)
+    for attempt in range(_ATTEMPTS):
+        values, vectors = torch.linalg.eig(block)
+        opens_pair = (values.imag > 0) & (not R.is_complex())
+        if not R.is_complex():
+            vectors = torch.where(values.imag < 0, vectors.imag, vectors.real)
+        _turn(R, Q, first, vectors)
+        stray = block.tril(-2) + (block.diagonal(-1) * ~opens_pair[:-1]).diag_embed(-1)
+        right = (torch.linalg.vector_norm(stray, dim=0) <= tolerance * (attempt + 1)).cumprod(0).bool()
+        if len(ends := (right & ~opens_pair).nonzero()):
+            count = int(ends[-1]) + 1
+            block[:, :count] -= stray[:, :count]
+            return first + count
+        # Only LAPACK's balancing can spoil the first vector, and in random coordinates it does little.
+        _turn(R, Q, first, torch.randn(block.shape, dtype=R.dtype, device=R.device, generator=generator))
+    raise torch.linalg.LinAlgError
+
+
+def _triangularized(R: Tensor, Q: Tensor) -> tuple[Tensor, Tensor]:
+    """The complex Schur form of a real one, with a rotation for each 2x2 block."""
+    T, Q = R.to(torch.complex128), Q.to(torch.complex128)
+    top = R.diagonal(-1).nonzero()
+    if R.is_complex() or len(top) == 0:
+        return T, Q
+    pair = torch.cat([top, top + 1], 1)
+    block = pair.unsqueeze(2), pair.unsqueeze(1)
+    # Without its mean, a block's rounding is small beside the gap between its eigenvalues.
+    mean = diagonal(R[block]).mean(-1, keepdim=True)
+    centered = R[block] - mean.expand(-1, 2).diag_embed()
+    values, vectors = torch.linalg.eig(centered)
+    c, s = vectors[..., 0].unbind(1)
+    rotations = torch.stack([c, -s.conj(), s, c.conj()], 1).view(-1, 2, 2)
+    turn = eye(T, len(T))
+    turn[block] = rotations
+    T = turn.mH @ T @ turn
+    T[block] = rotations.mH @ centered.to(T.dtype) @ rotations
+    T[pair, pair] = values + mean
+    return T.triu(), Q @ turn
+
+
+def _decompose(A: Tensor, ulp: float, balanced: bool, floor: float) -> Tensors:
+    """T, V and W for one finite matrix in double precision, of which `ulp` is the accuracy."""
+    scale = torch.frexp(A.abs().max()).exponent.clamp(-1000, 1000).double().exp2()
+    widest = 2.0**32 if ulp > 1e-10 else 2.0**256
+    d = _balancing(A / scale, floor / scale, widest) if balanced else torch.ones_like(A.real[:, :1])
+    A, corner = A / scale * (d.mT / d), A[0, 0].real / scale
+    center = corner * (2 * torch.linalg.matrix_norm(A - corner * eye(A, len(A)), torch.inf) < corner.abs())
+    B = A - center * eye(A, len(A))
+    R, Q = B.clone(), eye(A, len(A))
+    tolerance = torch.linalg.matrix_norm(B) * max(4 * torch.finfo(A.dtype).eps, ulp / len(A))
+    first = 0
+    while first < len(A):
+        first = _deflate(R, Q, first, tolerance)
+    T, Q = _triangularized(R, Q)
+
+    # The kernel's rule for eigenvalues that only rounding keeps off an axis.
+    weights = torch.minimum(B.abs().sum(0), B.abs().sum(1)).unsqueeze(1)
+    noise = 2 * ulp * torch.linalg.vector_norm(Q * weights, dim=0) * ((Q != 0).sum(0) > 1)
+    values = diagonal(T).add_(center)
+    values.real.masked_fill_(values.real.abs() <= noise, 0)
+    values.imag.masked_fill_((values.imag.abs() <= noise) & (values.real <= 0), 0)
+    return T * scale, Q * d, Q / d
+
+
+def complex_schur(A: Tensor, balanced: bool, beside_identity: bool) -> Tensors:
+    """T, V and W for a batch on the CPU."""
+    n, ulp = A.shape[-1], torch.finfo(A.dtype).eps
+    matrices = A.reshape(A.shape[:-2].numel(), n, n).to(torch.promote_types(A.dtype, torch.float64))
+    factors = A.new_full((3, *matrices.shape), torch.nan, dtype=A.dtype.to_complex())
+    for position, matrix in enumerate(matrices):
+        if n > 0 and matrix.isfinite().all():
+            try:
+                factors[:, position] = torch.stack(_decompose(matrix, ulp, balanced, float(beside_identity)))
+            except torch.linalg.LinAlgError:
+                factors[:, position] = 1  # a T that is not triangular stands for no convergence
+    return tuple(factor.reshape(A.shape).clone() for factor in factors)

@@ -1,0 +1,182 @@
+"""Sylvester's equation, and Lyapunov's in continuous and discrete time."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._dispatch.autograd import Call
+from .._dispatch.checks import check_alike, check_broadcast, check_square
+from .._dispatch.failure import INFO_OUTSIDE_DOMAIN, QUIET, Fallible, Policy
+from .._dispatch.kernel import Kernel, Spec, Tensors
+from .._dispatch.operator import Run, fallible_operator
+from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
+from .._dispatch.shapes import broadcast_shapes
+from .._fallbacks import schur_factor
+from .._formulas.algebra import H, mm, total
+from .._formulas.schur import Form, form_of, in_basis
+
+_TRIANGULAR = Kernel("schur_sylvester")
+
+
+class _Sylvester(Fallible):
+    """X with A X + X B = C or, if `discrete`, X - A X B = C, given the Schur forms of A and B.
+
+    The forms only say how to solve. The derivative is another such equation, in which they stay constants,
+    so derivatives of every order are exact, at defective matrices too.
+    """
+
+    schema = (
+        "_linalg_sylvester(Tensor A, Tensor B, Tensor C, Tensor Ta, Tensor Va, Tensor Wa, Tensor Tb,"
+        " Tensor Vb, Tensor Wb, bool discrete, bool lower_a, bool lower_b, str caller, int mode)"
+        " -> (Tensor, Tensor)"
+    )
+    ranks = saved_ranks = (2,) * 9
+    output_ranks = (2,)
+    raises_on_non_finite = False
+
+    def specs(self, A: Tensor, B: Tensor, C: Tensor, *_: Any) -> list[Spec]:
+        return [(C.shape[-2:], C.dtype), ((), torch.int32)]
+
+    def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
+        C, a, b, options = args[2], Form(*args[3:6]), Form(*args[6:9]), args[9:]
+        flags |= sum(bit for bit, on in zip(_TRIANGULAR.bits.values(), options, strict=True) if on)
+
+        def solve(C: Tensor) -> Tensors:
+            return _TRIANGULAR(flags, a.T, b.T, C) or schur_factor.sylvester(a.T, b.T, C, *options)
+
+        return in_basis(a, _over(self.batch_shape(args), C), b, solve)
+
+    def cause(self, code: int) -> str:
+        if code == INFO_OUTSIDE_DOMAIN:
+            return (
+                "the equation is singular (two eigenvalues have the sum 0 or, in discrete time, "
+                "the product 1)"
+            )
+        return super().cause(code)
+
+    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
+        return *operands[:2], outputs[0], *operands[3:]
+
+    def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None, dC: Tensor | None, *_: None) -> Tensors:
+        (A, B, X, *forms), options = call.saved, call.options[:-2]
+        moved = total(mm(dA, X, B), mm(A, X, dB)) if options[0] else total(mm(dA, -X), mm(-X, dB))
+        return self(A, B, total(dC, moved), *forms, *options, *QUIET)[:1]
+
+    def vjp(self, call: Call, gX: Tensor) -> Tensors:
+        # gC solves the equation of A^H and B^H with gX on the right.
+        (A, B, X, *forms), (discrete, lower_a, lower_b, *_) = call.saved, call.options
+        a, b = Form(*forms[:3]).adjoint(), Form(*forms[3:]).adjoint()
+        gC, _ = self(H(A), H(B), gX, *a, *b, discrete, not lower_a, not lower_b, *QUIET)
+        gA = gB = None
+        if call.needed[0]:
+            gA = mm(gC, H(B), H(X)) if discrete else -mm(gC, H(X))
+        if call.needed[1]:
+            gB = mm(H(X), H(A), gC) if discrete else -mm(H(X), gC)
+        return gA, gB, gC
+
+
+def _over(batch: torch.Size, C: Tensor) -> Tensor:
+    return C.expand(*batch, *C.shape[-2:])
+
+
+SYLVESTER = _Sylvester()
+
+
+def _solve(
+    run: Run, op: str, policy: Policy, A: Tensor, B: Tensor | None, Q: Tensor, discrete: bool
+) -> Tensors:
+    """B is None in Lyapunov's equations, where A^H takes its place."""
+    check_square(op, A)
+    batches = {"A": A.shape[:-2]}
+    if B is not None:
+        check_alike(op, "A", A, "B", B)
+        check_square(op, B, "B")
+        batches["B"] = B.shape[:-2]
+    check_alike(op, "A", A, "Q", Q)
+    m, n = A.shape[-1], (A if B is None else B).shape[-1]
+    if Q.ndim < 2 or Q.shape[-2:] != (m, n):
+        raise RuntimeError(f"{op}: Q must be a batch of {m}x{n} matrices, but got shape {tuple(Q.shape)}")
+    batch = check_broadcast(op, "batch shapes", **batches, Q=Q.shape[:-2])
+
+    # A's form may serve many a B, of any size beside it, so neither is balanced.
+    a = form_of(run, A, balanced=B is None, beside_identity=discrete)
+    b = a.adjoint() if B is None else form_of(run, B, balanced=False)
+    how = (*a, *b, discrete, False, B is None, *policy)
+    B = H(A) if B is None else B
+    # `info` describes A and B alone. Where Q's batch is the larger, or is empty, they are checked apart.
+    own_info = None
+    if batch != broadcast_shapes(*batches.values()):
+        own_info = run(SYLVESTER, A.detach(), B.detach(), A.new_zeros(m, n), *how)[1]
+    X, info = run(SYLVESTER, A, B, Q, *how)
+    return X, info if own_info is None else own_info
+
+
+_sylvester, _sylvester_ex = fallible_operator(
+    "linalg_solve_sylvester(Tensor A, Tensor B, Tensor Q) -> Tensor result",
+    lambda run, op, policy, A, B, Q: _solve(run, op, policy, A, B, Q, False),
+    ("A", "B", "Q"),
+)
+_continuous, _continuous_ex = fallible_operator(
+    "linalg_solve_continuous_lyapunov(Tensor A, Tensor Q) -> Tensor result",
+    lambda run, op, policy, A, Q: _solve(run, op, policy, A, None, Q, False),
+    ("A", "Q"),
+)
+_discrete, _discrete_ex = fallible_operator(
+    "linalg_solve_discrete_lyapunov(Tensor A, Tensor Q) -> Tensor result",
+    lambda run, op, policy, A, Q: _solve(run, op, policy, A, None, Q, True),
+    ("A", "Q"),
+)
+
+
+@result_type()
+class ResultEx(NamedTuple):
+    result: Tensor
+    info: Tensor
+
+
+def solve_sylvester(A: Tensor, B: Tensor, Q: Tensor, *, out: Out = None) -> Tensor:
+    """X with A X + X B = Q, for m x m matrices A and n x n matrices B. The batches broadcast.
+
+    If A and -B share an eigenvalue, to rounding, it raises `LinAlgError`. A non-finite matrix gives NaN.
+    """
+    return deliver("linalg.solve_sylvester", _sylvester(A, B, Q), out)
+
+
+def solve_sylvester_ex(
+    A: Tensor, B: Tensor, Q: Tensor, *, check_errors: bool = False, out: Outs = None
+) -> ResultEx:
+    """`solve_sylvester` that returns `(result, info)` instead of raising. `info` describes A and B."""
+    return deliver_as(ResultEx, "linalg.solve_sylvester_ex", _sylvester_ex(A, B, Q, check_errors), out)
+
+
+def solve_continuous_lyapunov(A: Tensor, Q: Tensor, *, out: Out = None) -> Tensor:
+    """X with A X + X A^H = Q. The batches broadcast, and all of Q is read.
+
+    If A and -A^H share an eigenvalue, to rounding, it raises `LinAlgError`. A non-finite matrix gives NaN.
+    """
+    return deliver("linalg.solve_continuous_lyapunov", _continuous(A, Q), out)
+
+
+def solve_continuous_lyapunov_ex(
+    A: Tensor, Q: Tensor, *, check_errors: bool = False, out: Outs = None
+) -> ResultEx:
+    """`solve_continuous_lyapunov` that returns `(result, info)` instead of raising."""
+    results = _continuous_ex(A, Q, check_errors)
+    return deliver_as(ResultEx, "linalg.solve_continuous_lyapunov_ex", results, out)
+
+
+def solve_discrete_lyapunov(A: Tensor, Q: Tensor, *, out: Out = None) -> Tensor:
+    """X with A X A^H - X + Q = 0. The batches broadcast, and all of Q is read.
+
+    If an eigenvalue of A times one of A^H is 1, to rounding, it raises `LinAlgError`. A non-finite matrix
+    gives NaN.
+    """
+    return deliver("linalg.solve_discrete_lyapunov", _discrete(A, Q), out)
+
+
+def solve_discrete_lyapunov_ex(
+    A: Tensor, Q: Tensor, *, check_errors: bool = False, out: Outs = None
+) -> ResultEx:
+    """`solve_discrete_lyapunov` that returns `(result, info)` instead of raising."""
+    return deliver_as(ResultEx, "linalg.solve_discrete_lyapunov_ex", _discrete_ex(A, Q, check_errors), out)
