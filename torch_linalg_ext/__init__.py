@@ -6,6 +6,8 @@ import typing as _typing
 from . import linalg
 from ._dispatch import compile_cache as _compile_cache
 from ._dispatch import native as _native
+from ._formulas.ties import TieWarning
+from ._ops import superseded as _superseded  # noqa: F401 (it registers ops)
 from ._ops.constructors import complex, polar
 from ._ops.isclose import allclose, isclose
 from ._routing import scripting as _scripting
@@ -15,6 +17,7 @@ from ._routing.report import report
 
 __version__ = "0.1.0"
 __all__ = [
+    "TieWarning",
     "allclose",
     "complex",
     "cpu_instruction_set",

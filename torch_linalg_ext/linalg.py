@@ -5,20 +5,30 @@ from typing import Any
 import torch
 
 from ._dispatch.failure import INFO_NON_FINITE, INFO_OUTSIDE_DOMAIN
-from ._ops.apply_spectral import apply_spectral
+from ._formulas.ties import TieWarning
+from ._ops.apply_spectral import apply_spectral, apply_spectral_ex
 from ._ops.cholesky import cholesky, cholesky_ex
 from ._ops.det import det, slogdet
-from ._ops.eig import eig, eig_ex, eigvals
-from ._ops.eigh import eigh, eigh_ex, eigvalsh
+from ._ops.eig import eig, eig_ex, eigvals, eigvals_ex
+from ._ops.eigh import eigh, eigh_ex, eigvalsh, eigvalsh_ex
 from ._ops.general_functions import matrix_log, matrix_log_ex, matrix_sqrt, matrix_sqrt_ex
 from ._ops.jitter import cholesky_with_jitter, cholesky_with_jitter_ex
 from ._ops.matmul import matmul
-from ._ops.matrix_functions import matrix_exph, matrix_logh, matrix_powh, matrix_sqrth
+from ._ops.matrix_functions import (
+    matrix_exph,
+    matrix_exph_ex,
+    matrix_logh,
+    matrix_logh_ex,
+    matrix_powh,
+    matrix_powh_ex,
+    matrix_sqrth,
+    matrix_sqrth_ex,
+)
 from ._ops.pinv import pinv, pinv_ex
-from ._ops.polar import nearest_rotation, polar
+from ._ops.polar import nearest_rotation, nearest_rotation_ex, polar, polar_ex
 from ._ops.qr import qr
 from ._ops.solve import inv, inv_ex, solve, solve_ex
-from ._ops.svd import svd, svd_ex, svdvals
+from ._ops.svd import svd, svd_ex, svdvals, svdvals_ex
 from ._ops.sylvester import (
     solve_continuous_lyapunov,
     solve_continuous_lyapunov_ex,
@@ -32,7 +42,9 @@ from ._ops.triangular import cholesky_solve, solve_triangular
 __all__ = [
     "INFO_NON_FINITE",
     "INFO_OUTSIDE_DOMAIN",
+    "TieWarning",
     "apply_spectral",
+    "apply_spectral_ex",
     "cholesky",
     "cholesky_ex",
     "cholesky_solve",
@@ -44,22 +56,30 @@ __all__ = [
     "eigh",
     "eigh_ex",
     "eigvals",
+    "eigvals_ex",
     "eigvalsh",
+    "eigvalsh_ex",
     "inv",
     "inv_ex",
     "matmul",
     "matrix_exph",
+    "matrix_exph_ex",
     "matrix_log",
     "matrix_log_ex",
     "matrix_logh",
+    "matrix_logh_ex",
     "matrix_powh",
+    "matrix_powh_ex",
     "matrix_sqrt",
     "matrix_sqrt_ex",
     "matrix_sqrth",
+    "matrix_sqrth_ex",
     "nearest_rotation",
+    "nearest_rotation_ex",
     "pinv",
     "pinv_ex",
     "polar",
+    "polar_ex",
     "qr",
     "slogdet",
     "solve",
@@ -74,6 +94,7 @@ __all__ = [
     "svd",
     "svd_ex",
     "svdvals",
+    "svdvals_ex",
 ]
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "algorithms/order.h"
+#include "algorithms/ties.h"
 
 namespace tle {
 

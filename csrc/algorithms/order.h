@@ -91,20 +91,6 @@ TLE_FN void plan_sort(Team team, Vector<R> swaps, Before before) {
   team.sync();
 }
 
-// Values are tied when they differ by at most this share of the largest modulus. `tie_ratio` in
-// torch_linalg_ext/_ops/spectrum.py is the same rule.
-template <class R>
-TLE_OP R tie_ratio(int n) {
-  return R((n < 4 ? 8 : 2 * n) * Limits<R>::ulp);
-}
-
-template <class T>
-TLE_FN Real<T> tie_tolerance(Vector<T> values) {
-  Real<T> largest = 0;
-  TLE_UNROLL for (int i = 0; i < values.size; ++i) largest = max(largest, modulus(values[i]));
-  return largest * tie_ratio<Real<T>>(values.size);
-}
-
 // A vector's first component within a factor 1 - 2^-8 of the largest, which must be near 1. The
 // margin keeps a symmetric vector from flipping on rounding.
 template <class T>

@@ -44,10 +44,4 @@ TLE_FN Mask<Real<T>> keep_pivots_real(Team team, Matrix<T> v, Matrix<T> g, Real<
   }
 }
 
-// x / divisor, or zero where the divisor is within the tolerance of zero.
-template <class T, class D>
-TLE_OP T divide_unless_tied(T x, D divisor, Real<T> tolerance) {
-  return select(modulus(divisor) <= tolerance, zero<T>(), x / Divisor<D>(divisor));
-}
-
 }  // namespace tle

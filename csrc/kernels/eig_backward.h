@@ -1,11 +1,12 @@
 // linalg_eig_backward of torch_linalg_ext/_ops/eig.py in one pass. `info` reports a failed phase
-// check.
+// check, and the integer that a tie was held fixed.
 #pragma once
 
 #include "algorithms/lu.h"
 #include "algorithms/phase.h"
 #include "algorithms/prepare.h"
 #include "algorithms/product.h"
+#include "algorithms/ties.h"
 #include "core/kernel.h"
 
 namespace tle {
@@ -13,18 +14,21 @@ namespace tle {
 template <class T>
 struct EigBackward {
   using R = Real<T>;
-  static constexpr Signature signature{"(n,n), (n), (n,n), (n) -> (n,n), info", "check_phase"};
+  static constexpr Signature signature{"(n,n), (n), (n,n), (n) -> (n,n), int() ?report_ties, info",
+                                       "check_phase report_ties"};
   static constexpr Family family = Family::kSchur;
   static constexpr int kCheckPhase = signature.flag("check_phase");
   Workspace<R>& memory;
   Problem p;
-  Matrix<T> v{memory, p.n, p.n}, g{memory, p.n, p.n}, work{memory, p.n, p.n};
+  Matrix<T> v{memory, p.n, p.n}, inverse{memory, p.n, p.n}, g{memory, p.n, p.n};
+  Matrix<T> work{memory, p.n, p.n};
   Vector<T> values{memory, p.n}, g_values{memory, p.n};
-  Vector<R> swaps{memory, p.n};
+  Vector<R> swaps{memory, p.n}, held{memory, 1};
+  Ties<R> ties{memory, p.n, p.n};
 
   constexpr EigBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr Layout layout() const { return {v, values, g, g_values, work}; }
+  constexpr Layout layout() const { return {v, values, g, g_values, work, held}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {
@@ -37,41 +41,108 @@ struct EigBackward {
     }
     team.sync();
 
-    const R tolerance = tie_tolerance(values);
-    multiply(team, Adjoint<T>(v), g, work);
-    assign(team, work, [&](int i, int j) {
-      return i == j ? g_values[i]
-                    : divide_unless_tied(work(i, j), conj(values[j] - values[i]), tolerance);
-    });
-    multiply(team, work, Adjoint<T>(v), g);
-
     assign(team, work, [&](int i, int j) { return v(i, j); });
     lu_factor(team, work, swaps);
-    const Matrix<T> inverse = v;
     lu_invert(team, work, swaps, inverse);
+    Mask<R> dependent = is_ill_conditioned(team);
+    const R bound = tie_tolerance(values);
+    const bool close = any(has_close_pair(team, bound));
+    if (close) {
+      ties.measure(team, values, [&](int k, int i) { return participation(k, i); });
+      const auto defective = has_defective_tie(team, bound);
+      dependent = dependent || defective;
+    }
+
+    multiply(team, Adjoint<T>(v), g, work);
+    const R any_held = close ? drop_ties(team, bound) : R(0);
+    if (team.leader()) held[0] = select(dependent, R(0), any_held);
+    assign(team, work, [&](int i, int j) {
+      return i == j ? g_values[i] : over_gap(work(i, j), conj(values[j] - values[i]));
+    });
+    multiply(team, work, Adjoint<T>(v), g);
     multiply(team, Adjoint<T>(inverse), g, work);
 
-    const R factor = select(dependent(team, inverse, tolerance), R(Limits<R>::nan), R(1));
+    const R factor = select(dependent, R(Limits<R>::nan), R(1));
     assign(team, work,
            [&](int i, int j) { return select(largest == R(0), zero<T>(), work(i, j) * factor); });
     return select(depends, R(p.has(kCheckPhase)), R(0));
   }
 
-  // Whether the eigenvectors are numerically dependent, by the rule of `_left_vectors`.
+  TLE_OP R participation(int k, int i) const { return sqrt(abs2(v(k, i) * inverse(i, k))); }
+
+  // The two halves of the rule in torch_linalg_ext/_formulas/left_vectors.py.
+
   template <class Team>
-  TLE_FN Mask<R> dependent(Team team, Matrix<T> inverse, R tolerance) const {
+  TLE_FN Mask<R> is_ill_conditioned(Team team) const {
+    R worst = 0;
+    TLE_UNROLL for (int i : team.share(0, p.n)) {
+      R sum = 0;
+      TLE_UNROLL for (int k = 0; k < p.n; ++k) sum = sum + participation(k, i);
+      worst = max_or_nan(worst, abs(sum));
+    }
+    worst = team.largest(worst);
+    team.sync();
+    return !(worst * R(8 * Limits<R>::ulp) < R(1));
+  }
+
+  template <class Team>
+  TLE_FN Mask<R> has_defective_tie(Team team, R bound) const {
     R verdict = 0;
     TLE_UNROLL for (int i : team.share(0, p.n)) {
-      const R condition2 = real(dot(inverse.row(i), inverse.row(i)));
-      const auto large = condition2 > R(1 / Limits<R>::ulp);
-      verdict = select(condition2 * abs2(tie_ratio<R>(p.n)) < R(1), verdict, R(1));
-      if (!any(large)) continue;
+      R largest = 0;
+      TLE_UNROLL for (int k = 0; k < p.n; ++k) largest = max(largest, peak(inverse(i, k)));
+      const R down = Scale<R>(largest).down;
       TLE_UNROLL for (int j = 0; j < p.n; ++j) {
-        if (j != i)
-          verdict = select(large && modulus(values[j] - values[i]) <= tolerance, R(1), verdict);
+        const auto member = ties.doubtful(i, j, modulus(values[j] - values[i]), bound);
+        T overlap = zero<T>();
+        if (any(member)) {
+          TLE_UNROLL for (int k = 0; k < p.n; ++k) {
+            overlap = plus_product(overlap, conj(inverse(i, k) * down), inverse(j, k) * down);
+          }
+        }
+        work(i, j) = select(member, overlap, zero<T>());
+      }
+      R projected = 0;
+      TLE_UNROLL for (int k = 0; k < p.n; ++k) {
+        T sum = zero<T>();
+        TLE_UNROLL for (int j = 0; j < p.n; ++j) sum = plus_product(sum, v(k, j), work(i, j));
+        projected = projected + abs2(sum);
+      }
+      verdict = select(projected < abs2(work(i, i)) * R(Limits<R>::ulp), R(1), verdict);
+    }
+    verdict = team.largest(verdict);
+    team.sync();
+    return verdict > R(0);
+  }
+
+  template <class Team>
+  TLE_FN Mask<R> has_close_pair(Team team, R bound) const {
+    R found = 0;
+    TLE_UNROLL for (int i : team.share(0, p.n)) {
+      TLE_UNROLL for (int j = 0; j < i; ++j) {
+        found = select(peak(values[j] - values[i]) <= bound, R(1), found);
       }
     }
-    return team.largest(verdict) > R(0);
+    return team.largest(found) > R(0);
+  }
+
+  // Clears the entries of V^H g that mix tied vectors. Returns 1 where there was such a tie.
+  template <class Team>
+  TLE_FN R drop_ties(Team team, R bound) const {
+    R found = 0;
+    TLE_UNROLL for (int i : team.share(0, p.n)) {
+      TLE_UNROLL for (int j = 0; j < p.n; ++j) {
+        const R gap = modulus(values[j] - values[i]);
+        if (j == i || !any(gap <= bound)) continue;
+        const auto drop =
+            ties.dropped(i, j, gap, bound, abs1(work(i, j)), size_of_terms(v.col(i), g.col(j)));
+        work(i, j) = select(drop, zero<T>(), work(i, j));
+        found = select(drop && ties.doubtful(i, j, gap, bound), R(1), found);
+      }
+    }
+    found = team.largest(found);
+    team.sync();
+    return found;
   }
 };
 

@@ -1,9 +1,11 @@
-// The vjp of torch_linalg_ext/_ops/eigh.py in one pass. `info` reports a failed phase check.
+// The vjp of torch_linalg_ext/_ops/eigh.py in one pass. `info` reports a failed phase check, and
+// the integer that a tie was held fixed.
 #pragma once
 
 #include "algorithms/phase.h"
 #include "algorithms/prepare.h"
 #include "algorithms/product.h"
+#include "algorithms/ties.h"
 #include "core/kernel.h"
 
 namespace tle {
@@ -11,33 +13,63 @@ namespace tle {
 template <class T>
 struct EighBackward {
   using R = Real<T>;
-  static constexpr Signature signature{"(n,n), real(n), (n,n), real(n) -> (n,n), info",
-                                       "check_phase"};
+  static constexpr Signature signature{
+      "(n,n), real(n), (n,n), real(n) -> (n,n), int() ?report_ties, info",
+      "check_phase report_ties"};
   static constexpr Family family = Family::kSpectral;
   static constexpr int kCheckPhase = signature.flag("check_phase");
   Workspace<R>& memory;
   Problem p;
   Matrix<T> v{memory, p.n, p.n}, g{memory, p.n, p.n}, work{memory, p.n, p.n};
-  Vector<R> values{memory, p.n}, g_values{memory, p.n};
+  Vector<R> values{memory, p.n}, g_values{memory, p.n}, held{memory, 1};
+  Ties<R> ties{memory, p.n, p.n};
 
   constexpr EighBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr Layout layout() const { return {v, values, g, g_values, g}; }
+  constexpr Layout layout() const { return {v, values, g, g_values, work, held}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {
     const auto depends =
         keep_pivots_real(team, v, g, R(0), [&](int j) { return imag(dot(v.col(j), g.col(j))); });
-    const R tolerance = tie_tolerance(values);
     multiply(team, Adjoint<T>(v), g, work);
-    assign(team, g, [&](int i, int j) {
-      const T skew = (work(i, j) - conj(work(j, i))) * R(0.5);
-      return i == j ? T(g_values[i]) : divide_unless_tied(skew, values[j] - values[i], tolerance);
-    });
-    multiply(team, v, g, work);
-    multiply(team, work, Adjoint<T>(v), g);
-    mirror_lower(team, g);
+    const R bound = tie_tolerance(values);
+    const R any_held = any(has_close_neighbours(values, bound)) ? drop_ties(team, bound) : R(0);
+    if (team.leader()) held[0] = any_held;
+    TLE_UNROLL for (int i : team.share(0, p.n)) {
+      TLE_UNROLL for (int j = 0; j < i; ++j) {
+        work(i, j) = over_gap((work(i, j) - conj(work(j, i))) * R(0.5), values[j] - values[i]);
+        work(j, i) = conj(work(i, j));
+      }
+      work(i, i) = T(g_values[i]);
+    }
+    team.sync();
+    multiply(team, v, work, g);
+    multiply(team, g, Adjoint<T>(v), work);
+    mirror_lower(team, work);
     return select(depends, R(p.has(kCheckPhase)), R(0));
+  }
+
+  // Clears the entries of V^H g that turn tied vectors. Returns 1 where there was such a tie; a
+  // failed matrix, whose vectors are zero, has none.
+  template <class Team>
+  TLE_FN R drop_ties(Team team, R bound) const {
+    ties.measure(team, values, [&](int k, int i) { return abs2(v(k, i)); });
+    R found = 0;
+    TLE_UNROLL for (int i : team.share(0, p.n)) {
+      TLE_UNROLL for (int j = 0; j < i; ++j) {
+        const R gap = abs(values[i] - values[j]);
+        if (!any(gap <= bound)) continue;
+        const R terms = size_of_terms(v.col(i), g.col(j)) + size_of_terms(v.col(j), g.col(i));
+        const auto drop =
+            ties.dropped(i, j, gap, bound, abs1(work(i, j) - conj(work(j, i))), terms);
+        work(i, j) = select(drop, zero<T>(), work(i, j));
+        work(j, i) = select(drop, zero<T>(), work(j, i));
+        found = select(drop && ties.doubtful(i, j, gap, bound), R(1), found);
+      }
+    }
+    found = team.largest(found);
+    return select(largest_entry(team, v) > R(0), found, R(0));
   }
 };
 

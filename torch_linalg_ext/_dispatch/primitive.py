@@ -181,18 +181,20 @@ class Primitive:
 class _Composite(NamedTuple):
     """A function of batches, as a subclass's handler sees a primitive."""
 
-    function: Callable[..., Tensor]
+    function: Callable[..., Any]
     ranks: tuple[int, ...]
 
     def __call__(self, *operands: Tensor | None) -> Tensors:
-        return (self.function(*operands),)
+        result = self.function(*operands)
+        return result if isinstance(result, tuple) else (result,)
 
 
-def on_batches(function: Callable[..., Tensor], ranks: tuple[int, ...], *operands: Tensor | None) -> Any:
-    """function(*operands), which a subclass that has a handler runs on its plain parts."""
+def on_batches(function: Callable[..., Any], ranks: tuple[int, ...], *operands: Tensor | None) -> Any:
+    """function(*operands), one tensor or more, which a subclass with a handler runs on its plain parts."""
     for operand in operands:
         if type(operand) in Primitive.subclass_handlers:
-            return Primitive.subclass_handlers[type(operand)](_Composite(function, ranks), operands)[0]
+            results = Primitive.subclass_handlers[type(operand)](_Composite(function, ranks), operands)
+            return results[0] if len(results) == 1 else results
     return function(*operands)
 
 

@@ -28,8 +28,8 @@ def large_svd(A: Tensor, full: bool, driver: str | None) -> Tensors:
     return U, S, conjugate_V.mT, info
 
 
-def large_svdvals(A: Tensor) -> Tensors:
-    return _solved(lambda A: (torch.linalg.svdvals(A),), A)
+def large_svdvals(A: Tensor, driver: str | None) -> Tensors:
+    return _solved(lambda A: (torch.linalg.svdvals(A, driver=driver),), A)
 
 
 def large_pinv(A: Tensor, atol: Tensor, rtol: Tensor, hermitian: bool) -> Tensors:

@@ -1,4 +1,4 @@
-"""A user's own function of Hermitian matrices, differentiated as in matrix_functions.py."""
+"""A user's own function of Hermitian matrices. This file samples it, for spectral_map.py."""
 
 import math
 from typing import Any
@@ -6,111 +6,137 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch.autograd import Call
-from .._dispatch.checks import (
-    check_square,
-)
-from .._dispatch.failure import (
-    ANY_PHASE,
-)
-from .._dispatch.inspection import are_unwatched, is_free_to_read
-from .._dispatch.kernel import Spec, Tensors
+from .._dispatch import private
+from .._dispatch.checks import check_square
+from .._dispatch.failure import MASKED, PLAIN, QUIET, Policy
+from .._dispatch.inspection import are_unwatched, is_free_to_read, is_plain
+from .._dispatch.kernel import Tensors
 from .._dispatch.operator import in_float32
-from .._dispatch.primitive import Primitive, on_batches
-from .._formulas import divided_differences, spectrum
-from .._formulas.algebra import H, diagonal, eye, hermitian_part, mm, total
-from .._formulas.divided_differences import Function, slope
-from .._formulas.lyapunov import weighted_in_basis
+from .._dispatch.primitive import on_batches
+from .._formulas.congruence import congruence
+from .._formulas.sampled_function import Function, Jet, SampledFunction, jet, plain_jet, slope
+from .._formulas.ties import tie_tolerance
 from .eigh import EIGH
-from .matrix_functions import assemble
+from .spectral_map import SPECTRAL_MAP
+from .sylvester import ResultEx
 
-_OP = "linalg.apply_spectral"
-
-
-class _ApplySpectral(Primitive):
-    """V diag(values) V^H. An op cannot take a Python function, so it takes that function's values, whose
-    derivative covers the diagonal in the eigenbasis, and its divided differences off the diagonal."""
-
-    schema = "_linalg_apply_spectral(Tensor A, Tensor values, Tensor L, Tensor V, Tensor weights) -> Tensor"
-    ranks = (2, 1, 1, 2, 2)
-    spares_unused = False
-
-    def specs(self, A: Tensor, *_: Tensor) -> list[Spec]:
-        return [(A.shape[-2:], A.dtype)]
-
-    def compute(self, A: Tensor, values: Tensor, L: Tensor, V: Tensor, weights: Tensor) -> Tensors:
-        return (
-            assemble(_OP, L, V, values, ~values.isfinite(), "fn must be finite on the matrix's spectrum"),
-        )
-
-    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
-        return operands[3:]
-
-    def jvp(self, call: Call, dA: Tensor | None, d_values: Tensor | None, *_: Any) -> Tensors:
-        V, weights = call.saved
-        turning = None if dA is None else weighted_in_basis(V, weights, dA)
-        stretching = None if d_values is None else mm(V * d_values.unsqueeze(-2), H(V))
-        return (hermitian_part(total(turning, stretching)),)
-
-    def vjp(self, call: Call, g: Tensor) -> Tensors:
-        V, weights = call.saved
-        G = mm(H(V), g, V)
-        return hermitian_part(mm(V, weights * G, H(V))), diagonal(G).real
+# Where an _ex form looks for a point of fn's domain, to stand in for an eigenvalue outside it.
+_STAND_INS = (0.5, 2.0**-10, 2.0**10, -0.5, -(2.0**10))
 
 
-_APPLY_SPECTRAL = _ApplySpectral()
+def _checked(op: str, fn: Function) -> Function:
+    def evaluate(x: Tensor) -> Tensor:
+        y = fn(x.clone())  # fn may work in place
+        if not isinstance(y, Tensor):
+            raise TypeError(f"{op}: fn must return a tensor, but returned {type(y).__name__}")
+        if y.shape != x.shape or not y.is_floating_point():
+            raise RuntimeError(
+                f"{op}: fn must be elementwise and real, but for {x.dtype} of shape {tuple(x.shape)} "
+                f"it returned {y.dtype} of shape {tuple(y.shape)}"
+            )
+        return y.to(x.dtype)
+
+    return evaluate
 
 
-def _evaluate(fn: Function, x: Tensor) -> Tensor:
-    y = fn(x)
-    if not isinstance(y, Tensor):
-        raise TypeError(f"{_OP}: fn must return a tensor, but returned {type(y).__name__}")
-    if y.shape != x.shape or not y.is_floating_point():
-        raise RuntimeError(
-            f"{_OP}: fn must be elementwise and real, but for {x.dtype} of shape {tuple(x.shape)} "
-            f"it returned {y.dtype} of shape {tuple(y.shape)}"
-        )
-    return y.to(x.dtype)
+def _is_finite(x: Tensor) -> bool:
+    return is_plain(x) and math.isfinite(x.detach().sum())
 
 
-def _apply(A: Tensor, fn: Function) -> Any:
-    L, V, _ = EIGH(A, _OP, ANY_PHASE)
-    if not torch.compiler.is_compiling() and is_free_to_read(A) and are_unwatched(A):
-        values = _evaluate(fn, L)
-        if are_unwatched(values) and math.isfinite(values.sum()):  # no derivative, and no value to mend
-            return assemble(_OP, L, V, values, None, "")
+def _apply_plainly(A: Tensor, fn: Function, policy: Policy) -> Tensors | None:
+    """The short way, for plain tensors outside any transform. None if an eigenvalue needs mending."""
+    L, V, status = EIGH.compute(A, *QUIET) if are_unwatched(A) else EIGH.recorded(A, *QUIET)
+    if status is not None and status.any():
+        return None
+    fixed, V, status = L.detach(), V.detach(), A.new_zeros(A.shape[:-2], dtype=torch.int32)
+    values = fn(fixed)
+    if not _is_finite(values):
+        return None
+    if are_unwatched(A, values):
+        return congruence(V, values), status
+    moving = plain_jet(fn, L)
+    if not _is_finite(moving[1]):
+        return None
+    derivatives = plain_jet(fn, fixed)[1:] if values.requires_grad else [x.detach() for x in moving[1:]]
+    weights = SampledFunction(fixed, values, *derivatives).first()
+    return SPECTRAL_MAP.recorded(A, values, weights, V, torch.stack((L, *moving), -2), status, *policy)
 
-    # An eigenvalue that is zero up to rounding, where fn or its slope is not finite, is held at zero:
-    # this is the square root on a singular matrix. fn is differentiated at another point in its place.
-    fixed = L.detach()
-    regular = _evaluate(fn, fixed).isfinite() & slope(fn, fixed).isfinite()
-    tolerance = spectrum.tie_tolerance(L)
-    held = ~regular & (fixed.abs() <= tolerance)
-    stand_in = torch.where(tolerance > 0, tolerance, 1)
-    point = torch.where(held, stand_in, L)
-    at_zero = fn(torch.where(held, 0, fixed)).detach()
-    values = torch.where(held, at_zero, _evaluate(fn, point))
 
-    weights = divided_differences.of_function(fn, torch.where(held, 0, L), point, values)
-    dropped = (held.unsqueeze(-1) & held.unsqueeze(-2)) | (eye(L, L.shape[-1]) != 0)
-    return _APPLY_SPECTRAL(A, values.to(L.dtype), L, V, torch.where(dropped, 0, weights).to(L.dtype))[0]
+def _is_regular(fn: Function, x: Tensor) -> Tensor:
+    return fn(x).isfinite() & slope(fn, x).isfinite()
+
+
+def _stand_in(fn: Function, L: Tensor) -> Tensor:
+    """A point at which fn is regular, for each eigenvalue."""
+    points = torch.stack([torch.full_like(L, x) for x in _STAND_INS])
+    chosen = points[0]
+    for point, regular in zip(points.unbind(), _is_regular(fn, points).unbind(), strict=True):
+        chosen = torch.where(regular, point, chosen)
+    return chosen
+
+
+def _apply(A: Tensor, fn: Function, policy: Policy) -> Tensors:
+    if (
+        not torch.compiler.is_compiling()
+        and is_free_to_read(A)
+        and not (private.in_dual_level() or private.are_transforms_active())
+        and not private.is_function_mode_enabled()
+        and (outputs := _apply_plainly(A, fn, policy))
+    ):
+        return outputs
+    L, V, status = EIGH(A, *QUIET)
+    if status is None:
+        status = A.new_zeros(A.shape[:-2], dtype=torch.int32)
+
+    # An eigenvalue that is zero up to rounding, where fn or its slope is not finite, is held at zero: this is
+    # the square root on a singular matrix. fn is differentiated at another point in its place, and likewise
+    # for a failed matrix of an _ex form, so that no NaN reaches the gradients of fn's parameters.
+    fixed, tolerance = L.detach(), tie_tolerance(L)
+    irregular = ~_is_regular(fn, fixed)
+    held = irregular & (fixed.abs() <= tolerance)
+    given = fn(torch.where(held, 0, fixed)).detach()
+    if policy[1] == MASKED:
+        failed = (status != 0) | ~given.isfinite().all(-1)
+        replaced, stand_in = held | failed.unsqueeze(-1), _stand_in(fn, fixed)
+    else:
+        replaced, stand_in = held, torch.where(tolerance > 0, tolerance, 1)
+
+    def sampled(L: Tensor) -> tuple[Tensor, Jet]:
+        values, *derivatives = jet(fn, torch.where(replaced, stand_in, L))
+        slopes, curvatures = (torch.where(replaced, 0, x) for x in derivatives)
+        return torch.where(held, 0, L), (torch.where(replaced, given, values), slopes, curvatures)
+
+    (fixed, still), (L, moving) = sampled(fixed), sampled(L)
+    weights = SampledFunction(fixed, *still).first()
+    return SPECTRAL_MAP(A, still[0], weights, V.detach(), torch.stack((L, *moving), -2), status, *policy)
+
+
+def _run(op: str, A: Tensor, fn: Function, policy: Policy) -> Any:
+    if not isinstance(A, Tensor):
+        raise TypeError(f"{op}: A must be Tensor, but got {type(A).__name__}")
+    if not callable(fn):
+        raise TypeError(f"{op}: fn must be callable, but got {type(fn).__name__}")
+
+    def checked(A: Tensor) -> Any:
+        check_square(op, A)
+        return on_batches(lambda A: tuple(_apply(A, _checked(op, fn), policy)), (2,), A)
+
+    return in_float32(op, checked, A=A)
 
 
 def apply_spectral(A: Tensor, fn: Function) -> Tensor:
     """V fn(L) V^H for Hermitian matrices A = V L V^H, of which the lower triangle is read.
 
     `fn` maps a real tensor of any shape elementwise, with differentiable torch operations. Tensors that it
-    closes over get gradients. An eigenvalue at which it is not finite raises `LinAlgError`. First
-    derivatives are exact at repeated eigenvalues.
+    closes over get gradients. An eigenvalue at which it is not finite raises `LinAlgError`. First and second
+    derivatives are exact at repeated eigenvalues; near them their errors peak at about ulp^(4/5) and
+    ulp^(2/3).
     """
-    if not isinstance(A, Tensor):
-        raise TypeError(f"{_OP}: A must be Tensor, but got {type(A).__name__}")
-    if not callable(fn):
-        raise TypeError(f"{_OP}: fn must be callable, but got {type(fn).__name__}")
+    result: Tensor = _run("linalg.apply_spectral", A, fn, ("linalg.apply_spectral", PLAIN))[0]
+    return result
 
-    def checked(A: Tensor) -> Any:
-        check_square(_OP, A)
-        # fn may work in place, and it is applied to the eigenvalues more than once.
-        return on_batches(lambda A: _apply(A, lambda x: fn(x.clone())), (2,), A)
 
-    return in_float32(_OP, checked, A=A)
+def apply_spectral_ex(A: Tensor, fn: Function, *, check_errors: bool = False) -> ResultEx:
+    """`apply_spectral` that returns `(result, info)` instead of raising."""
+    op = "linalg.apply_spectral_ex"
+    return ResultEx(*_run(op, A, fn, (op if check_errors else "", MASKED)))

@@ -12,9 +12,7 @@ from .._dispatch.checks import (
     check_square,
 )
 from .._dispatch.failure import (
-    ANY_PHASE,
     PLAIN,
-    Fallible,
     Policy,
 )
 from .._dispatch.inspection import are_unwatched
@@ -23,30 +21,18 @@ from .._dispatch.operator import Run, fallible_operator, operator
 from .._dispatch.primitive import on_batches
 from .._dispatch.private import is_subclass_like
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
-from .._dispatch.shapes import per_matrix
 from .._dispatch.unused import spare_unused
 from .._fallbacks.eig import large_eig, large_eigvals
 from .._fallbacks.handover import by_aten
-from .._formulas import spectrum
-from .._formulas.algebra import H, conj, diagonal, eye, mm, total
-from .eigh import EigenEx
+from .._formulas import spectrum, ties
+from .._formulas.algebra import H, conj, diagonal, mm, total
+from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward
+from .._formulas.left_vectors import judge
+from .._formulas.ties import gaps, involving, reciprocal_unless, size_of_terms
+from .eigh import EigenEx, EigenvaluesEx
 from .solve import invert_quietly
 
 _BACKWARD = Kernel("eig_backward")
-
-
-def _left_vectors(L: Tensor, V: Tensor) -> Any:
-    """V^-1, or NaN where the eigenvectors are numerically dependent and so have no derivative.
-
-    The norm of a row of V^-1 is its eigenvalue's condition number. The vectors are dependent if that is
-    near 1 / ulp, or if it exceeds 1 / sqrt(ulp) at a tie, as it does for a Jordan block of any scale.
-    """
-    inverse = invert_quietly(V)
-    ulp = torch.finfo(V.dtype).eps
-    condition = spectrum.squared_modulus(inverse.detach()).sum(-1).sqrt()
-    tied = ((spectrum.inverse_gaps(L.detach()) == 0) & (eye(condition, L.shape[-1]) == 0)).any(-1)
-    dependent = (condition * spectrum.tie_ratio(L) >= 1) | (tied & (condition > ulp**-0.5))
-    return inverse * per_matrix(torch.where(dependent.any(-1), torch.nan, condition.new_ones(())), 2)
 
 
 def _real_inner_products(V: Tensor, X: Tensor) -> Tensor:
@@ -71,10 +57,12 @@ def _adjoint(check_phase: bool, gL: Tensor | None, gV: Tensor | None, L: Tensor,
     vectors' length and pivots hold fixed."""
     if gL is None and gV is None:
         return torch.zeros_like(V, memory_format=torch.contiguous_format)
+    warning = "" if gL is None or gV is None else ties.BACKWARD["eig"]
     if are_unwatched(*(x for x in (gL, gV, L, V) if x is not None)) and (
-        fused := spectrum.fused_backward(_BACKWARD, "linalg.eig" if check_phase else "", (V, L), (gV, gL))
+        fused := fused_backward(_BACKWARD, 0, "linalg.eig" if check_phase else "", warning, (V, L), (gV, gL))
     ):
         return fused[0]
+    left, rounding = judge(L, V, invert_quietly(V))
     turning = None
     if gV is not None:
         free = gV - V * _real_inner_products(V, gV)
@@ -83,10 +71,14 @@ def _adjoint(check_phase: bool, gL: Tensor | None, gV: Tensor | None, L: Tensor,
             if check_phase:
                 spectrum.check_phase("linalg.eig", sensitivity, gV)
             free = free + spectrum.pivot_cotangent(V, sensitivity)
-        turning = mm(conj(spectrum.inverse_gaps(L)) * mm(H(V), free), H(V))
-    stretching = None if gL is None else gL.unsqueeze(-1) * H(V)
+        torque, gap = mm(H(V), free), gaps(L)
+        dropped = rounding.dropped(gap, torque, size_of_terms(V, free))
+        if warning:
+            rounding.warn(warning, dropped & rounding.doubtful(gap))
+        turning = mm(conj(reciprocal_unless(dropped, gap)) * torque, H(V))
+    stretching = None if gL is None else involving(L, gL).unsqueeze(-1) * H(V)
     given = [(g, rank) for g, rank in ((gL, 1), (gV, 2)) if g is not None]
-    return spare_unused(mm(H(_left_vectors(L, V)), total(turning, stretching)), 2, given)
+    return spare_unused(mm(H(left), total(turning, stretching)), 2, given)
 
 
 def _check_backward(gL: Tensor | None, gV: Tensor | None, L: Tensor, V: Tensor) -> None:
@@ -101,7 +93,7 @@ def _check_backward(gL: Tensor | None, gV: Tensor | None, L: Tensor, V: Tensor) 
                 raise RuntimeError(f"{op}: {name} must have shape {tuple(shape)}, but got {tuple(x.shape)}")
 
 
-class _Eig(Fallible):
+class _Eig(Decomposition):
     """With P = V^-1 dA V and F the inverse gaps: dL = diag P and dV = V (F * P) (Boeddeker et al., "On the
     computation of complex-valued gradients...", 2017). Then the vectors are brought back to unit length,
     and their pivots to the real axis."""
@@ -117,10 +109,17 @@ class _Eig(Fallible):
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return outputs[:2]
 
+    def values_jvp(self, call: Call, dA: Tensor) -> Tensor:
+        L, V = call.saved
+        left, _ = judge(L, V, invert_quietly(V))
+        return involving(L, (left.mT * mm(dA.to(V.dtype), V)).sum(-2))
+
     def jvp(self, call: Call, dA: Tensor) -> Tensors:
         L, V = call.saved
-        P = mm(_left_vectors(L, V), dA.to(V.dtype), V)
-        dV = mm(V, spectrum.inverse_gaps(L) * P)
+        left, rounding = judge(L, V, invert_quietly(V))
+        P, gap = mm(left, dA.to(V.dtype), V), gaps(L)
+        rounding.warn(ties.FORWARD["eig"], rounding.doubtful(gap))
+        dV = mm(V, reciprocal_unless(rounding.tied(gap), gap) * P)
         dV = dV - V * _real_inner_products(V, dV)
         if spectrum.has_phase(V):
             dV = dV - V * spectrum.phase_drift(V, dV)
@@ -135,7 +134,7 @@ class _Eig(Fallible):
         return (gA if call.dtypes[0].is_complex else gA.real,)
 
 
-class _Eigvals(spectrum.ValuesOnly):
+class _Eigvals(ValuesOnly):
     schema = "_linalg_eigvals(Tensor A, str caller, int mode) -> (Tensor, Tensor)"
     kernel = Kernel("eig")
 
@@ -157,10 +156,12 @@ _eig, _eig_ex = fallible_operator(
 )
 
 
-@operator("linalg_eigvals(Tensor self) -> Tensor")
-def _eigvals(run: Run, A: Tensor) -> Any:
-    check_square("linalg.eigvals", A)
-    return _EIGVALS.values(run, A, ("linalg.eigvals", ANY_PHASE))
+def _values(run: Run, op: str, policy: Policy, A: Tensor) -> Tensors:
+    check_square(op, A)
+    return _EIGVALS.with_info(run, A, policy)
+
+
+_eigvals, _eigvals_ex = fallible_operator("linalg_eigvals(Tensor self) -> (Tensor eigenvalues)", _values)
 
 
 @result_type("linalg_eig")
@@ -174,7 +175,7 @@ def eig(input: Tensor, *, out: Outs = None) -> Eig:
 
     The values ascend by real part, and a conjugate pair is adjacent with the positive imaginary part first.
     Each vector has unit length and a real, positive pivot. A non-finite matrix raises `LinAlgError`.
-    A defective matrix has NaN derivatives, unless its cotangent is zero.
+    A defective matrix has NaN derivatives, unless its cotangent is zero. Ties are treated as in `eigh`.
     """
     return deliver_as(Eig, "linalg.eig", _eig(input), out)
 
@@ -187,6 +188,11 @@ def eig_ex(input: Tensor, *, check_errors: bool = False, out: Outs = None) -> Ei
 def eigvals(input: Tensor, *, out: Out = None) -> Tensor:
     """The eigenvalues of `eig`, without the cost of the vectors."""
     return deliver("linalg.eigvals", _eigvals(input), out)
+
+
+def eigvals_ex(input: Tensor, *, check_errors: bool = False, out: Outs = None) -> EigenvaluesEx:
+    """`eigvals` that returns `(eigenvalues, info)` instead of raising."""
+    return deliver_as(EigenvaluesEx, "linalg.eigvals_ex", _eigvals_ex(input, check_errors), out)
 
 
 routes.column_major(_eig)

@@ -1,6 +1,6 @@
 """The eigendecomposition of Hermitian matrices."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,23 +11,24 @@ from .._dispatch.checks import (
     check_square,
 )
 from .._dispatch.failure import (
-    ANY_PHASE,
     PLAIN,
-    Fallible,
     Policy,
 )
 from .._dispatch.kernel import Kernel, Tensors
-from .._dispatch.operator import Run, fallible_operator, operator
+from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._fallbacks.eigh import large_eigh, large_eigvalsh
 from .._fallbacks.handover import by_aten, lower_hermitian
-from .._formulas import spectrum
-from .._formulas.algebra import H, diagonal, hermitian_part, mm, total
+from .._formulas import spectrum, ties
+from .._formulas.algebra import H, conj, diagonal, hermitian_part, mm, total
+from .._formulas.congruence import CONGRUENCE
+from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, warns
+from .._formulas.ties import Ties, gaps, involving, reciprocal_unless, shares_of, size_of_terms
 
 _BACKWARD = Kernel("eigh_backward")
 
 
-class _Eigh(Fallible):
+class _Eigh(Decomposition):
     """With P = V^H dA V and F the inverse gaps: dL = diag P and dV = V (F * P) (Giles, "Collected matrix
     derivative results", 2008). Then the pivots are turned back to the real axis."""
 
@@ -41,17 +42,26 @@ class _Eigh(Fallible):
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return outputs[:2]
 
+    def values_jvp(self, call: Call, dA: Tensor) -> Tensor:
+        L, V = call.saved
+        return involving(L, (conj(V) * mm(dA, V)).real.sum(-2))
+
     def jvp(self, call: Call, dA: Tensor) -> Tensors:
         L, V = call.saved
-        P = mm(H(V), hermitian_part(dA), V)
-        dV = mm(V, spectrum.inverse_gaps(L) * P)
+        P, gap, rounding = mm(H(V), hermitian_part(dA), V), gaps(L), Ties(L, shares_of(V))
+        if warns(call):
+            rounding.warn(ties.FORWARD["eigh"], rounding.doubtful(gap))
+        dV = mm(V, reciprocal_unless(rounding.tied(gap), gap) * P)
         if spectrum.has_phase(V):
             dV = dV - V * spectrum.phase_drift(V, dV)
         return diagonal(P).real.clone(), dV
 
     def fused_vjp(self, call: Call, gL: Tensor | None, gV: Tensor | None) -> Tensors | None:
         (L, V), (caller, mode) = call.saved, call.options
-        return spectrum.fused_backward(_BACKWARD, caller if mode == PLAIN else "", (V, L), (gV, gL))
+        if gV is None:
+            return CONGRUENCE(0, V, gL)
+        warning = ties.BACKWARD["eigh"] if gL is not None and warns(call) else ""
+        return fused_backward(_BACKWARD, 0, caller if mode == PLAIN else "", warning, (V, L), (gV, gL))
 
     def vjp(self, call: Call, gL: Tensor | None, gV: Tensor | None) -> Tensors:
         (L, V), (caller, mode) = call.saved, call.options
@@ -62,12 +72,17 @@ class _Eigh(Fallible):
                 if mode == PLAIN:
                     spectrum.check_phase(caller, sensitivity, gV)
                 gV = gV + spectrum.pivot_cotangent(V, sensitivity)
-            turning = mm(V, spectrum.inverse_gaps(L) * mm(H(V), gV))
-        stretching = None if gL is None else V * gL.unsqueeze(-2)
+            M, terms, gap, rounding = mm(H(V), gV), size_of_terms(V, gV), gaps(L), Ties(L, shares_of(V))
+            torque = M - H(M)
+            dropped = rounding.dropped(gap, torque, terms + terms.mT)
+            if gL is not None and warns(call):
+                rounding.warn(ties.BACKWARD["eigh"], dropped & rounding.doubtful(gap))
+            turning = mm(V, reciprocal_unless(dropped, gap) * (torque * 0.5))
+        stretching = None if gL is None else V * involving(L, gL).unsqueeze(-2)
         return (hermitian_part(mm(total(turning, stretching), H(V))),)
 
 
-class _Eigvalsh(spectrum.ValuesOnly):
+class _Eigvalsh(ValuesOnly):
     schema = "_linalg_eigvalsh(Tensor A, str caller, int mode) -> (Tensor, Tensor)"
     kernel = Kernel("eigh")
 
@@ -97,9 +112,13 @@ _eigh, _eigh_ex = fallible_operator(
 )
 
 
-@operator('linalg_eigvalsh(Tensor self, str UPLO="L") -> Tensor')
-def _eigvalsh(run: Run, A: Tensor, UPLO: str) -> Any:
-    return EIGVALSH.values(run, _lower("linalg.eigvalsh", A, UPLO), ("linalg.eigvalsh", ANY_PHASE))
+def _values(run: Run, op: str, policy: Policy, A: Tensor, UPLO: str) -> Tensors:
+    return EIGVALSH.with_info(run, _lower(op, A, UPLO), policy)
+
+
+_eigvalsh, _eigvalsh_ex = fallible_operator(
+    'linalg_eigvalsh(Tensor self, str UPLO="L") -> (Tensor eigenvalues)', _values
+)
 
 
 @result_type("linalg_eigh")
@@ -115,11 +134,18 @@ class EigenEx(NamedTuple):
     info: Tensor
 
 
+@result_type()
+class EigenvaluesEx(NamedTuple):
+    eigenvalues: Tensor
+    info: Tensor
+
+
 def eigh(input: Tensor, UPLO: str = "L", *, out: Outs = None) -> Eigh:
     """`(eigenvalues, eigenvectors)` of Hermitian matrices, of which only the triangle `UPLO` is read.
 
     The values ascend. Each vector has unit length and a real, positive pivot. A non-finite matrix raises
-    `LinAlgError`. Derivatives hold the rotation among the vectors of tied values fixed.
+    `LinAlgError`. Derivatives hold the rotation among the vectors of tied values fixed, and issue
+    `TieWarning` where that can be inexact.
     """
     return deliver_as(Eigh, "linalg.eigh", _eigh(input, UPLO), out)
 
@@ -132,6 +158,13 @@ def eigh_ex(input: Tensor, UPLO: str = "L", *, check_errors: bool = False, out: 
 def eigvalsh(input: Tensor, UPLO: str = "L", *, out: Out = None) -> Tensor:
     """The eigenvalues of `eigh`, without the cost of the vectors."""
     return deliver("linalg.eigvalsh", _eigvalsh(input, UPLO), out)
+
+
+def eigvalsh_ex(
+    input: Tensor, UPLO: str = "L", *, check_errors: bool = False, out: Outs = None
+) -> EigenvaluesEx:
+    """`eigvalsh` that returns `(eigenvalues, info)` instead of raising."""
+    return deliver_as(EigenvaluesEx, "linalg.eigvalsh_ex", _eigvalsh_ex(input, UPLO, check_errors), out)
 
 
 routes.column_major(_eigh)

@@ -1,9 +1,7 @@
 """Functions of Hermitian matrices, f(A) = V f(L) V^H.
 
-They are differentiated whole, by the formula of Daleckii and Krein (Higham, Functions of Matrices,
-section 3.2): df(A) = V (D * (V^H dA V)) V^H, where D holds f's divided differences. Unlike the derivatives
-of L and V, it is smooth at ties. So each primitive takes A beside its decomposition, and sends the whole
-derivative to A.
+They are differentiated whole (_formulas/divided_differences.py). So each primitive takes A beside its
+decomposition, which is a constant, and sends the whole derivative to A.
 """
 
 import math
@@ -13,133 +11,199 @@ import torch
 from torch import Tensor
 
 from .._dispatch.autograd import Call
-from .._dispatch.checks import (
-    check_square,
-)
-from .._dispatch.failure import (
-    ANY_PHASE,
-    first_failure,
-)
-from .._dispatch.inspection import is_capturing
+from .._dispatch.checks import check_broadcast, check_dense, check_same_device, check_square
+from .._dispatch.failure import INFO_NON_FINITE, MASKED, QUIET, Fallible, Policy
 from .._dispatch.kernel import Kernel, Spec, Tensors
-from .._dispatch.operator import Run, operator
+from .._dispatch.operator import Operator, Run, fallible_operator
 from .._dispatch.primitive import Primitive
-from .._dispatch.results import Out, deliver
-from .._formulas import divided_differences, spectrum
-from .._formulas.algebra import H, hermitian_part, mm
-from .._formulas.lyapunov import solve_lyapunov, weighted_in_basis
+from .._dispatch.results import Out, Outs, deliver, deliver_as
+from .._dispatch.shapes import per_matrix
+from .._formulas.algebra import conj, hermitian_part, total
+from .._formulas.congruence import checked_congruence, raise_outside
+from .._formulas.decomposition import first_info
+from .._formulas.divided_differences import in_basis, out_of_basis, second_derivative
+from .._formulas.lyapunov import solve_lyapunov
+from .._formulas.scalar_functions import scalar_function
+from .._formulas.ties import reciprocal_unless, sums
 from .eigh import EIGH
+from .sylvester import ResultEx
 
-_CONGRUENCE, _BACKWARD = Kernel("congruence"), Kernel("matrix_function_backward")
-
-
-def assemble(caller: str, L: Tensor, V: Tensor, values: Tensor, outside: Tensor | None, domain: str) -> Any:
-    """V diag(values) V^H. `outside` marks the eigenvalues L for which there is an error to raise."""
-    if outside is not None and is_capturing(V):
-        values = torch.where(outside, torch.nan, values)
-    elif outside is not None and outside.any():
-        prefix, index = first_failure(caller, outside.any(-1))
-        eigenvalue = L.expand(outside.shape)[index][outside[index]][0]
-        raise torch.linalg.LinAlgError(f"{prefix} {domain}, but it has the eigenvalue {eigenvalue:.6g}")
-    if outputs := _CONGRUENCE(0, V, values):
-        return outputs[0]
-    return hermitian_part(mm(V * values.unsqueeze(-2), H(V)))
+_FORWARD, _BACKWARD = Kernel("matrix_function"), Kernel("matrix_function_backward")
+_FLAGS = {"power": 0, **_FORWARD.bits}  # of the functions that have kernels
 
 
-def _images(L: Tensor, function: str, p: float) -> Tensor:
-    return L.log() if function == "log" else L.exp() if function == "exp" else L.pow(p)
+def _inner_product(X: Tensor, Y: Tensor) -> Tensor:
+    return (conj(X) * Y).real.sum((-2, -1))
 
 
-class _MatrixFunction(Primitive):
-    """`function` is "log", "exp", or "power" with the exponent p."""
+class _Derivative(Primitive):
+    """The derivative of f at A in the direction of E's Hermitian part. It is self-adjoint in E."""
 
     schema = (
-        "_linalg_matrix_function(Tensor A, Tensor L, Tensor V, str function, float p, str caller) -> Tensor"
+        "_linalg_hermitian_derivative(Tensor A, Tensor E, Tensor L, Tensor V, Tensor p, str function)"
+        " -> Tensor"
     )
-    ranks = (2, 1, 2)
+    ranks = (2, 2, 1, 2, 0)
 
     def specs(self, A: Tensor, *_: Any) -> list[Spec]:
         return [(A.shape[-2:], A.dtype)]
 
-    def compute(self, A: Tensor, L: Tensor, V: Tensor, function: str, p: float, caller: str) -> Tensors:
-        outside, kind = None, ""
-        if function == "log" or (p < 0 and not p.is_integer()):
-            outside, kind = L <= 0, "positive definite"
-        elif not p.is_integer():
-            if not L.is_cpu or (L < 0).any():
-                outside, kind = L < -spectrum.tie_tolerance(L), "positive semidefinite"
-        elif p < 0:
-            outside, kind = L == 0, "nonsingular"
-        values = _images(_in_domain(L, p), function, p)
-        return (assemble(caller, L, V, values, outside, f"the input matrix must be {kind}"),)
+    def compute(self, A: Tensor, E: Tensor, L: Tensor, V: Tensor, p: Tensor, function: str) -> Tensors:
+        if function in _FLAGS and (outputs := _BACKWARD(_FLAGS[function], V, L, p, E)):
+            return outputs
+        E = in_basis(V, E)
+        return (out_of_basis(V, torch.where(E == 0, 0, scalar_function(function, L, p).first() * E)),)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
-        return *operands[1:], *outputs
+        return operands
 
-    def jvp(self, call: Call, dA: Tensor, *_: Any) -> Tensors:
-        (L, V, X), (function, p, _) = call.saved, call.options
-        if _is_root(function, p):
-            # X X = A, so X dX + dX X = dA. Between two zero eigenvalues the derivative is dropped.
-            roots, zero = L.clamp(min=0).sqrt(), spectrum.tie_tolerance(L) >= L
-            sums = roots.unsqueeze(-1) + roots.unsqueeze(-2)
-            weights = spectrum.reciprocal_unless(zero.unsqueeze(-1) & zero.unsqueeze(-2), sums)
-            return (hermitian_part(solve_lyapunov(X, dA, V, weights)),)
-        if function == "power":
-            weights = divided_differences.of_power(_in_domain(L, p), p)
-        else:
-            weights = divided_differences.of_log(L) if function == "log" else divided_differences.of_exp(L)
-        return (hermitian_part(weighted_in_basis(V, weights, dA)),)
+    def _second(self, call: Call, G: Tensor) -> Tensor:
+        # A third derivative goes through this decomposition, which warns at a tie.
+        (A, E, _, _, p), (function,) = call.saved, call.options
+        L, V, _ = EIGH(A, "", MASKED)
+        return second_derivative(scalar_function(function, L, p), V, E, G)
 
-    def fused_vjp(self, call: Call, g: Tensor) -> Tensors | None:
-        (L, V, _), (function, p, _) = call.saved, call.options
-        L = _in_domain(L, p)
-        return _BACKWARD(
-            _BACKWARD.bits.get(function, 0), V, L, _images(L, function, p - 1), L.new_full((), p), g
+    def _by_exponent(self, call: Call) -> Any:
+        return self(*call.saved, f"{call.options[0]} log")[0]
+
+    def jvp(self, call: Call, dA: Tensor | None, dE: Tensor | None, *others: Tensor | None) -> Tensors:
+        (A, _, *constants), dp = call.saved, others[-1]
+        return (
+            total(
+                None if dA is None else self._second(call, dA),
+                None if dE is None else self(A, dE, *constants, *call.options)[0],
+                None if dp is None else self._by_exponent(call) * per_matrix(dp, 2),
+            ),
         )
 
     def vjp(self, call: Call, g: Tensor) -> Tensors:
-        return self.jvp(call, g)
+        A, _, *constants = call.saved
+        return (
+            self._second(call, g) if call.needed[0] else None,
+            self(A, g, *constants, *call.options)[0] if call.needed[1] else None,
+            None,
+            None,
+            _inner_product(g, self._by_exponent(call)) if call.needed[4] else None,
+        )
 
 
-def _in_domain(L: Tensor, p: float) -> Tensor:
-    """A fractional power takes an eigenvalue that rounding has made negative as zero."""
-    return L if p.is_integer() else L.clamp(min=0)
+_DERIVATIVE = _Derivative()
 
 
-def _is_root(function: str, p: float) -> bool:
-    return function == "power" and p == 0.5
-
-
-_MATRIX_FUNCTION = _MatrixFunction()
-
-
-def _apply(run: Run, op: str, A: Tensor, function: str, p: float = 0.0) -> Any:
-    check_square(op, A)
-    # Second derivatives come through L and V, except the square root's.
-    L, V, _ = run(EIGH, A.detach() if _is_root(function, p) else A, op, ANY_PHASE)
-    return run(_MATRIX_FUNCTION, A, L, V, function, p, op)[0]
-
-
-@operator("linalg_matrix_sqrth(Tensor self) -> Tensor")
-def _matrix_sqrth(run: Run, A: Tensor) -> Any:
-    return _apply(run, "linalg.matrix_sqrth", A, "power", 0.5)
-
-
-@operator("linalg_matrix_logh(Tensor self) -> Tensor")
-def _matrix_logh(run: Run, A: Tensor) -> Any:
-    return _apply(run, "linalg.matrix_logh", A, "log")
-
-
-@operator("linalg_matrix_exph(Tensor self) -> Tensor")
-def _matrix_exph(run: Run, A: Tensor) -> Any:
-    return _apply(run, "linalg.matrix_exph", A, "exp")
-
-
-@operator("linalg_matrix_powh(Tensor self, float p) -> Tensor")
-def _matrix_powh(run: Run, A: Tensor, p: float) -> Any:
+def _domain(function: str, p: float) -> str:
     if not math.isfinite(p):
-        raise RuntimeError(f"linalg.matrix_powh: p must be finite, but got {p}")
-    return _apply(run, "linalg.matrix_powh", A, "power", float(p))
+        return f"p must be finite, and at p = {p} no matrix has a power"
+    if function != "log" and p.is_integer():
+        return "the input matrix must be nonsingular"
+    return f"the input matrix must be positive {'definite' if function == 'log' or p < 0 else 'semidefinite'}"
+
+
+class _HermitianFunction(Fallible):
+    """`function` names a `scalar_function`, and p is the exponent of a power."""
+
+    schema = (
+        "_linalg_hermitian_function(Tensor A, Tensor L, Tensor V, Tensor p, str function, str caller, "
+        "int mode) -> (Tensor, Tensor)"
+    )
+    ranks, output_ranks, saved_ranks = (2, 1, 2, 0), (2,), (2, 1, 2, 0, 2)
+
+    def specs(self, A: Tensor, *_: Any) -> list[Spec]:
+        return [(A.shape[-2:], A.dtype), ((), torch.int32)]
+
+    def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
+        _, L, V, p, function = args
+        if function in _FLAGS and (outputs := _FORWARD(flags | _FLAGS[function], V, L, p)):
+            return outputs
+        f = scalar_function(function, L, p)
+        status = (L.isnan().any(-1).int() * INFO_NON_FINITE).expand(self.batch_shape(args))
+        return checked_congruence(V, f.values(), status, f.outside())
+
+    def compute(self, *args: Any) -> Tensors:
+        _, L, _, p, function, caller, mode = args
+        X, info = super().compute(*args[:-2], "", mode)
+        if caller and info is not None:
+            raise_outside(
+                caller,
+                info,
+                L,
+                lambda: scalar_function(function, L, p).outside(),
+                lambda *index: _domain(function, float(p.expand(info.shape)[index])),
+            )
+        return X, info
+
+    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
+        return *operands, outputs[0]
+
+    def _along(self, call: Call, E: Tensor) -> Any:
+        (A, L, V, p, X), function = call.saved, call.options[0]
+        if function != "sqrt":
+            return _DERIVATIVE(A, E, L, V, p, function)[0]
+        # X X = A, so X dX + dX X = dA, which is exact at ties to every order.
+        roots = sums(L.clamp(min=0).sqrt())
+        return hermitian_part(solve_lyapunov(X, E, V, reciprocal_unless(roots == 0, roots)))
+
+    def _by_exponent(self, call: Call) -> Any:
+        return self(*call.saved[:4], f"{call.options[0]} log", *QUIET)[0]
+
+    def jvp(self, call: Call, dA: Tensor | None, *others: Tensor | None) -> Tensors:
+        dp = others[-1]
+        of_exponent = None if dp is None else self._by_exponent(call) * per_matrix(dp, 2)
+        return (total(None if dA is None else self._along(call, dA), of_exponent),)
+
+    def fused_vjp(self, call: Call, g: Tensor) -> Tensors | None:
+        (_, L, V, p, _), function = call.saved, call.options[0]
+        if call.needed[3] or function not in _FLAGS:
+            return None
+        return _BACKWARD(_FLAGS[function], V, L, p, g)
+
+    def vjp(self, call: Call, g: Tensor) -> Tensors:
+        gp = _inner_product(g, self._by_exponent(call)) if call.needed[3] else None
+        return self._along(call, g) if call.needed[0] else None, None, None, gp
+
+
+HERMITIAN_FUNCTION = _HermitianFunction()
+
+
+def _apply(run: Run, policy: Policy, A: Tensor, function: str, p: Tensor | float) -> Tensors:
+    L, V, status = run(EIGH, A.detach(), *policy)
+    p = p if isinstance(p, Tensor) else L.new_full((), p)
+    X, info = run(HERMITIAN_FUNCTION, A, L, V, p, function, *policy)
+    return X, first_info(policy, status, info)
+
+
+def _operators(name: str, function: str, p: float = 0.0) -> tuple[Operator, Operator]:
+    def body(run: Run, op: str, policy: Policy, A: Tensor) -> Tensors:
+        check_square(op, A)
+        return _apply(run, policy, A, function, p)
+
+    return fallible_operator(f"linalg_{name}(Tensor self) -> (Tensor result)", body)
+
+
+def _power(run: Run, op: str, policy: Policy, A: Tensor, p: float) -> Tensors:
+    check_square(op, A)
+    if not math.isfinite(p):
+        raise RuntimeError(f"{op}: p must be finite, but got {p}")
+    return _apply(run, policy, A, "sqrt" if p == 0.5 else "power", float(p))
+
+
+def _tensor_power(run: Run, op: str, policy: Policy, A: Tensor, p: Tensor) -> Tensors:
+    check_square(op, A)
+    check_dense(op, "p", p)
+    if p.is_complex():
+        raise RuntimeError(f"{op}: p must be real, but got {p.dtype}")
+    if p.ndim > 0:
+        check_same_device(op, "A", A, "p", p)
+        check_broadcast(op, "batch shapes", A=A.shape[:-2], p=p.shape)
+    return _apply(run, policy, A, "power", p.to(A.device, A.dtype.to_real()))
+
+
+_sqrth, _sqrth_ex = _operators("matrix_sqrth", "sqrt", 0.5)
+_logh, _logh_ex = _operators("matrix_logh", "log")
+_exph, _exph_ex = _operators("matrix_exph", "exp")
+_powh, _powh_ex = fallible_operator("linalg_matrix_powh(Tensor self, float p) -> (Tensor result)", _power)
+_tensor_powh, _tensor_powh_ex = fallible_operator(
+    "linalg_matrix_powh.Tensor(Tensor self, Tensor p) -> (Tensor result)", _tensor_power
+)
 
 
 def matrix_sqrth(A: Tensor, *, out: Out = None) -> Tensor:
@@ -148,29 +212,52 @@ def matrix_sqrth(A: Tensor, *, out: Out = None) -> Tensor:
     An eigenvalue that is negative by more than rounding raises `LinAlgError`. Derivatives of every order
     are exact at repeated eigenvalues; between two zero eigenvalues, where they are infinite, they are zero.
     """
-    return deliver("linalg.matrix_sqrth", _matrix_sqrth(A), out)
+    return deliver("linalg.matrix_sqrth", _sqrth(A), out)
+
+
+def matrix_sqrth_ex(A: Tensor, *, check_errors: bool = False, out: Outs = None) -> ResultEx:
+    """`matrix_sqrth` that returns `(result, info)` instead of raising."""
+    return deliver_as(ResultEx, "linalg.matrix_sqrth_ex", _sqrth_ex(A, check_errors), out)
 
 
 def matrix_logh(A: Tensor, *, out: Out = None) -> Tensor:
     """The logarithm of Hermitian positive definite matrices, of which the lower triangle is read.
 
-    An eigenvalue that is not positive raises `LinAlgError`. First derivatives are exact at repeated ones.
+    An eigenvalue that is not positive raises `LinAlgError`. First and second derivatives are exact at
+    repeated ones.
     """
-    return deliver("linalg.matrix_logh", _matrix_logh(A), out)
+    return deliver("linalg.matrix_logh", _logh(A), out)
+
+
+def matrix_logh_ex(A: Tensor, *, check_errors: bool = False, out: Outs = None) -> ResultEx:
+    """`matrix_logh` that returns `(result, info)` instead of raising."""
+    return deliver_as(ResultEx, "linalg.matrix_logh_ex", _logh_ex(A, check_errors), out)
 
 
 def matrix_exph(A: Tensor, *, out: Out = None) -> Tensor:
     """The exponential of Hermitian matrices, of which the lower triangle is read.
 
-    First derivatives are exact at repeated eigenvalues.
+    First and second derivatives are exact at repeated eigenvalues.
     """
-    return deliver("linalg.matrix_exph", _matrix_exph(A), out)
+    return deliver("linalg.matrix_exph", _exph(A), out)
 
 
-def matrix_powh(A: Tensor, p: float, *, out: Out = None) -> Tensor:
-    """The power p, a number, of Hermitian matrices, of which the lower triangle is read.
+def matrix_exph_ex(A: Tensor, *, check_errors: bool = False, out: Outs = None) -> ResultEx:
+    """`matrix_exph` that returns `(result, info)` instead of raising."""
+    return deliver_as(ResultEx, "linalg.matrix_exph_ex", _exph_ex(A, check_errors), out)
 
-    A fractional p needs positive semidefinite matrices, and a negative p nonsingular ones; others raise
-    `LinAlgError`. First derivatives are exact at repeated eigenvalues.
+
+def matrix_powh(A: Tensor, p: float | Tensor, *, out: Out = None) -> Tensor:
+    """The power p of Hermitian matrices, of which the lower triangle is read.
+
+    p is a number, or a real tensor that broadcasts with the batch and gets a gradient. A fractional p needs
+    positive semidefinite matrices, and a negative p nonsingular ones; others raise `LinAlgError`. First and
+    second derivatives are exact at repeated eigenvalues.
     """
-    return deliver("linalg.matrix_powh", _matrix_powh(A, p), out)
+    return deliver("linalg.matrix_powh", (_tensor_powh if isinstance(p, Tensor) else _powh)(A, p), out)
+
+
+def matrix_powh_ex(A: Tensor, p: float | Tensor, *, check_errors: bool = False, out: Outs = None) -> ResultEx:
+    """`matrix_powh` that returns `(result, info)` instead of raising. `info` has the result's batch shape."""
+    op = _tensor_powh_ex if isinstance(p, Tensor) else _powh_ex
+    return deliver_as(ResultEx, "linalg.matrix_powh_ex", op(A, p, check_errors), out)

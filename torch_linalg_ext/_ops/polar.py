@@ -1,104 +1,156 @@
 """The polar decomposition and the nearest rotation."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._dispatch.autograd import Call
-from .._dispatch.checks import (
-    check_matrix,
-    check_square,
-)
-from .._dispatch.failure import (
-    ANY_PHASE,
-)
-from .._dispatch.kernel import Spec, Tensors
-from .._dispatch.operator import Run, operator
-from .._dispatch.primitive import Primitive
+from .._dispatch.checks import check_matrix, check_square
+from .._dispatch.failure import INFO_NON_FINITE, Fallible, Policy
+from .._dispatch.kernel import Kernel, Spec, Tensors
+from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
-from .._formulas import spectrum
-from .._formulas.algebra import MATMUL, H, eye, hermitian_part, mm
+from .._formulas.algebra import H, eye, hermitian_part, mm, total
+from .._formulas.congruence import congruence
+from .._formulas.decomposition import first_info
 from .._formulas.lyapunov import solve_lyapunov
+from .._formulas.ties import Ties, reciprocal_unless, shares_of, sums
 from .det import DET
 from .svd import SVD
+from .sylvester import ResultEx
+
+_FORWARD, _BACKWARD = Kernel("polar_factors"), Kernel("polar_backward")
 
 
-class _PolarFactor(Primitive):
-    """Q = U Vh for A = U S Vh, differentiated whole, so that equal singular values do no harm.
+def signed_values(U: Tensor, S: Tensor, Vh: Tensor, Q: Tensor) -> Tensor:
+    """The eigenvalues of Q^T A for a nearest rotation Q: S, with the last negated where det A < 0."""
+    return S * (mm(Q.detach(), Vh.mT) * U).sum(-2).sign()
 
-    With P = Q^H A, the skew matrix K = Q^H dQ solves P K + K P = Q^H dA - dA^H Q, and
-    dQ = Q K + (I - Q Q^H) dA P^-1 (Higham, Functions of Matrices, section 8.2). That map is self-adjoint.
-    If `proper`, the last singular value and its left vector change sign wherever det Q would be -1.
+
+class _Polar(Fallible):
+    """Q = U Vh and P = V S Vh for A = U S Vh, differentiated whole, so that equal singular values do no harm.
+
+    With M = Q^H dA, the skew matrix K = Q^H dQ solves P K + K P = M - M^H. Then dP = M - K P, and
+    dQ = Q K + (I - Q Q^H) dA P^-1 (Higham, Functions of Matrices, section 8.2). Where two eigenvalues of P
+    sum to zero within rounding, Q is not unique, and its free part is held fixed.
     """
 
-    schema = "_linalg_polar_factor(Tensor A, Tensor U, Tensor S, Tensor Vh, bool proper) -> (Tensor, Tensor)"
-    ranks = (2, 2, 1, 2)
+    schema = (
+        "_linalg_polar(Tensor A, Tensor U, Tensor S, Tensor Vh, str caller, int mode)"
+        " -> (Tensor, Tensor, Tensor)"
+    )
+    ranks, saved_ranks = (2, 2, 1, 2), (2, 2, 1, 2, 2)
+    output_ranks: tuple[int, ...] = (2, 2)
+    option: ClassVar[str] = "stretch"  # of the kernels
 
-    def specs(self, A: Tensor, U: Tensor, S: Tensor, *_: Any) -> list[Spec]:
-        return [(A.shape[-2:], A.dtype), (S.shape[-1:], S.dtype)]
+    def specs(self, A: Tensor, U: Tensor, S: Tensor, Vh: Tensor, *_: Any) -> list[Spec]:
+        return _FORWARD.specs(_FORWARD.bits[self.option], U, S, Vh)
 
-    def compute(self, A: Tensor, U: Tensor, S: Tensor, Vh: Tensor, proper: bool) -> Tensors:
-        """Q, and the eigenvalues of P."""
-        (Q,), S = MATMUL.compute(U, Vh), S.clone()
-        if not proper or S.shape[-1] == 0:
-            return Q, S
-        sign = DET.compute(Q)[0].sign().unsqueeze(-1)
-        U = U.clone()
-        U[..., -1] *= sign
-        S[..., -1:] *= sign
-        return *MATMUL.compute(U, Vh), S
+    def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
+        _, U, S, Vh = args
+        if outputs := _FORWARD(flags | _FORWARD.bits[self.option], U, S, Vh):
+            return outputs
+        return *self.by_aten(U, S, Vh), S.isnan().any(-1).int() * INFO_NON_FINITE
+
+    def by_aten(self, U: Tensor, S: Tensor, Vh: Tensor) -> Tensors:
+        return mm(U, Vh), congruence(H(Vh), S)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
-        return operands[0], operands[3], *outputs
+        return *operands, outputs[0]
 
-    def _change(self, call: Call, dA: Tensor) -> Any:
-        A, Vh, Q, S = call.saved
-        P, V, weights = mm(H(Q), A), H(Vh), spectrum.inverse_sums(S.detach())
-        M = mm(H(Q), dA)
+    def _stretches(self, U: Tensor, S: Tensor, Vh: Tensor, Q: Tensor) -> Tensor:
+        """The eigenvalues of P."""
+        return S
+
+    def _turn(self, call: Call, P: Tensor, M: Tensor, outward: Tensor | None) -> Tensors:
+        """K for this M, and (I - Q Q^H) outward P^-1."""
+        _, U, S, Vh, Q = call.saved
+        V, divisors = H(Vh), sums(self._stretches(U, S, Vh, Q))
+        weights = reciprocal_unless(Ties(S, shares_of(U), shares_of(V)).tied(divisors), divisors)
         K = solve_lyapunov(P, M - H(M), V, weights)
-        dQ = mm(Q, (K - H(K)) * 0.5)  # a small singular value magnifies K's rounding off the skew part
-        m, n = A.shape[-2:]
-        return dQ if m == n else dQ + mm(dA - mm(Q, M), solve_lyapunov(P, 2 * eye(P, n), V, weights))
+        K = (K - H(K)) * 0.5  # a small singular value magnifies K's rounding off the skew part
+        m, n = Q.shape[-2:]
+        if m == n or outward is None:
+            return K, None
+        return K, mm(outward - mm(Q, mm(H(Q), outward)), solve_lyapunov(P, 2 * eye(P, n), V, weights))
 
     def jvp(self, call: Call, dA: Tensor, *_: None) -> Tensors:
-        return self._change(call, dA), torch.zeros_like(call.saved[-1])
+        A, *_, Q = call.saved
+        P, M = mm(H(Q), A), mm(H(Q), dA)
+        K, outside = self._turn(call, P, M, dA)
+        dQ = total(mm(Q, K), outside)
+        return (dQ, hermitian_part(M - mm(K, P))) if len(self.output_ranks) == 2 else (dQ,)
 
-    def vjp(self, call: Call, gQ: Tensor | None, _: Tensor | None) -> Tensors:
-        return () if gQ is None else (self._change(call, gQ),)
+    def fused_vjp(self, call: Call, gQ: Tensor | None, gP: Tensor | None = None) -> Tensors | None:
+        flags = _BACKWARD.bits[self.option] if gP is not None or self.option == "proper" else 0
+        return _BACKWARD(flags, *call.saved[1:4], gQ, gP)
+
+    def vjp(self, call: Call, gQ: Tensor | None, gP: Tensor | None = None) -> Tensors:
+        A, *_, Q = call.saved
+        P, G = mm(H(Q), A), None if gP is None else hermitian_part(gP)
+        K, outside = self._turn(call, P, total(mm(H(Q), gQ), mm(P, G)), gQ)
+        return (total(mm(Q, total(K, G)), outside),)
 
 
-_POLAR_FACTOR = _PolarFactor()
+class _NearestRotation(_Polar):
+    """Q alone, with the last singular value and its left vector negated wherever det Q would be -1."""
+
+    schema = (
+        "_linalg_nearest_rotation(Tensor A, Tensor U, Tensor S, Tensor Vh, str caller, int mode)"
+        " -> (Tensor, Tensor)"
+    )
+    output_ranks = (2,)
+    option = "proper"
+
+    def by_aten(self, U: Tensor, S: Tensor, Vh: Tensor) -> Tensors:
+        sign = DET(mm(U, Vh))[0].sign().unsqueeze(-1).unsqueeze(-1)
+        return (mm(torch.cat([U[..., :-1], U[..., -1:] * sign], -1), Vh),)
+
+    def _stretches(self, U: Tensor, S: Tensor, Vh: Tensor, Q: Tensor) -> Tensor:
+        return signed_values(U, S, Vh, Q)
 
 
-def _factor(run: Run, op: str, A: Tensor, proper: bool) -> Any:
-    U, S, Vh, _ = run(SVD, A.detach(), False, None, op, ANY_PHASE)
-    return run(_POLAR_FACTOR, A, U, S, Vh, proper)[0]
+POLAR, NEAREST_ROTATION = _Polar(), _NearestRotation()
 
 
-@operator("linalg_polar(Tensor A) -> (Tensor U, Tensor H)")
-def _polar(run: Run, A: Tensor) -> Tensors:
-    check_matrix("linalg.polar", A)
+def _factor(run: Run, primitive: _Polar, policy: Policy, A: Tensor) -> Tensors:
+    U, S, Vh, status = run(SVD, A.detach(), False, None, *policy)
+    *factors, info = run(primitive, A, U, S, Vh, "", policy[1])
+    return *factors, first_info(policy, status, info)
+
+
+def _decompose(run: Run, op: str, policy: Policy, A: Tensor) -> Tensors:
+    check_matrix(op, A)
     if A.shape[-2] < A.shape[-1]:
         raise RuntimeError(
-            f"linalg.polar: A must have at least as many rows as columns, but got shape {tuple(A.shape)}"
+            f"{op}: A must have at least as many rows as columns, but got shape {tuple(A.shape)}"
         )
-    Q = _factor(run, "linalg.polar", A, False)
-    return Q, hermitian_part(run(MATMUL, H(Q), A)[0])
+    return _factor(run, POLAR, policy, A)
 
 
-@operator("linalg_nearest_rotation(Tensor A) -> Tensor")
-def _nearest_rotation(run: Run, A: Tensor) -> Any:
-    check_square("linalg.nearest_rotation", A)
+def _rotate(run: Run, op: str, policy: Policy, A: Tensor) -> Tensors:
+    check_square(op, A)
     if A.is_complex():
-        raise RuntimeError(f"linalg.nearest_rotation: A must be real, but got {A.dtype}")
-    return _factor(run, "linalg.nearest_rotation", A, True)
+        raise RuntimeError(f"{op}: A must be real, but got {A.dtype}")
+    return _factor(run, NEAREST_ROTATION, policy, A)
+
+
+_polar, _polar_ex = fallible_operator("linalg_polar(Tensor A) -> (Tensor U, Tensor H)", _decompose)
+_rotation, _rotation_ex = fallible_operator("linalg_nearest_rotation(Tensor A) -> (Tensor result)", _rotate)
 
 
 @result_type()
 class Polar(NamedTuple):
     U: Tensor
     H: Tensor
+
+
+@result_type()
+class PolarEx(NamedTuple):
+    U: Tensor
+    H: Tensor
+    info: Tensor
 
 
 def polar(A: Tensor, *, out: Outs = None) -> Polar:
@@ -109,10 +161,20 @@ def polar(A: Tensor, *, out: Outs = None) -> Polar:
     return deliver_as(Polar, "linalg.polar", _polar(A), out)
 
 
+def polar_ex(A: Tensor, *, check_errors: bool = False, out: Outs = None) -> PolarEx:
+    """`polar` that returns `(U, H, info)` instead of raising."""
+    return deliver_as(PolarEx, "linalg.polar_ex", _polar_ex(A, check_errors), out)
+
+
 def nearest_rotation(A: Tensor, *, out: Out = None) -> Tensor:
     """The rotation (determinant +1) nearest to real square matrices in the Frobenius norm.
 
     For A = sum of y x^T over centred pairs of points, it is the one that best takes x to y (Kabsch,
     Procrustes). Derivatives of every order are exact wherever it is unique.
     """
-    return deliver("linalg.nearest_rotation", _nearest_rotation(A), out)
+    return deliver("linalg.nearest_rotation", _rotation(A), out)
+
+
+def nearest_rotation_ex(A: Tensor, *, check_errors: bool = False, out: Outs = None) -> ResultEx:
+    """`nearest_rotation` that returns `(result, info)` instead of raising."""
+    return deliver_as(ResultEx, "linalg.nearest_rotation_ex", _rotation_ex(A, check_errors), out)

@@ -12,18 +12,18 @@ from .._dispatch.checks import (
     check_matrix,
 )
 from .._dispatch.failure import (
-    ANY_PHASE,
     PLAIN,
-    Fallible,
     Policy,
 )
 from .._dispatch.kernel import Kernel, Tensors
-from .._dispatch.operator import Run, fallible_operator, operator
+from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._fallbacks.handover import by_aten
 from .._fallbacks.svd import large_svd, large_svdvals
-from .._formulas import spectrum
-from .._formulas.algebra import H, diagonal, mm, total
+from .._formulas import spectrum, ties
+from .._formulas.algebra import H, conj, diagonal, mm, total
+from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, warns
+from .._formulas.ties import Ties, gaps, involving, reciprocal_unless, shares_of, size_of, size_of_terms, sums
 
 _BACKWARD = Kernel("svd_backward")
 _DRIVERS = (None, "gesvd", "gesvdj", "gesvda")
@@ -47,11 +47,12 @@ class _Side:
         return x - mm(self.thin, mm(H(self.thin), x))
 
 
-def _inverse_values(S: Tensor) -> Tensor:
-    return spectrum.reciprocal_unless(S.detach() <= spectrum.tie_tolerance(S), S).unsqueeze(-2)
+def _ties_with_zero_matter(left: _Side, right: _Side) -> bool:
+    """Whether a vector divides by its own value: to leave its span, or to turn its phase."""
+    return left.is_longer or right.is_longer or left.thin.is_complex()
 
 
-class _Svd(Fallible):
+class _Svd(Decomposition):
     """With P = U^H dA V, F the inverse gaps and G the inverse sums: dS = Re diag P, and
     U^H dU, V^H dV = F * (P + P^H) / 2 +- G * (P - P^H) / 2 (Townsend, "Differentiating the singular value
     decomposition", 2016). On the longer side the vectors also leave their span, by Y = dA V S^-1 for U,
@@ -63,6 +64,7 @@ class _Svd(Fallible):
     )
     kernel = Kernel("svd", "vectors")
     saved_ranks = (2, 1, 2)
+    position = 1
 
     def by_aten(self, A: Tensor, full: bool, driver: str | None) -> Tensors:
         return by_aten(lambda A: large_svd(A, full, driver if A.is_cuda else None), A)
@@ -70,19 +72,30 @@ class _Svd(Fallible):
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return outputs[:3]
 
+    def values_jvp(self, call: Call, dA: Tensor) -> Tensor:
+        U, S, Vh = call.saved
+        return involving(S, (conj(U) * mm(dA, H(Vh))).real.sum(-2))
+
     def jvp(self, call: Call, dA: Tensor) -> Tensors:
         U, S, Vh = call.saved
         V, k = H(Vh), S.shape[-1]
         left, right = _Side(U, k), _Side(V, k)
         P = mm(H(left.thin), dA, right.thin)
-        together = spectrum.inverse_gaps(S) * (P + H(P)) * 0.5
-        apart = spectrum.inverse_sums(S) * (P - H(P)) * 0.5
+        gap, pair_sums, rounding = gaps(S), sums(S), Ties(S, shares_of(left.thin), shares_of(right.thin))
+        if warns(call):
+            with_zero = (
+                diagonal(rounding.doubtful(pair_sums)) if _ties_with_zero_matter(left, right) else None
+            )
+            rounding.warn(ties.FORWARD["svd"], rounding.doubtful(gap), with_zero)
+        G = reciprocal_unless(rounding.tied(pair_sums), pair_sums)
+        together = reciprocal_unless(rounding.tied(gap), gap) * (P + H(P)) * 0.5
+        apart = G * (P - H(P)) * 0.5
 
         def tangent(side: _Side, within: Tensor, dA: Tensor, other: _Side) -> Any:
             thin = mm(side.thin, within)
             if not side.is_longer:
                 return thin
-            Y = mm(dA, other.thin) * _inverse_values(S)
+            Y = mm(dA, other.thin) * (2 * diagonal(G)).unsqueeze(-2)
             thin = thin + side.outside(Y)
             return thin if side.extra is None else torch.cat([thin, -mm(side.thin, mm(H(Y), side.extra))], -1)
 
@@ -96,17 +109,21 @@ class _Svd(Fallible):
             dU = dU - U * drift
         return dU, diagonal(P).real.clone(), H(dV).clone()
 
-    def fused_vjp(self, call: Call, *cotangents: Tensor | None) -> Tensors | None:
-        (U, _, Vh), (caller, mode) = call.saved, call.options[-2:]
-        if U.shape[-2] != Vh.shape[-1]:
-            return None
-        return spectrum.fused_backward(_BACKWARD, caller if mode == PLAIN else "", call.saved, cotangents)
+    def fused_vjp(
+        self, call: Call, gU: Tensor | None, gS: Tensor | None, gVh: Tensor | None
+    ) -> Tensors | None:
+        full, _, caller, mode = call.options
+        vectors = gU is not None or gVh is not None
+        flags = _BACKWARD.bits["full"] * full | _BACKWARD.bits["vectors"] * vectors
+        checked_op = caller if mode == PLAIN else ""
+        warning = ties.BACKWARD["svd"] if vectors and gS is not None and warns(call) else ""
+        return fused_backward(_BACKWARD, flags, checked_op, warning, call.saved, (gU, gS, gVh))
 
     def vjp(self, call: Call, gU: Tensor | None, gS: Tensor | None, gVh: Tensor | None) -> Tensors:
         U, S, Vh = call.saved
         V, gV, k = H(Vh), None if gVh is None else H(gVh), S.shape[-1]
         left, right = _Side(U, k), _Side(V, k)
-        stretching = None if gS is None else left.thin * gS.unsqueeze(-2)
+        stretching = None if gS is None else left.thin * involving(S, gS).unsqueeze(-2)
         if gU is None and gV is None:
             return (mm(stretching, H(right.thin)),)
         if spectrum.has_phase(U) and spectrum.has_phase(V):
@@ -116,21 +133,38 @@ class _Svd(Fallible):
             M = mm(H(side.thin), side.split(g)[0])
             return None if M is None else M - H(M)
 
-        def leaving(side: _Side, g: Tensor | None, other: _Side) -> Any:
-            if g is None or not side.is_longer:
-                return None
+        J, K = skew(left, gU), skew(right, gV)
+        together, apart = total(J, K), total(J, None if K is None else -K)
+        terms = total(
+            size_of_terms(left.thin, left.split(gU)[0]), size_of_terms(right.thin, right.split(gV)[0])
+        )
+        gap, pair_sums, rounding = gaps(S), sums(S), Ties(S, shares_of(left.thin), shares_of(right.thin))
+        of_gaps = rounding.dropped(gap, together, terms + terms.mT)
+        of_sums = rounding.dropped(pair_sums, apart, terms + terms.mT)
+        gP = (
+            reciprocal_unless(of_gaps, gap) * together + reciprocal_unless(of_sums, pair_sums) * apart
+        ) * 0.5
+        gA = mm(total(mm(left.thin, gP), stretching), H(right.thin))
+
+        with_zero = diagonal(of_sums) if U.is_complex() else None
+        side, g, other = (left, gU, right) if left.is_longer else (right, gV, left)
+        if side.is_longer and g is not None:
             g_thin, g_extra = side.split(g)
             gY = total(
                 side.outside(g_thin), mm(side.extra, None if g_extra is None else -mm(H(g_extra), side.thin))
             )
-            return mm(gY * _inverse_values(S), H(other.thin))
+            sizes = (size_of(x).sum(-2, keepdim=True) for x in (gY, g_thin))
+            of_values = diagonal(rounding.dropped(pair_sums, *sizes))
+            leaving = mm(gY * reciprocal_unless(of_values, S).unsqueeze(-2), H(other.thin))
+            gA = gA + (leaving if side is left else H(leaving))
+            with_zero = of_values if with_zero is None else with_zero | of_values
 
-        J, K = skew(left, gU), skew(right, gV)
-        F, G = spectrum.inverse_gaps(S), spectrum.inverse_sums(S)
-        gP = total(None if J is None else (F + G) * J, None if K is None else (F - G) * K) * 0.5
-        within = mm(total(mm(left.thin, gP), stretching), H(right.thin))
-        from_right = leaving(right, gV, left)
-        gA = total(within, leaving(left, gU, right), None if from_right is None else H(from_right))
+        if gS is not None and warns(call):
+            near_zero = rounding.doubtful(pair_sums)
+            pairs = (of_gaps & rounding.doubtful(gap)) | (of_sums & near_zero)
+            rounding.warn(
+                ties.BACKWARD["svd"], pairs, None if with_zero is None else with_zero & diagonal(near_zero)
+            )
         return (gA,)
 
 
@@ -154,18 +188,23 @@ def _with_real_pivots(
     return gU, total(gV, spectrum.pivot_cotangent(V, of_right))
 
 
-class _Svdvals(spectrum.ValuesOnly):
+class _Svdvals(ValuesOnly):
     schema = "_linalg_svdvals(Tensor A, str caller, int mode) -> (Tensor, Tensor)"
-    whole_options = (False, None)
-    position = 1
     kernel = Kernel("svd")
 
-    def by_aten(self, A: Tensor) -> Tensors:
-        return by_aten(large_svdvals, A)
+    def whole_options(self, driver: str | None = None) -> tuple[Any, ...]:
+        return False, driver
+
+    def by_aten(self, A: Tensor, driver: str | None = None) -> Tensors:
+        return by_aten(lambda A: large_svdvals(A, driver if A.is_cuda else None), A)
+
+
+class _SvdvalsByDriver(_Svdvals):
+    schema = "_linalg_svdvals_by_driver(Tensor A, str driver, str caller, int mode) -> (Tensor, Tensor)"
 
 
 SVD = _Svd()
-SVDVALS = _Svdvals(SVD)
+SVDVALS, _SVDVALS_BY_DRIVER = _Svdvals(SVD), _SvdvalsByDriver(SVD)
 
 
 def _check(op: str, A: Tensor, driver: str | None) -> None:
@@ -184,10 +223,16 @@ _svd, _svd_ex = fallible_operator(
 )
 
 
-@operator("linalg_svdvals(Tensor A, *, str? driver=None) -> Tensor")
-def _svdvals(run: Run, A: Tensor, driver: str | None) -> Any:
-    _check("linalg.svdvals", A, driver)
-    return SVDVALS.values(run, A, ("linalg.svdvals", ANY_PHASE))
+def _values(run: Run, op: str, policy: Policy, A: Tensor, driver: str | None) -> Tensors:
+    _check(op, A, driver)
+    if driver:
+        return _SVDVALS_BY_DRIVER.with_info(run, A, policy, driver)
+    return SVDVALS.with_info(run, A, policy)
+
+
+_svdvals, _svdvals_ex = fallible_operator(
+    "linalg_svdvals(Tensor A, *, str? driver=None) -> (Tensor S)", _values
+)
 
 
 @result_type("linalg_svd")
@@ -205,12 +250,18 @@ class SvdEx(NamedTuple):
     info: Tensor
 
 
+@result_type()
+class SvdvalsEx(NamedTuple):
+    S: Tensor
+    info: Tensor
+
+
 def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None, out: Outs = None) -> Svd:
     """`(U, S, Vh)` with A = U diag(S) Vh; U and Vh are square if `full_matrices`.
 
     S descends, and each right vector has a real, positive pivot. A non-finite matrix raises `LinAlgError`.
-    Derivatives hold the rotation among the vectors of tied values, and among the extra vectors, fixed.
-    `driver` has no effect on our kernels.
+    Derivatives hold the rotation among the vectors of tied values, and among the extra vectors, fixed, and
+    issue `TieWarning` where that can be inexact. `driver` has no effect on our kernels.
     """
     return deliver_as(Svd, "linalg.svd", _svd(A, full_matrices, driver), out)
 
@@ -230,6 +281,13 @@ def svd_ex(
 def svdvals(A: Tensor, *, driver: str | None = None, out: Out = None) -> Tensor:
     """The singular values of `svd`, without the cost of the vectors."""
     return deliver("linalg.svdvals", _svdvals(A, driver), out)
+
+
+def svdvals_ex(
+    A: Tensor, *, driver: str | None = None, check_errors: bool = False, out: Outs = None
+) -> SvdvalsEx:
+    """`svdvals` that returns `(S, info)` instead of raising."""
+    return deliver_as(SvdvalsEx, "linalg.svdvals_ex", _svdvals_ex(A, driver, check_errors), out)
 
 
 @routes.alias("svd")

@@ -103,17 +103,20 @@ _EIG = ExtOpInfo(
     gradcheck_wrapper=_phase_free,
 )
 
+_EIGVALS = ExtOpInfo(
+    "linalg.eigvals",
+    traits=Traits("general"),
+    ref=lambda A: _eig(A)[0],
+    cases=_EIG.cases,
+    errors=_EIG.errors,
+)
+
 ENTRIES = [
     _EIG,
     # With no phase check in the way, the derivatives are checked on the vectors as returned.
     ex_form(_EIG, gradcheck_wrapper=unwrapped),
-    ExtOpInfo(
-        "linalg.eigvals",
-        traits=Traits("general"),
-        ref=lambda A: _eig(A)[0],
-        cases=_EIG.cases,
-        errors=_EIG.errors,
-    ),
+    _EIGVALS,
+    ex_form(_EIGVALS, ["eigenvalues"]),
     ExtOpInfo(
         "linalg.eig_backward",
         op=torch.ops.torch_linalg_ext.linalg_eig_backward,

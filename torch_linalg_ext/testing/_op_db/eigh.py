@@ -55,16 +55,19 @@ _EIGH = ExtOpInfo(
     gradcheck_wrapper=_phase_free,
 )
 
+_EIGVALSH = ExtOpInfo(
+    "linalg.eigvalsh",
+    traits=Traits("hermitian"),
+    ref=lambda A, UPLO="L": _eigh(A, UPLO)[0],
+    cases=_CASES,
+    errors=_ERRORS,
+    gradcheck_wrapper=hermitian_input,
+)
+
 ENTRIES = [
     _EIGH,
     # With no phase check in the way, the derivatives are checked on the vectors as returned.
     ex_form(_EIGH, gradcheck_wrapper=hermitian_input),
-    ExtOpInfo(
-        "linalg.eigvalsh",
-        traits=Traits("hermitian"),
-        ref=lambda A, UPLO="L": _eigh(A, UPLO)[0],
-        cases=_CASES,
-        errors=_ERRORS,
-        gradcheck_wrapper=hermitian_input,
-    ),
+    _EIGVALSH,
+    ex_form(_EIGVALSH, ["eigenvalues"]),
 ]

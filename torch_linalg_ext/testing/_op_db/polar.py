@@ -8,6 +8,7 @@ from .entry import (
     Case,
     ExtOpInfo,
     Wrong,
+    ex_form,
     matrix_errors,
     non_finite_errors,
     square_cases,
@@ -42,7 +43,7 @@ def _rotation_by_hand(A: torch.Tensor) -> torch.Tensor:
 
 _EQUAL_SINGULAR_VALUES = literal([[0, 2, 0], [0, 0, 2], [2, 0, 0]])
 
-ENTRIES = [
+_PLAIN = [
     ExtOpInfo(
         "linalg.polar",
         traits=Traits("general", tall=True, in_torch=_polar_by_hand),
@@ -74,3 +75,5 @@ ENTRIES = [
         dtypes=REAL_DTYPES,
     ),
 ]
+
+ENTRIES = [*_PLAIN, *(ex_form(op, op.fields or ["result"], dtypes=op.dtypes) for op in _PLAIN)]

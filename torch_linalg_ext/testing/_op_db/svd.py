@@ -137,17 +137,20 @@ _PINV = ExtOpInfo(
     gradcheck_wrapper=_pinv_input,
 )
 
+_SVDVALS = ExtOpInfo(
+    "linalg.svdvals",
+    traits=Traits("general", tall=True, wide=True),
+    ref=lambda A, driver=None: _svd(A, full_matrices=False)[1],
+    cases=[*rectangular_cases(general), Case(general(3, 3), driver="gesvd")],
+    errors=_SVD.errors,
+)
+
 ENTRIES = [
     _SVD,
     # With no phase check in the way, the derivatives are checked on the vectors as returned.
     ex_form(_SVD, gradcheck_wrapper=lambda op, A, **kwargs: _split(*op(A, **kwargs))),
-    ExtOpInfo(
-        "linalg.svdvals",
-        traits=Traits("general", tall=True, wide=True),
-        ref=lambda A, driver=None: _svd(A, full_matrices=False)[1],
-        cases=[*rectangular_cases(general), Case(general(3, 3), driver="gesvd")],
-        errors=_SVD.errors,
-    ),
+    _SVDVALS,
+    ex_form(_SVDVALS, ["S"]),
     _PINV,
     ex_form(_PINV, ["result"]),
 ]

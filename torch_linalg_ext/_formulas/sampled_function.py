@@ -1,0 +1,107 @@
+"""The divided differences of a user's function, from its values and two derivatives at the eigenvalues.
+
+Each is a quotient, and also a mean of a derivative. Where the quotient has lost digits, a rule for that mean
+replaces it, if the two agree to within the quotient's rounding: across a kink they do not. Nothing here
+depends on the scale of the eigenvalues or of the function.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dispatch import private
+from .divided_differences import Differences, Triples
+from .ties import gaps, sums
+
+Function = Callable[[Tensor], Tensor]
+Jet = tuple[Tensor, Tensor, Tensor]  # f, f' and f''
+
+
+def _differentiator() -> Callable[[Function], Function]:
+    # Forward mode works under activation checkpointing and torch.export. But it does not nest in plain
+    # forward AD, and it can fix sizes that torch.compile would keep symbolic.
+    if private.in_dual_level() or (torch.compiler.is_compiling() and not torch.compiler.is_exporting()):
+        return lambda f: torch.func.grad(lambda x: f(x).sum())
+    return lambda f: lambda x: torch.func.jvp(f, (x,), (torch.ones_like(x),))[1]
+
+
+def slope(fn: Function, x: Tensor) -> Tensor:
+    """The derivative of an elementwise function."""
+    return _differentiator()(fn)(x)
+
+
+def jet(fn: Function, x: Tensor) -> Jet:
+    """For any kind of tensor. The curvature is NaN if torch cannot differentiate fn twice."""
+    derivative = _differentiator()
+    values, slopes = fn(x), derivative(fn)(x)
+    try:
+        return values, slopes, derivative(derivative(fn))(x)
+    except RuntimeError:
+        return _without_curvature(values, slopes)
+
+
+def plain_jet(fn: Function, x: Tensor) -> Jet:
+    """`jet` for a plain tensor outside any transform, at a fifth of the cost."""
+    x = x if x.requires_grad else x.detach().requires_grad_()
+
+    def derivative(y: Tensor) -> Any:
+        if y.requires_grad:
+            (dy,) = torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True, allow_unused=True)
+            if dy is not None:
+                return dy
+        return torch.zeros_like(x)
+
+    # These hooks hide the two backward passes from activation checkpointing, which would recompute for each.
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        values = fn(x)
+        slopes = derivative(values)
+        try:
+            return values, slopes, derivative(slopes)
+        except RuntimeError:
+            return _without_curvature(values, slopes)
+
+
+def _without_curvature(values: Tensor, slopes: Tensor) -> Jet:
+    return values, slopes.detach(), torch.full_like(slopes, torch.nan)
+
+
+class SampledFunction(Differences):
+    def __init__(self, L: Tensor, values: Tensor, slopes: Tensor, curvatures: Tensor) -> None:
+        self.L, self._values, self._slopes, self._curvatures = L, values, slopes, curvatures
+        self._ulp = torch.finfo(L.dtype).eps
+
+    def values(self) -> Tensor:
+        return self._values
+
+    def first(self) -> Tensor:
+        return self._first()[0]
+
+    def _first(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Also where the mean was taken, and the rounding that the quotient has."""
+        gap = gaps(self.L)
+        same = gap == 0
+        divisor = torch.where(same, 1, gap)
+        quotient = gaps(self._values) / divisor
+        # The trapezoidal rule with its end correction, whose error is of the order gap^4.
+        mean = sums(self._slopes * 0.5) - gaps(self._curvatures.nan_to_num(0, 0, 0) / 12) * gap
+
+        size = (self._values.abs() + (self.L * self._slopes).abs()).detach()
+        rounding = sums(size * self._ulp) / divisor.detach().abs()
+        by_mean = same | ((mean - quotient).detach().abs() <= rounding)
+        return torch.where(by_mean, mean, quotient), by_mean, rounding
+
+    def second(self, triples: Triples) -> Tensor:
+        first, by_mean, rounding = self._first()
+        size = (self._slopes.abs() + (self.L * self._curvatures).abs()).detach().nan_to_num(0, 0, 0)
+        errors = triples.of_pairs(torch.where(by_mean, sums(size * self._ulp), rounding))
+
+        (a, _, c), (lower, upper) = triples.of(self.L), triples.of_pairs(first)
+        same = a == c
+        divisor = torch.where(same, 1, c - a)
+        quotient = (upper - lower) / divisor
+        low, middle, high = triples.of(self._curvatures / 6)
+        mean = low + middle + high
+        agrees = (mean - quotient).detach().abs() <= (errors[0] + errors[1]) / divisor.detach().abs()
+        return torch.where(same | agrees, mean, quotient)
