@@ -3,6 +3,7 @@
 // H^H x = beta e_1 with beta real and opposite in sign to Re x[0].
 #pragma once
 
+#include "algorithms/blocked.h"
 #include "core/vector.h"
 
 namespace tle {
@@ -71,9 +72,42 @@ TLE_FN void clear_first_column(Team team, Matrix<T> a, T& tau) {
   reflect(team, a.col(0), conj(tau), a.from(0, 1));
 }
 
+// For a pack of large matrices, a few columns at a time take every reflector while they are cached.
+inline constexpr int kReflectedColumns = 4, kLeastReflectedInBlocks = 36 * 36;  // entries
+
+template <class T>
+__attribute__((noinline)) void qr_factor_in_blocks(Matrix<T> a, Vector<T> tau) {
+  for (int j = 0; j < a.cols; j += kReflectedColumns) {
+    const int end = j + kReflectedColumns < a.cols ? j + kReflectedColumns : a.cols;
+    for (int k = 0; k < end && k < tau.size; ++k) {
+      if (k < j) {
+        reflect(Solo(), a.col(k).from(k), conj(tau[k]), a.first_cols(end).from(k, j));
+      } else {
+        clear_first_column(Solo(), a.first_cols(end).from(k, k), tau[k]);
+      }
+    }
+  }
+}
+
+template <class T>
+__attribute__((noinline)) void form_q_in_blocks(Matrix<T> stored, Vector<T> tau, int shift,
+                                                Matrix<T> q) {
+  for (int j = 0; j < q.cols; j += kReflectedColumns) {
+    const int end = j + kReflectedColumns < q.cols ? j + kReflectedColumns : q.cols;
+    for (int first = (tau.size < end ? tau.size : end) - 1; first >= shift; --first) {
+      if (!is_complex<T> && first == q.rows - 1) continue;
+      reflect(Solo(), stored.col(first - shift).from(first), tau[first - shift],
+              q.first_cols(end).from(first, j));
+    }
+  }
+}
+
 // Overwrites a with R on and above the diagonal, and with the reflectors below it.
 template <class Team, class T>
 TLE_FN void qr_factor(Team team, Matrix<T> a, Vector<T> tau) {
+  if constexpr (is_packed<T>) {
+    if (a.rows * a.cols >= kLeastReflectedInBlocks) return qr_factor_in_blocks(a, tau);
+  }
   TLE_UNROLL for (int k = 0; k < tau.size; ++k) clear_first_column(team, a.from(k, k), tau[k]);
 }
 
@@ -81,6 +115,9 @@ TLE_FN void qr_factor(Team team, Matrix<T> a, Vector<T> tau) {
 template <class Team, class T>
 TLE_FN void form_q(Team team, Matrix<T> stored, Vector<T> tau, int shift, Matrix<T> q) {
   set_identity(team, q);
+  if constexpr (is_packed<T>) {
+    if (q.rows * q.cols >= kLeastReflectedInBlocks) return form_q_in_blocks(stored, tau, shift, q);
+  }
   TLE_UNROLL for (int k = tau.size - 1 - shift; k >= 0; --k) {
     const int first = k + shift;
     if (!is_complex<T> && first == q.rows - 1) continue;  // a real reflector of length 1 is I

@@ -4,8 +4,8 @@
 // Indices are held in the real lane type, where they are exact.
 #pragma once
 
+#include "algorithms/blocked.h"
 #include "core/scaling.h"
-#include "core/team.h"
 
 namespace tle {
 
@@ -54,12 +54,18 @@ TLE_FN void swap_rows(Team team, Matrix<T> a, int k, Real<T> partner) {
 
 template <class Team, class T>
 TLE_FN void permute_rows(Team team, Matrix<T> a, Vector<Real<T>> swaps) {
+  if constexpr (is_packed<T>) {
+    if (swaps_in_blocks(a)) return swap_rows_in_blocks(a, swaps, 0, swaps.size, 1);
+  }
   TLE_UNROLL for (int k = 0; k < swaps.size; ++k) swap_rows(team, a, k, swaps[k]);
   team.sync();
 }
 
 template <class Team, class T>
 TLE_FN void unpermute_rows(Team team, Matrix<T> a, Vector<Real<T>> swaps) {
+  if constexpr (is_packed<T>) {
+    if (swaps_in_blocks(a)) return swap_rows_in_blocks(a, swaps, swaps.size - 1, -1, -1);
+  }
   TLE_UNROLL for (int k = swaps.size - 1; k >= 0; --k) swap_rows(team, a, k, swaps[k]);
   team.sync();
 }

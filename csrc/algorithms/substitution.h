@@ -1,8 +1,8 @@
 // Triangular systems (Golub and Van Loan, Matrix Computations, section 3.1).
 #pragma once
 
+#include "algorithms/blocked.h"
 #include "core/scaling.h"
-#include "core/team.h"
 
 namespace tle {
 
@@ -10,7 +10,7 @@ enum class Diagonal { kStored, kUnit };
 
 // b <- L^-1 b, L being the lower triangle of l, by forward substitution.
 template <class Team, class T>
-TLE_FN void solve_lower(Team team, Matrix<T> l, Matrix<T> b, Diagonal diagonal) {
+TLE_FN void substitute_forward(Team team, Matrix<T> l, Matrix<T> b, Diagonal diagonal) {
   share_in_blocks<T>(team, b.cols, [&](int j, auto width) {
     TLE_UNROLL for (int i = 0; i < l.rows; ++i) {
       T x[width];
@@ -26,6 +26,24 @@ TLE_FN void solve_lower(Team team, Matrix<T> l, Matrix<T> b, Diagonal diagonal) 
     }
   });
   team.sync();
+}
+
+// The same by halves, which turns most of the work into products.
+template <class T>
+__attribute__((noinline)) void substitute_by_halves(Matrix<T> l, Matrix<T> b, Diagonal diagonal) {
+  if (l.rows <= kUnblockedMax) return substitute_forward(Solo(), l, b, diagonal);
+  const int h = halfway(l.rows);
+  substitute_by_halves(corner(l, h, h), corner(b, h, b.cols), diagonal);
+  subtract_matrix_product<false>(l.from(h, 0).first_cols(h), b, b.from(h, 0));
+  substitute_by_halves(l.from(h, h), b.from(h, 0), diagonal);
+}
+
+template <class Team, class T>
+TLE_FN void solve_lower(Team team, Matrix<T> l, Matrix<T> b, Diagonal diagonal) {
+  if constexpr (is_packed<T>) {
+    if (l.rows > kMostUnhalved) return substitute_by_halves(l, b, diagonal);
+  }
+  substitute_forward(team, l, b, diagonal);
 }
 
 // b <- U^-1 b, U being the upper triangle of u.

@@ -1,6 +1,7 @@
 #include "bindings/plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "bindings/ops.h"
 #include "bindings/product_plan.h"
@@ -11,8 +12,44 @@ namespace {
 // Every backend takes operands of up to this many entries. The CPU may take larger ones.
 constexpr int64_t kOwnedEntries = 32 * 32, kMostEntries = 128 * 128;
 
-// Whether the CPU's kernel beats ATen on a problem beyond kOwnedEntries.
-bool is_faster(const CompiledKernel&, int, Problem, int64_t) { return false; }
+// Beyond kOwnedEntries: how many real matrices ATen gets through while a kernel runs one pack,
+// however full, at sizes 40, 64 and 128. docs/performance.md has the method.
+struct BreakEven {
+  std::string_view kernel;
+  double matrices[3];
+};
+constexpr BreakEven kBreakEven[] = {
+    {"solve", {4.5, 6, 9}},      {"solve_backward", {6, 9, 16}}, {"det", {4.5, 6, 9}},
+    {"lu_factor", {5, 7, 10}},   {"inv", {5, 6.5, 11}},          {"adjugate", {4, 5, 9}},
+    {"cholesky", {3.2, 3.7, 5}}, {"qr", {3.5, 4.7, 7.5}},        {"svd", {2.3, 3.2, 7}},
+};
+constexpr BreakEven kSpectral = {"", {3.5, 4, 7}}, kSchur = {"", {2, 2.5, 4}};
+
+// Null for a kernel that is mostly products, where BLAS wins at these sizes.
+const BreakEven* break_even_of(const CompiledKernel& kernel) {
+  const std::string_view name = kernel.name;
+  for (const BreakEven& row : kBreakEven) {
+    if (row.kernel == name) return &row;
+  }
+  if (!kernel.signature.returns_info || name.find("_backward") != name.npos) return nullptr;
+  return kernel.family == Family::kSchur      ? &kSchur
+         : kernel.family == Family::kSpectral ? &kSpectral
+                                              : nullptr;
+}
+
+// Whether the CPU's kernel beats ATen on a problem beyond kOwnedEntries, with k columns in all.
+bool is_faster(const CompiledKernel& kernel, int dtype, Problem p, int64_t k, int64_t batch) {
+  const BreakEven* row = break_even_of(kernel);
+  if (!row || batch == 0 || p.shorter() == 0) return false;
+  const double size = std::sqrt(double(p.m) * p.n), *at = row->matrices;
+  double needed = size < 64 ? at[0] + (at[1] - at[0]) * (size - 40) / 24
+                            : at[1] + (at[2] - at[1]) * (size - 64) / 64;
+  needed *= dtype >= 2 ? 1.3 : 1;
+  // A skinny matrix has less arithmetic for each entry moved, and BLAS is quick on many columns.
+  needed *= (1 + 0.45 * std::log2(double(p.longer()) / p.shorter())) * (1 + (k > 1 ? k / 40.0 : 0));
+  const int64_t lanes = pack_bytes() / (dtype % 2 ? 8 : 4), packs = (batch + lanes - 1) / lanes;
+  return batch >= needed * packs;
+}
 
 int64_t most_entries(const Layout& layout) {
   int64_t most = 0;
@@ -39,10 +76,9 @@ Plan::Plan(int64_t request, int dtype, int64_t m, int64_t n, int64_t k, int64_t 
     return;
   layout = typed.layout(problem);
   const int64_t entries = std::max({most_entries(layout), m, n});
-  const bool wanted =
-      entries <= kOwnedEntries ||
-      (kernel.on_packs && entries <= kMostEntries &&
-       (request >> kInsistBit & 1 || is_faster(kernel, dtype, problem, batch * (groups + 1))));
+  const bool wanted = entries <= kOwnedEntries ||
+                      (kernel.on_packs && entries <= kMostEntries &&
+                       (request >> kInsistBit & 1 || is_faster(kernel, dtype, problem, k, batch)));
   if (!wanted || !typed.scheme(problem, layout)) return;
   if (groups > 0) {
     problem.k = int(k - groups * kMaxColumns);

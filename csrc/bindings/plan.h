@@ -5,6 +5,9 @@
 
 namespace tle {
 
+// The width of this library's SIMD packs; zero if it has none.
+int pack_bytes();
+
 struct Plan {
   const char* scheme = nullptr;  // null if the call is left to ATen
   CompiledKernel::Typed typed;

@@ -1,25 +1,13 @@
 #include "bindings/tensors.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 
+#include "cpu/pages.h"
+
 namespace tle {
-namespace {
 
 // Taking a large output's fresh pages one at a time costs several times more than filling them.
-void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t first = (uintptr_t(data) + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t end = (uintptr_t(data) + bytes) / kHugePage * kHugePage;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
-}
-
 constexpr int64_t kLargeOutput = 1 << 20;  // elements
-
-}  // namespace
 
 void broadcast_into(Shape& shape, const Tensor& tensor, int rank) {
   const auto sizes = tensor.sizes();

@@ -2,14 +2,34 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <memory>
+#include <new>
 
+#include "cpu/pages.h"
 #include "cpu/transfer.h"
 
 namespace tle {
 namespace {
 
 constexpr int kStackWords = 256;  // a workspace this small is not worth an allocation
+
+// This thread's memory for larger workspaces. It is kept, because fresh pages cost more than a
+// pack's arithmetic, and the plan bounds it. Huge pages spare a column's walk the TLB's misses.
+void* scratch(size_t bytes) {
+  static thread_local std::unique_ptr<void, decltype(&std::free)> memory(nullptr, std::free);
+  static thread_local size_t capacity = 0;
+  if (bytes > capacity) {
+    const size_t unit = bytes > kHugePage / 8 ? kHugePage : 4096,
+                 size = (bytes + unit - 1) / unit * unit;
+    void* const larger = std::aligned_alloc(unit, size);
+    if (!larger) throw std::bad_alloc();
+    ask_for_huge_pages(larger, size);
+    memory.reset(larger);
+    capacity = size;
+  }
+  return memory.get();
+}
 
 // The fewest packs that repay waking another thread, which takes some 10,000 cycles.
 int64_t grain_of(Family family, const Launch& launch) {
@@ -35,6 +55,8 @@ void store_info(int32_t* target, Pack<S> info, int count) {
 
 }  // namespace
 
+int pack_bytes() { return kPackBytes; }
+
 template <class S>
 bool run_packs(PackKernel<S> kernel, Family family, const Launch& launch,
                const Executor& executor) {
@@ -50,9 +72,9 @@ bool run_packs(PackKernel<S> kernel, Family family, const Launch& launch,
   const int64_t packs = (launch.batch.count + W - 1) / W;
   executor.for_ranges(packs, grain_of(family, launch), [&](int64_t begin, int64_t end) {
     Pack<S> small[kStackWords];
-    const std::unique_ptr<Pack<S>[]> large(layout.words > kStackWords ? new Pack<S>[layout.words]
-                                                                      : nullptr);
-    Pack<S>* const workspace = large ? large.get() : small;
+    Pack<S>* const workspace = layout.words <= kStackWords
+                                   ? small
+                                   : static_cast<Pack<S>*>(scratch(layout.words * sizeof(Pack<S>)));
     for (int64_t first = begin * W; first < end * W; first += W) {
       const int count = int(std::min<int64_t>(W, launch.batch.count - first));
       for (int i = 0; i < layout.inputs; ++i) operands[i].load(workspace, first, count);

@@ -16,6 +16,8 @@ __global__ void __launch_bounds__(kCompareThreads)
 
 }  // namespace
 
+int pack_bytes() { return 0; }
+
 void compare(const Comparison& c, const Executor& executor) {
   with_element_type(c.type, [&](auto element) {
     compare_kernel<decltype(element)><<<blocks_for(c.batch.count, kCompareBlock), kCompareThreads,

@@ -3,6 +3,8 @@
 
 namespace tle {
 
+int pack_bytes() { return 0; }
+
 void compare(const Comparison& c, const Executor&) {
   with_element_type(c.type, [&](auto element) {
     for (int64_t first = 0; first < c.batch.count; first += kCompareBlock) {

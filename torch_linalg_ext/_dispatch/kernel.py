@@ -17,7 +17,7 @@ Tensors = tuple[Any, ...]  # of tensors; None stands for a zero derivative or an
 Spec = tuple[Sequence[int], torch.dtype]  # one output's shape without the batch, and its dtype
 
 # The fields of a request, as csrc/bindings/ops.h defines them.
-_FIRST_CONJUGATE, OMIT_CLEAN_INFO, _INSIST = 1 << 8, 1 << 18, 1 << 19
+_FIRST_CONJUGATE, OMIT_CLEAN_INFO, INSIST = 1 << 8, 1 << 18, 1 << 19
 _COLUMN_MAJOR = 1 << 40
 
 _OPERAND = re.compile(r"(real|complex|int)?\(((?:[^()]|\([^()]*\))*)\)(?: \?(\w+))?")
@@ -93,7 +93,7 @@ class Kernel:
     def scheme_of(
         self, backend: native.Backend, flags: int, dtype: torch.dtype, m: int, n: int, k: int, batch: int
     ) -> str:
-        request = backend.kernels[self.name][1] | self.fixed_flags | flags | _INSIST * plan.insisting
+        request = backend.kernels[self.name][1] | self.fixed_flags | flags | INSIST * plan.insisting
         return str(backend.scheme(request, MATRIX_DTYPES.index(dtype), m, n, k, batch))
 
     def __call__(self, flags: int, *operands: Any) -> Tensors | None:
@@ -103,7 +103,7 @@ class Kernel:
         if plan.record is not None:
             scheme = self.scheme(flags, *operands)
             plan.record.append(plan.Ran(self.name, backend.name if backend and scheme else plan.ATEN, scheme))
-            flags |= _INSIST * plan.insisting
+            flags |= INSIST * plan.insisting
         if backend is None:
             return None
         op, request = backend.kernels[self.name]

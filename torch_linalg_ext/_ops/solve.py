@@ -18,7 +18,7 @@ from .._dispatch.failure import (
     Policy,
 )
 from .._dispatch.inspection import is_free_to_read
-from .._dispatch.kernel import Kernel, Tensors
+from .._dispatch.kernel import INSIST, Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator, unviewed
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
@@ -61,10 +61,10 @@ class _Solve(_ByLu):
         if distinct.shape[:-2].numel() >= batch.numel():
             return None
         B = B.expand(*batch, *B.shape[-2:])
-        LU, pivots, info = _FACTOR(0, distinct) or large_lu_factor(distinct)
-        if not (outputs := _SUBSTITUTE(0, LU, pivots, B)):
+        if not _SUBSTITUTE.scheme(INSIST * (B.shape[-1] < 8 <= batch.numel()), distinct, None, B):
             return None
-        (X,) = outputs
+        LU, pivots, info = _FACTOR(0, distinct) or large_lu_factor(distinct)
+        (X,) = _SUBSTITUTE(INSIST, LU, pivots, B) or ()
         if not is_free_to_read(info) or info.any():
             X.masked_fill_(per_matrix(info != 0, 2), nan_of(X))
         return X, info.expand(batch).contiguous()
