@@ -147,3 +147,18 @@ def test_a_shape_error_shows_whole_shapes_and_advises_on_vectors(b, advice):
 def test_public_functions_have_real_return_types():
     functions = {name: getattr(linalg, name) for name in linalg.__all__ if name.islower()}
     assert [name for name, f in functions.items() if typing.get_type_hints(f)["return"] is typing.Any] == []
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        linalg.cholesky,
+        linalg.qr,
+        lambda A: linalg.cholesky_solve(A[..., :2], A),
+        lambda A: linalg.solve_triangular(A, A[..., :2], upper=True),
+        lambda A: linalg.solve_triangular(A, A[..., :2], upper=False),
+    ],
+)
+def test_the_shortcut_for_one_matrix_gives_what_a_batch_gives(call):
+    for A in (dominant(3, 3), dominant(9, 9).mT, dominant(40, 40), torch._neg_view(-dominant(4, 4))):
+        assert_close(call(A), torch.utils._pytree.tree_map(lambda y: y[0], call(A[None])))

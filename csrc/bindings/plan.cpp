@@ -48,7 +48,8 @@ bool is_faster(const CompiledKernel& kernel, int dtype, Problem p, int64_t k, in
   // A skinny matrix has less arithmetic for each entry moved, and BLAS is quick on many columns.
   needed *= (1 + 0.45 * std::log2(double(p.longer()) / p.shorter())) * (1 + (k > 1 ? k / 40.0 : 0));
   const int64_t lanes = pack_bytes() / (dtype % 2 ? 8 : 4), packs = (batch + lanes - 1) / lanes;
-  return batch >= needed * packs;
+  const double handover = 1.5 * (40 / size) * (40 / size);  // our checks around ATen, in matrices
+  return batch + handover >= needed * packs;
 }
 
 int64_t most_entries(const Layout& layout) {

@@ -81,6 +81,7 @@ class Derivatives:
             dtypes.append(x.dtype)
             batch_dims = max(batch_dims, x.ndim - rank)
         ctx.facts = options, dtypes, batch_dims
+        ctx.is_eager = beneath is None
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         if beneath is not None:
@@ -92,7 +93,7 @@ class Derivatives:
         gradients: tuple[Any, ...] = ()
         if given := [g for g in cotangents if g is not None]:
             saved, (options, dtypes, batch_dims) = ctx.saved_tensors, ctx.facts
-            unwatched = are_unwatched(*saved, *given)
+            unwatched = are_unwatched(*saved, *given, is_eager=ctx.is_eager)
             call = Call(saved, options, ctx.needs_input_grad[1:], dtypes, batch_dims, unwatched)
             gradients = self._primitive.pull_back(call, cotangents)
         return None, *_padded(gradients, self._arity)

@@ -28,9 +28,14 @@ def check_matrix(op: str, A: Tensor, name: str = "A") -> None:
 
 
 def check_square(op: str, A: Tensor, name: str = "A") -> None:
-    check_matrix(op, A, name)
-    shape = A.shape
-    if shape[-1] != shape[-2]:
+    if (
+        A.is_nested
+        or A.layout is not torch.strided
+        or A.dtype not in MATRIX_DTYPES
+        or len(shape := A.shape) < 2
+    ):
+        check_matrix(op, A, name)
+    elif shape[-1] != shape[-2]:
         raise RuntimeError(f"{op}: {name} must be a batch of square matrices, but got shape {tuple(shape)}")
 
 

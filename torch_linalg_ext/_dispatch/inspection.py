@@ -19,16 +19,16 @@ def has_tangent(tensor: Tensor) -> bool:
     return private.is_forward_grad_enabled() and private.unpack_dual(tensor, 0)[1] is not None
 
 
-def are_unwatched(*tensors: Tensor) -> bool:
-    """Whether they are plain and carry no derivative, so that a kernel may be called on them directly."""
-    grad_enabled = torch.is_grad_enabled()
+def are_unwatched(*tensors: Tensor, is_eager: bool = False) -> bool:
+    """Whether they are plain and carry no derivative, so that a kernel may be called on them directly.
+
+    With `is_eager` the caller is not in a compiled graph, so only Python can have started forward mode.
+    """
+    grad_enabled, may_be_dual = torch.is_grad_enabled(), not is_eager or private.in_dual_level()
     for x in tensors:
-        if (
-            type(x) not in PLAIN_TYPES
-            or private.is_subclass_like(x)
-            or (grad_enabled and x.requires_grad)
-            or has_tangent(x)
-        ):
+        if type(x) not in PLAIN_TYPES or private.is_subclass_like(x):
+            return False
+        if (grad_enabled and x.requires_grad) or (may_be_dual and has_tangent(x)):
             return False
     return not private.is_jit_tracing()
 

@@ -17,11 +17,13 @@ from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, operator, unviewed
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, deliver
+from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import by_aten
 from .._formulas.algebra import H, diagonal, mm, total
 from .._formulas.systems import matrix_gradient, wants_each_gradient
 
 _BACKWARD = Kernel("solve_triangular_backward")
+# The backward kernel has the options of the forward one.
 _UPPER, _UNIT, _CHOLESKY = (_BACKWARD.bits[option] for option in ("upper", "unit", "cholesky"))
 
 
@@ -46,7 +48,7 @@ class _Substitution(Primitive):
 
 class _SolveTriangular(_Substitution):
     schema = "_linalg_solve_triangular(Tensor A, Tensor B, bool upper, bool unit) -> Tensor"
-    kernel = Kernel("solve_triangular")
+    kernel: Kernel = Kernel("solve_triangular")
 
     def by_aten(self, A: Tensor, B: Tensor, upper: bool, unit: bool) -> Tensors:
         return _substitute_by_aten(
@@ -73,7 +75,7 @@ class _SolveTriangular(_Substitution):
 
 class _CholeskySolve(_Substitution):
     schema = "_linalg_cholesky_solve(Tensor L, Tensor B) -> Tensor"
-    kernel = Kernel("solve_triangular", "cholesky")
+    kernel: Kernel = Kernel("solve_triangular", "cholesky")
 
     def by_aten(self, L: Tensor, B: Tensor) -> Tensors:
         return _substitute_by_aten(lambda L: torch.cholesky_solve(B, L), L, False, False)
@@ -172,11 +174,16 @@ def solve_triangular(
     Only that triangle is read, and its diagonal is taken as ones if `unitriangular`. A singular or
     non-finite matrix gives NaN.
     """
+    is_usual = left is True and unitriangular is False and type(upper) is bool and out is None
+    if is_usual and (outputs := shortcut(_SolveTriangular.kernel, _UPPER * upper, input, B)):
+        return outputs[0]
     return deliver("linalg.solve_triangular", _solve_triangular(input, B, upper, left, unitriangular), out)
 
 
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: Out = None) -> Tensor:
     """X with A X = B, given B (`input`) and then A's Cholesky factor (`input2`), as in `torch`."""
+    if upper is False and out is None and (outputs := shortcut(_CholeskySolve.kernel, 0, input2, input)):
+        return outputs[0]
     return deliver("cholesky_solve", _cholesky_solve(input, input2, upper), out)
 
 
