@@ -20,6 +20,7 @@ from . import workloads
 
 ROUNDS = 7
 SAMPLE_SECONDS = 0.02  # of a loop of calls, or one call if that is longer
+LONG_CALL_SECONDS = 0.1
 LONG_BATCH = 16384
 SWEEP_ENTRIES = 2**20  # in the three operands of a product of the sweep
 
@@ -38,6 +39,11 @@ class Result(NamedTuple):
 
 
 def _sample(call: Call) -> float:
+    """The first call after a switch refills caches, so it counts only if it is too long to notice."""
+    start = time.thread_time()
+    call()
+    if (elapsed := time.thread_time() - start) > LONG_CALL_SECONDS:
+        return elapsed
     calls, start = 0, time.thread_time()
     while (elapsed := time.thread_time() - start) < SAMPLE_SECONDS:
         call()

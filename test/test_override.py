@@ -248,6 +248,16 @@ def test_an_error_inside_a_routed_call_is_raised(error, monkeypatch):
         torch.linalg.inv(definite(5, 3))
 
 
+def test_products_count_the_batch_that_vmap_hides(kernels):
+    A = definite(500, 3)
+    with override():
+        torch.vmap(torch.matmul)(A[:2], A[:2])
+        assert not kernels
+        product = torch.vmap(torch.matmul)(A, A)
+    assert kernels == {"matmul": 1}
+    assert_close(product, A @ A)
+
+
 def test_autocast_chooses_the_dtype_of_products():
     A = torch.randn(500, 3, 3)
     with torch.autocast("cpu"):

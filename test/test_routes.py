@@ -162,3 +162,17 @@ def test_report_counts_each_call_once_with_its_reason(routed):
         lines, ["500x3x3, 500x3x3", "as fast", "dtype", "square", "2  ", "as fast"], strict=True
     ):
         assert why in line
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
+def test_every_backend_writes_column_major_results(backend, dtype):
+    for n, k in [(3, 3), (3, 1), (9, 4), (4, 35)]:
+        A = torch.randn(35 if n == 3 else 3, n, n, dtype=dtype) + n * torch.eye(n)
+        B = torch.randn(len(A), n, k, dtype=dtype)
+        expected = torch.linalg.solve(A, B), torch.linalg.inv(A), *torch.linalg.qr(B)
+        A, B = A.to(backend.device), B.to(backend.device)
+        with torch_linalg_ext.override(), plan.forced() as ran:
+            actual = torch.linalg.solve(A, B), torch.linalg.inv(A), *torch.linalg.qr(B)
+        assert [x.backend for x in ran] == [backend.name] * 3
+        assert_close(actual, expected, rtol=1e-3, atol=1e-3, check_device=False)
+        assert list(map(layout, actual)) == list(map(layout, expected))

@@ -77,6 +77,7 @@ def _unpacked(name: str, folder: Path) -> Path:
         _pip("download", f"{name}=={library.version}", "--no-binary", name, "--dest", str(folder))
         with tarfile.open(folder / f"{source.name}.tar.gz") as archive:
             archive.extractall(folder, filter="data")
+        (source / "__init__.py").unlink(missing_ok=True)  # roma's, which pytest would take for a package
         if library.wheels:
             _pip("install", *library.wheels, "--upgrade", "--target", str(source / "wheels"))
         (source / "unpacked").touch()

@@ -20,11 +20,12 @@ struct Run {
     return data[item * step + i * row_stride + j * col_stride];
   }
 
-  // Asks for the memory some way past an item. A prefetch ignores an address outside the tensor.
+  // Asks for the memory some way past an item, unless items are so small that the hardware keeps
+  // up. A prefetch ignores an address outside the tensor.
   TLE_OP void prefetch(int item) const {
     constexpr int64_t kLine = 64, kAhead = 2048, kMost = 512;
     const uintptr_t ahead = uintptr_t(data + item * step) + kAhead;
-    const int64_t bytes = std::min<int64_t>(step * sizeof(S), kMost);
+    const int64_t size = step * sizeof(S), bytes = size < kLine ? 0 : std::min(size, kMost);
     for (int64_t byte = 0; byte < bytes; byte += kLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
     }
@@ -193,6 +194,7 @@ bool run(const Launch& launch, const Executor& executor) {
   const bool is_shared = b.linear && b.batch_strides[0] == 0;
   const bool fills_pack = launch.batch.count >= kLanes<S> / 2;
   if (fills_pack && (p.k == 1 ? p.n > 4 : b.col_stride != 1 && !is_shared)) return false;
+  if (fills_pack && p.m * p.n * p.k <= 8) return false;  // so little work that the loops would show
   const Product<S> product(launch);
   // Waking another thread takes some 10,000 cycles.
   const int64_t cycles = 8 + int64_t(p.m) * p.n * ((p.k - 1) / kLanes<S> + 1);

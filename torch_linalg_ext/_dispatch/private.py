@@ -23,6 +23,14 @@ def _find(module: str, name: str) -> Any:
         ) from error
 
 
+def _find_optional(module: str, name: str) -> Any:
+    """For a name that only one feature needs: if it is missing, calling it says so."""
+    try:
+        return _find(module, name)
+    except ImportError:
+        return lambda *_: _find(module, name)
+
+
 DispatchKey = _find("torch._C", "DispatchKey")
 after_autograd_keyset = _find("torch._C", "_after_autograd_keyset")
 any_requires_grad = _find("torch._C", "_any_requires_grad")
@@ -40,15 +48,15 @@ SingleLevelFunction = _find("torch.autograd.function", "_SingleLevelFunction")
 enable_single_level_function = _find("torch._functorch.utils", "enable_single_level_autograd_function")
 set_forward_grad_enabled = _find("torch.autograd.forward_ad", "_set_fwd_grad_enabled")
 register_namedtuple = _find("torch.utils._pytree", "_register_namedtuple")
-current_backward = _find("torch._C", "_current_graph_task_id")
-disable_dispatch_modes = _find("torch.utils._python_dispatch", "_disable_current_modes")
-disable_torch_function = _find("torch._C", "DisableTorchFunction")
+current_backward = _find_optional("torch._C", "_current_graph_task_id")
+disable_dispatch_modes = _find_optional("torch.utils._python_dispatch", "_disable_current_modes")
+disable_torch_function = _find_optional("torch._C", "DisableTorchFunction")
 is_any_autocast_enabled = _find("torch._C", "_is_any_autocast_enabled")
 TRACING_TYPES = (
-    _find("torch._subclasses.fake_tensor", "FakeTensor"),
-    _find("torch._subclasses.functional_tensor", "FunctionalTensor"),
+    _find_optional("torch._subclasses.fake_tensor", "FakeTensor"),
+    _find_optional("torch._subclasses.functional_tensor", "FunctionalTensor"),
 )
-_top_hooks = _find("torch._C._autograd", "_top_saved_tensors_default_hooks")
+_top_hooks = _find_optional("torch._C._autograd", "_top_saved_tensors_default_hooks")
 _find("torch.autograd.forward_ad", "_current_level")
 _forward_ad: Any = torch.autograd.forward_ad
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 class _Thread(threading.local):
     wants_torch = False  # a fallback of ours is running, whose calls must reach torch's own kernels
     column_major = False  # kernels are to lay out their matrices as LAPACK does
+    is_asking = False  # a body is running on stand-ins, to find out whether it would take a call
     is_declined = False  # torch is running a call that a report has counted already
 
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from .._dispatch import native, private, routes
+from .._dispatch import native, plan, private, routes, thread
 from .._dispatch.checks import check_same_device
 from .._dispatch.dtypes import MATRIX_DTYPES
-from .._dispatch.inspection import PLAIN_TYPES
+from .._dispatch.inspection import PLAIN_TYPES, is_plain
 from .._dispatch.kernel import Kernel
 from .._dispatch.operator import Run, operator, unviewed
 from .._dispatch.primitive import Primitive
@@ -18,6 +19,10 @@ from .._dispatch.shapes import LONG_BATCH, broadcast_shapes, likely_shape
 from .._formulas.algebra import MATMUL
 
 _NAME = "linalg.matmul"
+
+# Asking the plan again would take a noticeable part of the time of a product that is torch's.
+_left_to_torch: set[tuple[Any, ...]] = set()
+_REMEMBERED_CASES = 4096
 
 _KERNEL = Kernel("matmul")
 _IF_FASTER, _FOLDED, _BY_COLUMNS = (_KERNEL.bits[option] for option in ("if_faster", "folded", "by_columns"))
@@ -64,6 +69,11 @@ def _flags(A: Tensor, B: Tensor) -> int:
     return _IF_FASTER | _BY_COLUMNS * (is_traced or B.stride(-1) > 1)
 
 
+def _mapped(x: Tensor) -> int:
+    """How many items vmap hides behind each one that x shows."""
+    return math.prod(likely_shape(torch.func.debug_unwrap(x))) // max(math.prod(likely_shape(x)), 1)
+
+
 def _refusal(A: Tensor, B: Tensor) -> str | None:
     """Why torch is to multiply these, if it is."""
     backend = native.backend_for(A)
@@ -71,10 +81,11 @@ def _refusal(A: Tensor, B: Tensor) -> str | None:
         return "we have no kernel for the dtype"
     a, b = likely_shape(A), likely_shape(B)
     m, n, k = a[-2] if len(a) > 1 else 1, a[-1], b[-1] if len(b) > 1 else 1
-    if private.are_transforms_active() or type(A) in Primitive.subclass_handlers:
-        batch = LONG_BATCH  # vmap hides its part of the batch, and a shard must not decide for itself
-    else:
-        batch = math.prod(a[:-2] if a[:-2] == b[:-2] or len(b) < 3 else broadcast_shapes(a[:-2], b[:-2]))
+    batch = math.prod(a[:-2] if a[:-2] == b[:-2] or len(b) < 3 else broadcast_shapes(a[:-2], b[:-2]))
+    if type(A) in Primitive.subclass_handlers:
+        batch = LONG_BATCH  # torch would gather some shardings that we keep
+    elif private.are_transforms_active():
+        batch *= LONG_BATCH if thread.current.is_asking else max(_mapped(A), _mapped(B))
     flags = _flags(A, B)
     if flags & _FOLDED and B.requires_grad and torch.is_grad_enabled():
         return routes.SLOWER  # its gradient is one large product too
@@ -95,13 +106,22 @@ def product_if_faster(A: Tensor, B: Tensor) -> Tensor | None:
     return outputs[0] if outputs else None
 
 
+def _case(A: Tensor, B: Tensor) -> tuple[Any, ...]:
+    return A.shape, B.shape, A.stride(), B.stride(), A.dtype, A.is_cpu, B.requires_grad
+
+
 @operator("linalg_matmul(Tensor self, Tensor other) -> Tensor", widened=())
 def _matmul(run: Run, A: Tensor, B: Tensor) -> Any:
     if _is_dense(A) and _is_dense(B):
         _check(A, B)
         is_cast = private.is_any_autocast_enabled() and _is_under_autocast(A)
-        if not is_cast and not _refusal(A, B):
+        reason = "autocast" if is_cast else _refusal(A, B)
+        if not reason:
             return _multiply(run, A, B)
+        if reason == routes.SLOWER and is_plain(A) and is_plain(B) and plan.record is None:
+            if len(_left_to_torch) >= _REMEMBERED_CASES:
+                _left_to_torch.clear()
+            _left_to_torch.add(_case(A, B))
     return torch.matmul(A, B)
 
 
@@ -110,21 +130,13 @@ def matmul(input: Tensor, other: Tensor, *, out: Out = None) -> Tensor:
 
     Everything else is torch's own product: integers, 16-bit floats, autocast, sparse and large matrices.
     """
-    if (
-        type(input) in PLAIN_TYPES
-        and type(other) in PLAIN_TYPES
-        and out is None
-        and not torch.compiler.is_compiling()
-        and input.ndim < 3
-        and other.ndim < 3
-        and not private.are_transforms_active()
-    ):
+    if type(input) in PLAIN_TYPES and type(other) in PLAIN_TYPES and out is None and not is_compiling():
         try:
-            return torch.matmul(input, other)  # with no batch, looking any further would cost more
+            is_known = (input.ndim < 3 and other.ndim < 3) or _case(input, other) in _left_to_torch
+            if is_known and not private.are_transforms_active() and not plan.insisting:
+                return torch.matmul(input, other)
         except RuntimeError:
-            if _is_dense(input) and _is_dense(other):
-                _check(input, other)
-            raise
+            pass  # the op names the fault, or takes the tensor that has no strides
     return deliver(_NAME, _matmul(input, other), out)
 
 

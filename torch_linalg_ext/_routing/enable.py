@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.compiler.config
 from torch import Tensor
+from torch.overrides import has_torch_function_variadic
 
 from .._dispatch import plan, private, thread
 from .._dispatch.inspection import is_plain
@@ -92,16 +93,21 @@ def _cpu_bmm(route: Route, general: _Kernel, original: _Kernel) -> _Kernel:
     current = thread.current
 
     def kernel(keys: Any, A: Tensor, B: Tensor) -> Any:
-        if report.listening or plan.record is not None or torch.overrides.has_torch_function_variadic(A, B):
+        if report.listening or plan.record is not None:
             return general(keys, A, B)
         case = A.shape, B.shape, A.dtype, B.dtype
-        if (verdict := may_be_ours.get(case)) is None:
+        verdict = may_be_ours.get(case)
+        if verdict is False:
+            return original(keys, A, B)
+        if has_torch_function_variadic(A, B) or current.wants_torch:
+            return general(keys, A, B)
+        if verdict is None:
             if len(may_be_ours) >= _REMEMBERED_SHAPES:
                 may_be_ours.clear()
-            verdict = may_be_ours[case] = route.refusal((A, B)) is None
-        if verdict and not current.wants_torch and (result := product_if_faster(A, B)) is not None:
-            return result
-        return original(keys, A, B)
+            may_be_ours[case] = route.refusal((A, B)) is None
+            return general(keys, A, B)
+        result = product_if_faster(A, B)
+        return original(keys, A, B) if result is None else result
 
     return kernel
 

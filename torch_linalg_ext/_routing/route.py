@@ -15,6 +15,7 @@ from .._dispatch.shapes import likely_shape
 from . import report
 
 SUBCLASS = "a tensor subclass"
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NO_KERNELS = "we have no kernels for the device"
 
 
@@ -35,6 +36,7 @@ def _decide(route: "Route", _circumstances: Any, *described: Any) -> str | None:
     So whatever it raises is about the arguments, and none of a real call's errors is ever caught."""
     with private.disable_torch_function(), private.disable_dispatch_modes(), thread.on_torch():
         try:
+            thread.current.is_asking = True
             args = [_stand_in(x) if isinstance(x, tuple) else x for x in described]
             if route.exception and route.exception[1](*args):
                 return route.exception[0]
@@ -47,6 +49,8 @@ def _decide(route: "Route", _circumstances: Any, *described: Any) -> str | None:
             raise
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             return f"we reject an argument ({error})"
+        finally:
+            thread.current.is_asking = False
     return "we have no kernel for these arguments"
 
 
@@ -113,7 +117,7 @@ class Route:
         device = backend = None
         for x in args:
             if not isinstance(x, Tensor):
-                if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool):
+                if isinstance(x, _SYMBOLIC):
                     return "an argument is symbolic"
                 described.append(tuple(x) if isinstance(x, list) else x)
                 continue
