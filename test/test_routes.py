@@ -176,3 +176,26 @@ def test_every_backend_writes_column_major_results(backend, dtype):
         assert [x.backend for x in ran] == [backend.name] * 3
         assert_close(actual, expected, rtol=1e-3, atol=1e-3, check_device=False)
         assert list(map(layout, actual)) == list(map(layout, expected))
+
+
+@WAYS
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda A, B: torch.triangular_solve(B, A),
+        lambda A, B: torch.triangular_solve(B, A[0], upper=False, transpose=True, unitriangular=True),
+        lambda A, B: (torch.matrix_exp(A) @ B, A.matrix_power(-1)),
+    ],
+    ids=["triangular_solve", "transposed", "matrix_exp"],
+)
+def test_older_names_have_torchs_values_and_gradients(function, routed):
+    inputs = [torch.randn(2, 3, k, dtype=torch.complex128, requires_grad=True) for k in (3, 2)]
+
+    def results():
+        outputs = function(*inputs)
+        return *outputs, *torch.autograd.grad(sum(y.abs().sum() for y in outputs), inputs)
+
+    expected = results()
+    with routed(), torch_linalg_ext.report() as calls:
+        assert_close(results(), expected)
+    assert any(row.ours for row in calls.rows if "mm" not in row[0] and "matmul" not in row[0])

@@ -27,7 +27,8 @@ constexpr BreakEven kSpectral = {"", {3.5, 4, 7}}, kSchur = {"", {2, 2.5, 4}};
 
 // Null for a kernel that is mostly products, where BLAS wins at these sizes.
 const BreakEven* break_even_of(const CompiledKernel& kernel) {
-  const std::string_view name = kernel.name;
+  std::string_view name = kernel.name;
+  if (name == "lstsq") name = "qr";  // which is most of its work, and of ATen's
   for (const BreakEven& row : kBreakEven) {
     if (row.kernel == name) return &row;
   }

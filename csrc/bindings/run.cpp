@@ -112,7 +112,13 @@ class Call {
     grouped.add_dimension(plan_.groups, strides);
     Problem problem = plan_.problem;
     problem.k = kMaxColumns;
-    launch(grouped, problem, plan_.typed.layout(problem), nullptr, executor);
+    Layout layout = plan_.typed.layout(problem);
+    for (int i = signature_.inputs; i < signature_.count; ++i) {
+      if (signature_.entries[i].has_columns()) continue;
+      layout.operands[i].wanted = false;  // like `info`, it is left to the last group
+      grouped.tensor(i).data = nullptr;
+    }
+    launch(grouped, problem, layout, nullptr, executor);
   }
 
   bool launch(Loop& loop, Problem problem, const Layout& layout, int32_t* codes,

@@ -1,8 +1,10 @@
-// X with A X = B, from the outputs of lu_factor.h. A swap that LAPACK could not have made gives
-// NaN.
+// X with A X = B, or with `adjoint` A^H X = B, from the outputs of lu_factor.h. A pivot that names
+// no row gives NaN.
 #pragma once
 
-#include "algorithms/lu.h"
+#include "algorithms/pivots.h"
+#include "algorithms/prepare.h"
+#include "algorithms/substitution.h"
 #include "core/kernel.h"
 
 namespace tle {
@@ -10,7 +12,8 @@ namespace tle {
 template <class T>
 struct LuSolve {
   using R = Real<T>;
-  static constexpr Signature signature{"(n,n), int(n), (n,k) -> (n,k)", "", Split::kColumns};
+  static constexpr Signature signature{"(n,n), int(n), (n,k) -> (n,k)", "adjoint", Split::kColumns};
+  static constexpr int kAdjoint = signature.flag("adjoint");
   static constexpr Family family = Family::kCompound;
   Workspace<R>& memory;
   Problem p;
@@ -23,15 +26,19 @@ struct LuSolve {
 
   template <class Team>
   TLE_FN R run(Team team) const {
-    R info = first_zero_pivot(lu);
-    TLE_UNROLL for (int k = 0; k < p.n; ++k) {
-      info = select(swaps[k] > R(k) && swaps[k] <= R(p.n), info, R(k + 1));
+    const Mask<R> valid = read_pivots(team, swaps, p.n),
+                  finite = is_finite(largest_entry(team, lu));
+    if (p.has(kAdjoint)) {
+      if constexpr (is_complex<T>) assign(team, lu, [&](int i, int j) { return conj(lu(i, j)); });
+      solve_lower(team, lu.transposed(), b, Diagonal::kStored);
+      solve_upper(team, lu.transposed(), b, Diagonal::kUnit);
+      exchange_rows(team, b, swaps, true);
+    } else {
+      exchange_rows(team, b, swaps, false);
+      solve_lower(team, lu, b, Diagonal::kUnit);
+      solve_upper(team, lu, b, Diagonal::kStored);
     }
-    team.sync();
-    assign(team, swaps.as_column(),
-           [&](int k, int) { return select(info == R(0), swaps[k] - R(1), R(k)); });
-    lu_substitute(team, lu, swaps, b);
-    return info;
+    return info_of(valid && finite, first_zero_pivot(lu));
   }
 };
 

@@ -107,14 +107,14 @@ def bind(fn, sample, free=lambda tensor: True):
     return f, tuple(arguments[key] for key in keys)
 
 
-def bind_smooth(op, fn, sample):
+def bind_smooth(op, fn, sample, free=lambda x: x.requires_grad):
     """Like `bind`, from the tensors that require grad to outputs that finite differences can check."""
     wrapper = op.gradcheck_wrapper
 
     def smooth(*args, **kwargs):
         return inexact(as_tuple(wrapper(fn, *args, **kwargs)))
 
-    return bind(smooth, sample, lambda x: x.requires_grad)
+    return bind(smooth, sample, free)
 
 
 def random_like(tensors, batch=(), seed=0):

@@ -20,6 +20,7 @@ from .harness import (
     first_sample,
     function,
     gradients,
+    inexact,
     note,
     over,
     raw,
@@ -95,7 +96,10 @@ def test_opcheck_of_the_primitives(op, device, dtype):
 @over(dtypes=SINGLE, first_only=True)
 def test_compile(op, device, dtype):
     sample = first_sample(op, device, dtype, op.supports_autograd)
-    f, inputs = bind_smooth(op, op.op, sample) if op.supports_autograd else bind(function(op, sample), sample)
+    if op.supports_autograd:
+        f, inputs = bind_smooth(op, op.op, sample, torch.is_tensor)
+    else:
+        f, inputs = bind(function(op, sample), sample)
     compiled = torch.compile(f, backend="aot_eager", fullgraph=True, dynamic=True)
     for size, stance in [(7, "default"), (19, "fail_on_recompile")]:
         tensors = with_batch(inputs, size)
@@ -104,7 +108,8 @@ def test_compile(op, device, dtype):
         expected = f(*tensors)
         assert_agree(actual, expected, **LOOSE)
         if op.supports_autograd:
-            assert_agree(gradients(actual, tensors), gradients(expected, tensors), **LOOSE)
+            leaves = inexact(tensors)
+            assert_agree(gradients(actual, leaves), gradients(expected, leaves), **LOOSE)
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -89,10 +89,11 @@ def test_single_precision_gradients(op, device, dtype):
             assert_agree(gradients(f(*inputs), inputs), gradients(f(*wide), inputs), rtol=1e-4, atol=1e-4)
 
 
-@over([op for name, op in OPS.items() if name.endswith("_ex")], (torch.float32,))
-def test_only_info_is_not_differentiable(op, device, dtype):
+@over([op for op in DIFFERENTIABLE if op.name.endswith("_ex")], (torch.float32,))
+def test_only_integers_and_placeholders_are_not_differentiable(op, device, dtype):
     f, inputs = bind(op, first_sample(op, device, dtype, requires_grad=True))
-    assert [x.requires_grad for x in f(*inputs)] == [field != "info" for field in op.fields]
+    outputs = f(*inputs)
+    assert [x.requires_grad for x in outputs] == [bool(inexact([x])) and x.numel() > 0 for x in outputs]
 
 
 ONE_TRIANGLE = [

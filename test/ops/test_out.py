@@ -81,5 +81,6 @@ def test_wrong_out_is_refused(op, device, dtype):
         call_with_out(op, sample, [x.to(torch.bool) for x in expected])
     with refused():
         call_with_out(op, sample, [x.to("meta") for x in expected])
-    with refused():
-        call_with_out(op, first_sample(op, device, dtype, requires_grad=True), [dense(x) for x in expected])
+    if op.supports_autograd:
+        with refused():
+            call_with_out(op, first_sample(op, device, dtype, requires_grad=True), [*map(dense, expected)])

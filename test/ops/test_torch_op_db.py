@@ -17,14 +17,13 @@ from .harness import (
     assert_agree,
     bind,
     gradients,
-    inexact,
     note,
     over,
 )
 
 
 def ours(name):
-    return OPS.get("linalg.cholesky_solve" if name == "cholesky_solve" else name)
+    return OPS.get(f"linalg.{name}" if name in ("cholesky_solve", "cholesky_inverse") else name)
 
 
 def aimed(theirs):
@@ -36,7 +35,10 @@ def aimed(theirs):
     return info
 
 
-ENTRIES = [aimed(info) for info in torch_op_db if ours(info.name)]
+# The variant left out is lstsq's first two outputs.
+ENTRIES = [
+    aimed(info) for info in torch_op_db if ours(info.name) and info.variant_test_name != "grad_oriented"
+]
 
 
 def their_samples(op, device, dtype, requires_grad=False):
@@ -129,7 +131,7 @@ def test_gradients(op, device, dtype):
             for fn in (op.op, op.ref):
                 smooth = functools.partial(op.gradcheck_wrapper, common_part(op, fn))
                 f, inputs = bind(smooth, sample, lambda x: x.requires_grad)
-                grads.append(gradients(inexact(f(*inputs)), inputs))
+                grads.append(gradients([y for y in f(*inputs) if y.requires_grad], inputs))
             assert_agree(*grads, rtol=1e-6, atol=1e-6)
 
 

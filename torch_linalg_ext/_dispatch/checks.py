@@ -1,6 +1,7 @@
 """Argument checks. Every message names the op, the argument and what was received."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,7 +97,7 @@ def _hint(a: Sequence[int], b: Sequence[int], left: bool) -> str:
     return f"; if B holds vectors, pass {'B[..., None]' if left else 'B[..., None, :]'}"
 
 
-def check_choice(op: str, name: str, value: str | None, choices: Sequence[str | None]) -> None:
+def check_choice(op: str, name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise RuntimeError(f"{op}: {name} must be one of {', '.join(map(repr, choices))}, but got {value!r}")
 
@@ -113,3 +114,8 @@ def checked_tolerance(
     elif not operand.is_cpu and is_free_to_read(value):  # a copy to the GPU would wait for it
         return torch.full((), value.item(), dtype=dtype, device=operand.device)
     return value.detach().to(operand.device, dtype)
+
+
+def as_number(value: Any) -> Any:
+    """torch's functions take a tensor of no dimensions in the place of a number."""
+    return value.item() if isinstance(value, Tensor) and value.ndim == 0 else value

@@ -152,7 +152,7 @@ class Operator:
     def _check_types(self, args: tuple[Any, ...]) -> list[int]:
         positions = []
         for position, (value, name, declared) in enumerate(zip(args, self._names, self._types, strict=True)):
-            expected = declared.removeprefix("Optional[").removesuffix("]")
+            expected = declared[len("Optional[") : -1] if declared.startswith("Optional[") else declared
             if value is None and expected != declared:
                 continue
             # Objects such as torch.fx's proxies stand in for any type.

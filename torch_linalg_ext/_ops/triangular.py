@@ -187,4 +187,10 @@ def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: O
     return deliver("cholesky_solve", _cholesky_solve(input, input2, upper), out)
 
 
-routes.column_major(_solve_triangular, _cholesky_solve)
+@routes.alias("triangular_solve", level="above autograd")
+def _older_solve(run: Run, B: Tensor, A: Tensor, upper: bool, transpose: bool, unit: bool) -> Tensors:
+    X = _solve_triangular.body(run, A.mT if transpose else A, B, upper != transpose, True, unit)
+    return X, A.expand(*X.shape[:-2], -1, -1).clone()
+
+
+routes.column_major(_solve_triangular, _cholesky_solve, _older_solve)

@@ -26,6 +26,8 @@ __all__ = [
     "eigvals_ratio",
     "generalized_eigh_ratio",
     "inv_ratio",
+    "lstsq_ratio",
+    "lu_ratio",
     "orthonormality_ratio",
     "penrose_ratios",
     "pinv_ratio",
@@ -45,6 +47,8 @@ LIMITS: Mapping[str, float] = MappingProxyType(
         "solve": 30.0,
         "inv": 30.0,
         "det": 30.0,
+        "lu": 30.0,
+        "lstsq": 30.0,
         "cholesky": 30.0,
         "qr": 30.0,
         "eigh": 60.0,
@@ -68,6 +72,24 @@ def inv_ratio(A: Tensor, X: Tensor) -> Tensor:
     a, scale = _normalized(A)
     x = _multiply(_wide(X), scale)
     return _ratio(_distance_from_identity(x @ a), A.shape[-1] * _norm(a) * _norm(x) * _eps(A))
+
+
+def lu_ratio(A: Tensor, P: Tensor, L: Tensor, U: Tensor) -> Tensor:
+    """‖A - PLU‖ / (n ‖A‖ eps)."""
+    a, scale = _normalized(A)
+    residual = a - _wide(P) @ _wide(L) @ _divide(_wide(U), scale)
+    return _ratio(_norm(residual), A.shape[-1] * _norm(a) * _eps(A))
+
+
+def lstsq_ratio(A: Tensor, B: Tensor, X: Tensor) -> Tensor:
+    """The worst column of ‖Aᴴ (b - Ax)‖ / (max(m, n) ‖A‖ (‖b‖ + ‖A‖ ‖x‖) eps), which is LAPACK's test that
+    the residual is orthogonal to A's range, with the term that an ill-conditioned A needs."""
+    a, scale = _normalized(A)
+    b, column_scale = _normalized(B, dims=(-2,))
+    x = _divide(_multiply(_wide(X), scale), column_scale)
+    norm = _norm(a)[..., None]
+    unit = max(A.shape[-2:]) * norm * (_column_norms(b) + norm * _column_norms(x)) * _eps(A)
+    return _ratio(_column_norms(a.mH @ (b - a @ x)), unit).amax(-1)
 
 
 def slogdet_ratio(A: Tensor, sign: Tensor, logabsdet: Tensor) -> Tensor:

@@ -1,0 +1,199 @@
+"""Least squares."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._dispatch import routes
+from .._dispatch.autograd import Call
+from .._dispatch.checks import as_number, check_alike, check_broadcast, check_choice, check_matrix
+from .._dispatch.failure import MASKED, QUIET, Fallible, Policy
+from .._dispatch.kernel import Kernel, Tensors
+from .._dispatch.operator import Run, fallible_operator, unviewed
+from .._dispatch.results import Outs, deliver_as, result_type
+from .._dispatch.shapes import per_matrix
+from .._fallbacks.handover import by_aten
+from .._fallbacks.lstsq import large_lstsq
+from .._formulas.algebra import MATMUL, H, conj, mm, total
+from .svd import SVDVALS
+
+_DRIVERS = (None, "gels", "gelsy", "gelsd", "gelss")
+
+
+class _Solved:
+    """A solved system, in the terms of its derivatives."""
+
+    def __init__(self, call: Call) -> None:
+        self.A, self._B, self._rcond, self.X, self._rank = call.saved
+        (self._by_rows,) = call.options[:1]
+
+    def divide(self, Y: Tensor) -> Any:
+        """A^+ Y."""
+        return LSTSQ(self.A, Y, self._rcond, self._by_rows, *QUIET)[0]
+
+    def divide_by_adjoint(self, Y: Tensor) -> Any:
+        """(A^H)^+ Y."""
+        return LSTSQ(H(self.A), Y, self._rcond, not self._by_rows, *QUIET)[0]
+
+    # At full rank these two are zero, and their rounding errors would be magnified by the condition number.
+
+    def residual(self) -> Tensor:
+        return torch.where(per_matrix(self._rank < self.A.shape[-2], 2), self._B - mm(self.A, self.X), 0)
+
+    def null_part(self, Y: Tensor) -> Tensor:
+        """(I - A^+ A) Y."""
+        return torch.where(per_matrix(self._rank < self.A.shape[-1], 2), Y - self.divide(mm(self.A, Y)), 0)
+
+
+class _Lstsq(Fallible):
+    """At constant rank, dX = A^+ (dB - dA X + (A^H)^+ dA^H (B - A X)) + (I - A^+ A) dA^H (A^H)^+ X (Golub and
+    Pereyra, "The differentiation of pseudo-inverses...", 1973)."""
+
+    schema = (
+        "_linalg_lstsq(Tensor A, Tensor B, Tensor rcond, bool by_rows, str caller, int mode)"
+        " -> (Tensor, Tensor, Tensor)"
+    )
+    kernel = Kernel("lstsq")
+    raises_on_non_finite = False
+    saved_ranks = (2, 2, 0, 2, 0)
+
+    def by_aten(self, A: Tensor, B: Tensor, rcond: Tensor, by_rows: bool) -> Tensors:
+        X, rank, info = by_aten(lambda A: large_lstsq(A, B, rcond, by_rows), A)
+        return X, rank.nan_to_num().int(), info  # a failed matrix has rank 0
+
+    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
+        return *operands, *outputs[:2]
+
+    def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None, _: None) -> Tensors:
+        system = _Solved(call)
+        if dA is None:
+            return (system.divide(total(dB)),)
+        moved = system.divide_by_adjoint(mm(H(dA), system.residual())) - mm(dA, system.X)
+        turned = system.null_part(mm(H(dA), system.divide_by_adjoint(system.X)))
+        return (system.divide(total(dB, moved)) + turned,)
+
+    def vjp(self, call: Call, gX: Tensor, _: None) -> Tensors:
+        system = _Solved(call)
+        gB = system.divide_by_adjoint(gX)
+        if not call.needed[0]:
+            return None, gB
+        moved = mm(system.residual(), H(system.divide(gB))) - mm(gB, H(system.X))
+        return moved + mm(system.divide_by_adjoint(system.X), H(system.null_part(gX))), gB
+
+
+LSTSQ = _Lstsq()
+
+
+def _holds_vectors(op: str, A: Tensor, B: Tensor) -> bool:
+    """Checks B's shape, and tells vectors from matrices as `solve` does."""
+    vectors = B.ndim == 1 or (B.ndim == A.ndim - 1 and B.shape == A.shape[:-1])
+    if B.ndim == 0 or B.shape[-1 if vectors else -2] != A.shape[-2]:
+        raise RuntimeError(
+            f"{op}: incompatible shapes of A {tuple(A.shape)} and B {tuple(B.shape)} for the equation AX = B"
+        )
+    if not vectors:
+        check_broadcast(op, "batch shapes", A=A.shape[:-2], B=B.shape[:-2])
+    return vectors
+
+
+def _cut_off(A: Tensor, rcond: float | None, driver: str | None) -> Tensor:
+    ulp = torch.finfo(A.dtype).eps
+    if driver == "gels":  # which takes the rank to be full
+        rcond = 0.0
+    elif rcond is None:
+        rcond = ulp * torch.sym_max(A.shape[-2], A.shape[-1])
+    elif rcond < 0:  # as in LAPACK
+        rcond = ulp / 2
+    return torch.full((), rcond, dtype=A.dtype.to_real(), device=A.device)
+
+
+def _residuals(run: Run, policy: Policy, A: Tensor, B: Tensor, X: Tensor, info: Tensor) -> Tensor:
+    """The squared norms of the columns of A X - B."""
+    if policy[1] == MASKED:
+        failed = per_matrix(info != 0, 2)
+        A, B, X = (torch.where(failed, 0, x) for x in (A, B, X))
+    difference = run(MATMUL, A, X)[0] - B
+    squares = (difference * conj(difference)).real.sum(-2)
+    return torch.where(per_matrix(info != 0, 1), torch.nan, squares) if policy[1] == MASKED else squares
+
+
+def _fit(
+    run: Run, op: str, policy: Policy, A: Tensor, B: Tensor, rcond: float | None, driver: str | None
+) -> Tensors:
+    check_matrix(op, A)
+    check_alike(op, "A", A, "B", B)
+    vectors = _holds_vectors(op, A, B)
+    driver = driver and driver.lower()
+    check_choice(op, "driver", driver, _DRIVERS)
+    B = B.unsqueeze(-1) if vectors else B
+    cut_off = _cut_off(A, rcond, driver)
+    X, rank, info = run(LSTSQ, A, B, cut_off, False, *policy)
+    if X.shape[:-2] != A.shape[:-2]:  # the rank and `info` describe A alone
+        _, rank, info = run(LSTSQ, A.detach(), A.detach().narrow(-1, 0, 0), cut_off, False, *policy)
+
+    # The driver says only which outputs are wanted. torch's default is "gelsy" on the CPU, else "gels".
+    real = A.dtype.to_real()
+    if driver != "gelsy" and (driver or A.is_cuda) and A.shape[-2] > A.shape[-1]:
+        residuals = _residuals(run, policy, A, B, X, info)
+    else:
+        residuals = A.new_empty(0, dtype=real)
+    values = (
+        run(SVDVALS, A.detach(), *QUIET)[0] if driver in ("gelsd", "gelss") else A.new_empty(0, dtype=real)
+    )
+    rank = A.new_empty(0, dtype=torch.int64) if driver == "gels" else rank.long()
+    return unviewed(X.squeeze(-1)) if vectors else X, residuals, rank, values, info
+
+
+_lstsq, _lstsq_ex = fallible_operator(
+    "linalg_lstsq(Tensor self, Tensor b, float? rcond=None, *, str? driver=None)"
+    " -> (Tensor solution, Tensor residuals, Tensor rank, Tensor singular_values)",
+    _fit,
+    ("A", "B"),
+)
+
+
+@result_type("linalg_lstsq")
+class Lstsq(NamedTuple):
+    solution: Tensor
+    residuals: Tensor
+    rank: Tensor
+    singular_values: Tensor
+
+
+@result_type()
+class LstsqEx(NamedTuple):
+    solution: Tensor
+    residuals: Tensor
+    rank: Tensor
+    singular_values: Tensor
+    info: Tensor
+
+
+def lstsq(
+    input: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | None = None, out: Outs = None
+) -> Lstsq:
+    """`(solution, residuals, rank, singular_values)`: the X of least norm that minimizes |A X - B|.
+
+    Singular values at or below `rcond` times the largest count as zero; it defaults to max(m, n) ulp. B holds
+    vectors or matrices as in `solve`. `driver` chooses which of the other outputs are filled, as in torch,
+    and "gels" also sets `rcond` to zero. A non-finite matrix gives NaN.
+    """
+    return deliver_as(Lstsq, "linalg.lstsq", _lstsq(input, b, as_number(rcond), driver), out)
+
+
+def lstsq_ex(
+    input: Tensor,
+    b: Tensor,
+    rcond: float | None = None,
+    *,
+    driver: str | None = None,
+    check_errors: bool = False,
+    out: Outs = None,
+) -> LstsqEx:
+    """`lstsq` that also returns `info`, instead of raising."""
+    results = _lstsq_ex(input, b, as_number(rcond), driver, check_errors)
+    return deliver_as(LstsqEx, "linalg.lstsq_ex", results, out)
+
+
+routes.column_major(_lstsq)
