@@ -2,18 +2,13 @@
 // 5.5 and 5.6.2): by QR where that proves the rank to be full, and else by the SVD of R.
 #pragma once
 
+#include "algorithms/blocked.h"
 #include "algorithms/householder.h"
 #include "algorithms/prepare.h"
 #include "algorithms/singular_values.h"
 #include "algorithms/substitution.h"
 
 namespace tle {
-
-// The block of a that has its first rows and columns.
-template <class T>
-constexpr Matrix<T> corner(Matrix<T> a, int rows, int cols) {
-  return a.first_cols(cols).transposed().first_cols(rows).transposed();
-}
 
 // Brings a small magnitude up to 1, and one near overflow down by ulp. Any other stays as it is,
 // because the small entries beside it could underflow.
