@@ -21,7 +21,7 @@ def is_right(op, A, expected):
         (linalg.inv_ex, 9, 1),  # between loading the matrix and reading it
         (linalg.inv_ex, 9, 4),  # between the search for the first pivot and the exchange of rows
         (linalg.inv_ex, 9, 5),  # between that exchange and the elimination
-        (linalg.eigh_ex, 9, 4),  # between scaling the rows and reading the first column
+        (linalg.svd_ex, 9, 3),  # teams in lockstep: between scaling the rows and reading the columns
         (linalg.inv_ex, 3, 1),  # one thread for each matrix: between staging and reading
     ],
 )

@@ -4,6 +4,7 @@
 #include "algorithms/grading.h"
 #include "algorithms/hermitian_jacobi.h"
 #include "algorithms/order.h"
+#include "algorithms/registers.h"
 #include "algorithms/tridiagonal.h"
 #include "core/kernel.h"
 
@@ -36,13 +37,18 @@ struct HermitianEigen {
   TLE_FN R solve(Team team, bool vectors, Effort effort = Effort::kFull) const {
     mirror_lower(team, a);
     const Normalized<R> input = normalize(team, a, kModerate<R>);
-    const Mask<R> open = diagonalize(team, vectors, effort);
-
-    plan_sort(team, swaps, [&](int i, int j) { return values[i] < values[j]; });
-    permute_rows(team, values.as_column(), swaps);
+    Mask<R> open;
+    if constexpr (in_registers<Team> && !is_solo<Team>) {
+      open =
+          diagonalize_in_registers(team, a, values, v, vectors, allowed(effort, kMaxJacobiSweeps));
+    } else {
+      open = diagonalize(team, vectors, effort);
+      plan_sort(team, swaps, [&](int i, int j) { return values[i] < values[j]; });
+      permute_rows(team, values.as_column(), swaps);
+      if (vectors) permute_rows(team, v.transposed(), swaps);
+    }
     assign(team, values.as_column(), [&](int i, int) { return values[i] * input.scale.up; });
     if (vectors) {
-      permute_rows(team, v.transposed(), swaps);
       TLE_UNROLL for (int j : team.share(0, n)) orient(v.col(j));
       team.sync();
     }
@@ -54,7 +60,7 @@ struct HermitianEigen {
     const int sweeps = allowed(effort, kMaxJacobiSweeps);
     if (vectors) set_identity(team, v);
     if constexpr (is_solo<Team>) {
-      if (n <= kJacobiEighMax) {
+      if (in_registers<Team> || n <= kJacobiEighMax) {
         return hermitian_jacobi<false>(team, a, values, v, vectors, R(0) == R(0), sweeps);
       }
     }

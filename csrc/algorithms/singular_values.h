@@ -6,6 +6,7 @@
 #include "algorithms/grading.h"
 #include "algorithms/one_sided_jacobi.h"
 #include "algorithms/order.h"
+#include "algorithms/registers.h"
 #include "core/tuning.h"
 
 namespace tle {
@@ -60,9 +61,12 @@ struct TallSvd {
   template <class Team>
   TLE_FN Mask<R> solve(Team team, bool vectors, Effort effort = Effort::kFull) const {
     const int sweeps = allowed(effort, kMaxJacobiSweeps);
+    if constexpr (in_registers<Team> && !is_solo<Team>) {
+      return svd_in_registers(team, a, u, s, w, bidiagonal.left_tau, vectors, sweeps);
+    }
     if (vectors) set_identity(team, w);
     if constexpr (is_solo<Team>) {
-      if (m <= kJacobiSvdMax) return by_jacobi(vectors, sweeps);
+      if (in_registers<Team> || m <= kJacobiSvdMax) return by_jacobi(vectors, sweeps);
     }
     const Mask<R> graded = has_graded_rows_or_columns(team, a);
     Mask<R> open = R(0) > R(0);

@@ -1,4 +1,4 @@
-// The team (core/team.h) of a GPU: an aligned group of 4 to 32 threads in one warp.
+// What the threads of a warp do together.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,6 +10,7 @@
 
 namespace tle {
 
+// A team (core/team.h): an aligned group of 4 to 32 threads in one warp.
 // Its functions are compiled for the host too, because the algorithms are, but never run there.
 struct WarpTeam {
   int rank, size;
@@ -37,6 +38,66 @@ struct WarpTeam {
     }
 #endif
     return value;
+  }
+};
+
+// A whole warp, from which the teams of cuda/lockstep.h are made.
+struct WholeWarp {
+  int rank;
+
+  __device__ WholeWarp() : rank(threadIdx.x & 31) {}
+
+  TLE_FN void expect(bool) const {}
+
+  TLE_FN void sync() const {
+#ifdef __CUDA_ARCH__
+    __syncwarp();
+#endif
+  }
+
+  TLE_FN unsigned ballot(bool condition) const {
+#ifdef __CUDA_ARCH__
+    return __ballot_sync(~0u, condition);
+#else
+    return condition;
+#endif
+  }
+
+  // The value of a member of this thread's group of N.
+  template <int N, class V>
+  TLE_FN V from(int member, V value) const {
+#ifdef __CUDA_ARCH__
+    return by_words(value, [&](int word) { return __shfl_sync(~0u, word, member, N); });
+#else
+    return value;
+#endif
+  }
+
+  // The value of thread rank ^ distance.
+  template <class V>
+  TLE_FN V across(int distance, V value) const {
+#ifdef __CUDA_ARCH__
+    return by_words(value, [&](int word) { return __shfl_xor_sync(~0u, word, distance); });
+#else
+    return value;
+#endif
+  }
+
+ private:
+  template <class V, class Shuffle>
+  static __device__ __forceinline__ V by_words(V value, Shuffle shuffle) {
+    if constexpr (std::is_same_v<V, double> || std::is_same_v<V, int64_t>) {
+      const uint64_t bits = reinterpret<uint64_t>(value);
+      const uint64_t low = unsigned(shuffle(int(bits))), high = unsigned(shuffle(int(bits >> 32)));
+      return reinterpret<V>(high << 32 | low);
+    } else if constexpr (std::is_arithmetic_v<V>) {
+      return reinterpret<V>(shuffle(reinterpret<int>(value)));
+    } else if constexpr (is_complex<V>) {
+      return {by_words(value.re, shuffle), by_words(value.im, shuffle)};
+    } else {
+      TLE_UNROLL for (auto& entry : value.entries) entry = by_words(entry, shuffle);
+      return value;
+    }
   }
 };
 

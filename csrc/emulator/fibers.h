@@ -29,7 +29,33 @@ struct FiberTeam {
   double largest_double(double value) const;
 };
 
-// Runs body in every member of a team. Throws if the members disagree on the number of barriers.
+// cuda/warp.h's WholeWarp. A shuffle stops every member, so unlike a GPU's it is also a barrier.
+struct FiberWarp {
+  static constexpr int kMostBytes = 256;
+  int rank;
+  Fibers* fibers;
+
+  explicit FiberWarp(FiberTeam whole) : rank(whole.rank), fibers(whole.fibers) {}
+
+  void expect(bool condition) const;
+  void sync() const { FiberTeam{rank, 32, fibers}.sync(); }
+  unsigned ballot(bool condition) const;
+
+  template <int N, class V>
+  V from(int member, V value) const {
+    static_assert(sizeof(V) <= kMostBytes);
+    expect(0 <= member && member < N);
+    shuffle(rank / N * N + member % N, &value, sizeof(V));
+    return value;
+  }
+  template <class V>
+  V across(int distance, V value) const {
+    return from<32>(rank ^ distance, value);
+  }
+  void shuffle(int source, void* value, int bytes) const;
+};
+
+// Runs body in every member of a team. Throws if the members meet different barriers or shuffles.
 //
 // To show that the tests would notice a missing barrier, TORCH_LINALG_EXT_SKIP_BARRIER=k makes
 // every member ignore the k-th that it meets.

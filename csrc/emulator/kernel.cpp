@@ -11,22 +11,23 @@ namespace {
 // Shared memory starts as NaN, so that a read before the write spoils the result.
 struct Emulated {
   template <class Runner>
-  static void by_thread(const Launch& launch, const Executor&) {
+  static void by_warp(const Launch& launch, const Executor&) {
     using S = typename Runner::S;
-    for (int64_t first = 0; first < launch.batch.count; first += kWarp) {
-      std::vector<S> staging(Runner::staging_words(), Limits<S>::nan);
-      run_team(kWarp, first / kWarp % 2,
-               [&](FiberTeam warp) { Runner::run(warp, staging.data(), launch, first); });
+    for (int64_t first = 0; first < launch.batch.count; first += Runner::kMatrices) {
+      std::vector<S> shared(Runner::shared_words(launch.layout), Limits<S>::nan);
+      run_team(kWarp, first / Runner::kMatrices % 2, [&](FiberTeam whole) {
+        Runner::run(FiberWarp(whole), shared.data(), launch, first);
+      });
     }
   }
 
   template <template <class> class Kernel, class T>
-  static void by_team(int team_size, const Launch& launch, const Executor&) {
+  static void by_team(int team_size, Chosen chosen, const Launch& launch, const Executor&) {
     using S = Real<T>;
     for (int64_t index = 0; index < launch.batch.count; ++index) {
       std::vector<S> workspace(launch.layout.words, Limits<S>::nan);
       run_team(team_size, index % 2, [&](FiberTeam team) {
-        run_by_team<Kernel, T>(team, workspace.data(), launch, index);
+        run_if_chosen<Kernel, T>(chosen, team, workspace.data(), launch, index);
       });
     }
   }

@@ -12,7 +12,7 @@ ATEN = "aten"
 class Ran(NamedTuple):
     kernel: str
     backend: str  # ATEN if the plan left the call to it
-    scheme: str  # "unrolled" or "looped" on the CPU, "thread" or "team" under the GPU's drivers
+    scheme: str  # "unrolled" or "looped" on the CPU, "thread", "lockstep" or "team" on a GPU
 
 
 insisting = False
