@@ -205,6 +205,18 @@ def test_a_change_of_units_costs_no_digits(name, n):
     assert error(ours(name, A * units / units.mT) / units * units.mT, truth).max() < 1e-4
 
 
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_small_eigenvalues_of_a_graded_matrix_are_not_taken_as_zero(either_path, name):
+    units = torch.tensor([[1e5], [1], [1e-3]])
+    A = (0.2 + 0.8 * torch.eye(3)) * units * units.mT
+    with mpmath.workdps(50):
+        values, V = mpmath.eigsy(mpmath.matrix(wide(A).numpy()))
+        X = V * mpmath.diag(list(map(getattr(mpmath, name), values))) * V.T
+    assert_close(
+        ours(name, A).diagonal(), torch.tensor([float(X[i, i]) for i in range(3)]), rtol=1e-3, atol=0
+    )
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_roots_of_singular_matrices(either_path, dtype):
     ulp = torch.finfo(dtype).eps

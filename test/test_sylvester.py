@@ -29,18 +29,24 @@ def by_kronecker(A, B, Q, discrete=False):
 
 
 def check_residuals(n, dtype, device):
-    # The large companion's Gramian is so ill-conditioned that its error overflows in single precision.
-    families = [name for name in matrices.GENERAL_FAMILIES if n < 32 or name != "companion"]
-    A = matrices.general(n, dtype=dtype, families=families, scalings=["unit"]).matrices.to(device)
+    A = matrices.general(n, dtype=dtype, scalings=["unit"]).matrices.to(device)
     B, Q = A.roll(1, 0).flip(-1, -2) / 3, torch.randn_like(A)
     shifted, small = A + 3 * n * torch.eye(n, device=device), A / (3 * n)
-    for (X, info), ratio, operands in [
-        (linalg.solve_sylvester_ex(A, B, Q), accuracy.sylvester_ratio, (A, B, Q)),
-        (linalg.solve_continuous_lyapunov_ex(A, Q), accuracy.sylvester_ratio, (A, A.mH, Q)),
-        (linalg.solve_discrete_lyapunov_ex(A, Q), accuracy.discrete_lyapunov_ratio, (A, Q)),
+    for solve, operands, ratio in [
+        (linalg.solve_sylvester_ex, (A, B, Q), accuracy.sylvester_ratio),
+        (
+            linalg.solve_continuous_lyapunov_ex,
+            (A, Q),
+            lambda A, Q, X: accuracy.sylvester_ratio(A, A.mH, Q, X),
+        ),
+        (linalg.solve_discrete_lyapunov_ex, (A, Q), accuracy.discrete_lyapunov_ratio),
     ]:
+        X, info = solve(*operands)
         solved = (info == 0).cpu()
         assert solved.any() and set(info.tolist()) <= {0, linalg.INFO_OUTSIDE_DOMAIN}
+        if X[solved].isfinite().logical_not().any():  # as it may be, if the solution is out of all proportion
+            sizes = solve(*map(wide, operands)).result.abs().amax((-2, -1))
+            solved &= sizes < torch.finfo(dtype).max ** 0.5
         assert ratio(*operands, X)[solved].max() < 30
     assert accuracy.sylvester_ratio(shifted, B, Q, linalg.solve_sylvester(shifted, B, Q)).max() < 30
     assert accuracy.discrete_lyapunov_ratio(small, Q, linalg.solve_discrete_lyapunov(small, Q)).max() < 30

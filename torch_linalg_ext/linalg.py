@@ -14,6 +14,7 @@ from ._ops.det import det, slogdet
 from ._ops.eig import eig, eig_ex, eigvals, eigvals_ex
 from ._ops.eigh import eigh, eigh_ex, eigvalsh, eigvalsh_ex
 from ._ops.general_functions import matrix_log, matrix_log_ex, matrix_sqrt, matrix_sqrt_ex
+from ._ops.generalized_eigh import generalized_eigh, generalized_eigh_ex
 from ._ops.jitter import cholesky_with_jitter, cholesky_with_jitter_ex
 from ._ops.lstsq import lstsq, lstsq_ex
 from ._ops.lu import lu, lu_factor, lu_factor_ex
@@ -72,6 +73,8 @@ __all__ = [
     "eigvals_ex",
     "eigvalsh",
     "eigvalsh_ex",
+    "generalized_eigh",
+    "generalized_eigh_ex",
     "inv",
     "inv_ex",
     "lstsq",

@@ -47,8 +47,9 @@ struct ComplexSchur {
       triangularize(team, schur.h, schur.z, tops, t, v);
       refine_blocks(team);
     }
+    const R heaviest = nonzero(largest_of(weights));
     assign(team, values.as_column(), [&](int k, int) {
-      return without_noise(values[k] * up + center, noise_along(v.col(k)) * up);
+      return without_noise(values[k] * up + center, noise_of(values[k], v.col(k), heaviest) * up);
     });
     assign(team, t, [&](int i, int j) {
       const C below = i == p.n - 1 && j == 0 ? select(open, one<C>(), zero<C>()) : zero<C>();
@@ -107,15 +108,16 @@ struct ComplexSchur {
     team.sync();
   }
 
-  // How large rounding can be in the eigenvalue of a Schur vector: some ulps of the weights where
-  // the vector lies, and nothing if the iteration never touched it.
-  TLE_FN R noise_along(Vector<C> q) const {
+  // The rounding in the eigenvalue of the Schur vector q: some ulps of |q|^T |A| |q|, taking an
+  // entry as the product of two weights over the heaviest. That spares the small values of a graded
+  // matrix. There is none if the iteration never touched the vector.
+  TLE_FN R noise_of(C value, Vector<C> q, R heaviest) const {
     R sum = 0, support = 0;
     TLE_UNROLL for (int i = 0; i < p.n; ++i) {
       sum = sum + abs2(q[i] * weights[i]);
       support = select(is_zero(q[i]), support, support + R(1));
     }
-    return select(support > R(1), sqrt(sum) * R(2 * Limits<R>::ulp), R(0));
+    return select(support > R(1), max(sum / heaviest, peak(value)) * R(3 * Limits<R>::ulp), R(0));
   }
 
   // An eigenvalue that only rounding separates from the imaginary axis or the negative real one is

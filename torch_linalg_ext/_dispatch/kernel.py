@@ -55,6 +55,7 @@ class Kernel:
         self.bits = {option: 1 << place for place, option in enumerate(known.split())}
         self.fixed_flags = sum(self.bits[option] for option in options)
         self.ranks = tuple(len(operand.dims) for operand in self.inputs)
+        self._takes_complex = any(operand.kind == "complex" for operand in self.inputs)
         self._counts = [len(self.outputs(flags)) + self.has_info for flags in range(1 << len(self.bits))]
 
     def outputs(self, flags: int) -> list[_Operand]:
@@ -109,7 +110,7 @@ class Kernel:
         op, request = backend.kernels[self.name]
         if thread.current.column_major:
             request |= _COLUMN_MAJOR
-        if first.is_complex():
+        if self._takes_complex or first.is_complex():
             for place, x in enumerate(operands):
                 if x is not None and native.reads_conjugated(x):
                     request |= _FIRST_CONJUGATE << place

@@ -95,7 +95,8 @@ def _decompose(A: Tensor, ulp: float, balanced: bool, floor: float) -> Tensors:
 
     # The kernel's rule for eigenvalues that only rounding keeps off an axis.
     weights = torch.minimum(B.abs().sum(0), B.abs().sum(1)).unsqueeze(1)
-    noise = 2 * ulp * torch.linalg.vector_norm(Q * weights, dim=0) * ((Q != 0).sum(0) > 1)
+    level = (Q.abs() * weights).square().sum(0) / weights.max().clamp(min=torch.finfo(A.dtype).tiny)
+    noise = 3 * ulp * torch.maximum(level, diagonal(T).abs()) * ((Q != 0).sum(0) > 1)
     values = diagonal(T).add_(center)
     values.real.masked_fill_(values.real.abs() <= noise, 0)
     values.imag.masked_fill_((values.imag.abs() <= noise) & (values.real <= 0), 0)

@@ -23,7 +23,7 @@ def warns(call: Call) -> bool:
 def fused_backward(
     kernel: Kernel, flags: int, checked_op: str, warning: str, outputs: Tensors, cotangents: Tensors
 ) -> Tensors | None:
-    """The gradient from a kernel, if the plan has one. The phase is checked if `checked_op` has a name, and
+    """The gradients from a kernel, if the plan has one. The phase is checked if `checked_op` has a name, and
     ties are warned of if there is a `warning`."""
     first = outputs[0]
     check = bool(checked_op) and first.is_complex() and not is_capturing(first)
@@ -34,9 +34,9 @@ def fused_backward(
         return None
     if check and results[-1] is not None and results[-1].any():
         raise phase_error(checked_op)
-    if report and results[1].any():
-        WARN_IF_TIED.compute(results[1], warning)
-    return results[:1]
+    if report and results[-2].any():
+        WARN_IF_TIED.compute(results[-2], warning)
+    return results[: -1 - report]
 
 
 def first_info(policy: Policy, earlier: Tensor, later: Tensor) -> Tensor:

@@ -154,6 +154,12 @@ class Ties:
         self._bound = (largest * tie_ratio(values)).unsqueeze(-1)
         self._shares = shares[0]
 
+    def widen(self, noise: Tensor) -> None:
+        """Allows for more rounding in each value, from a source other than the decomposition."""
+        pairs = torch.maximum(noise.unsqueeze(-1), noise.unsqueeze(-2))
+        self._tolerance = torch.maximum(self._tolerance, pairs)
+        self._bound = torch.maximum(self._bound, 2 * _largest(noise).unsqueeze(-1))
+
     def tied(self, gaps: Tensor) -> Tensor:
         return gaps.detach().abs() <= self._tolerance
 

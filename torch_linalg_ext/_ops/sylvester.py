@@ -16,7 +16,8 @@ from .._fallbacks import schur_factor
 from .._formulas.algebra import H, mm, total
 from .._formulas.schur import Form, form_of, in_basis
 
-_TRIANGULAR = Kernel("schur_sylvester")
+# The first needs more memory than a GPU has at the largest sizes. They have the same options.
+_WHOLE, _TRIANGULAR = Kernel("sylvester"), Kernel("schur_sylvester")
 
 
 class _Sylvester(Fallible):
@@ -45,7 +46,8 @@ class _Sylvester(Fallible):
         def solve(C: Tensor) -> Tensors:
             return _TRIANGULAR(flags, a.T, b.T, C) or schur_factor.sylvester(a.T, b.T, C, *options)
 
-        return in_basis(a, _over(self.batch_shape(args), C), b, solve)
+        C = C.expand(*self.batch_shape(args), *C.shape[-2:])
+        return _WHOLE(flags, C, *a, *b) or in_basis(a, C, b, solve)
 
     def cause(self, code: int) -> str:
         if code == INFO_OUTSIDE_DOMAIN:
@@ -74,10 +76,6 @@ class _Sylvester(Fallible):
         if call.needed[1]:
             gB = mm(H(X), H(A), gC) if discrete else -mm(H(X), gC)
         return gA, gB, gC
-
-
-def _over(batch: torch.Size, C: Tensor) -> Tensor:
-    return C.expand(*batch, *C.shape[-2:])
 
 
 SYLVESTER = _Sylvester()

@@ -1,0 +1,119 @@
+// The vjp of torch_linalg_ext/_ops/generalized_eigh.py in one pass, given V, the values, the
+// diagonals of A and B, and the cotangents. `info` reports a failed phase check, and the integer
+// that a tie was held fixed.
+#pragma once
+
+#include "algorithms/phase.h"
+#include "algorithms/prepare.h"
+#include "algorithms/product.h"
+#include "algorithms/ties.h"
+#include "core/kernel.h"
+
+namespace tle {
+
+template <class T>
+struct GeneralizedEighBackward {
+  using R = Real<T>;
+  static constexpr Signature signature{
+      "(n,n), real(n), (n), (n), (n,n), real(n) -> (n,n), (n,n), int() ?report_ties, info",
+      "check_phase report_ties"};
+  static constexpr Family family = Family::kCompound;
+  static constexpr int kCheckPhase = signature.flag("check_phase");
+  Workspace<R>& memory;
+  Problem p;
+  Matrix<T> v{memory, p.n, p.n}, g{memory, p.n, p.n}, ga{memory, p.n, p.n}, gb{memory, p.n, p.n};
+  Vector<T> a_diagonal{memory, p.n}, b_diagonal{memory, p.n};
+  Vector<R> values{memory, p.n}, g_values{memory, p.n}, held{memory, 1};
+  Vector<R> noise{memory, p.n}, row_norms{memory, p.n};
+  Ties<R> ties{memory, p.n, p.n};
+
+  constexpr GeneralizedEighBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
+  constexpr Layout layout() const {
+    return {v, values, a_diagonal, b_diagonal, g, g_values, ga, gb, held};
+  }
+
+  template <class Team>
+  TLE_FN R run(Team team) const {
+    const auto depends = keep_pivots_real(team, v, g, is_complex<T> ? unit_excess() : R(0),
+                                          [&](int j) { return imag(dot(v.col(j), g.col(j))); });
+    multiply(team, Adjoint<T>(v), g, ga);
+    assign(team, gb, [&](int i, int j) { return (ga(i, j) + conj(ga(j, i))) * R(-0.25); });
+    const R bound = measure_noise(team);
+    const R any_held = any(has_close_neighbours(values, bound)) ? drop_ties(team, bound) : R(0);
+    if (team.leader()) held[0] = any_held;
+    TLE_UNROLL for (int i : team.share(0, p.n)) {
+      TLE_UNROLL for (int j = 0; j < i; ++j) {
+        ga(i, j) = over_gap((ga(i, j) - conj(ga(j, i))) * R(0.5), values[j] - values[i]);
+        ga(j, i) = conj(ga(i, j));
+      }
+      ga(i, i) = T(g_values[i]);
+    }
+    team.sync();
+    assign(team, gb, [&](int i, int j) {
+      return minus_product(gb(i, j), values[i] * R(0.5) + values[j] * R(0.5), ga(i, j));
+    });
+    from_basis(team, ga);
+    from_basis(team, gb);
+    return select(depends, R(p.has(kCheckPhase)), R(0));
+  }
+
+  // What the cotangent's squared norm would gain if the vectors had unit length.
+  TLE_FN R unit_excess() const {
+    R sum = 0;
+    TLE_UNROLL for (int j = 0; j < p.n; ++j) {
+      sum = sum + max(squared_norm(v.col(j).as_column()) - R(1), R(0)) *
+                      squared_norm(g.col(j).as_column());
+    }
+    return sum;
+  }
+
+  // Sets the rounding that A and B leave in each value. Returns the gap beyond which none is a tie.
+  template <class Team>
+  TLE_FN R measure_noise(Team team) const {
+    assign(team, noise.as_column(), [&](int i, int) {
+      R of_a = 0, of_b = 0;
+      TLE_UNROLL for (int k = 0; k < p.n; ++k) {
+        of_a = of_a + abs(real(a_diagonal[k])) * abs2(v(k, i));
+        of_b = of_b + real(b_diagonal[k]) * abs2(v(k, i));
+      }
+      return (of_a + abs(values[i]) * of_b) * R(2 * Limits<R>::ulp);
+    });
+    return max(tie_tolerance(values), R(2) * largest_modulus(noise));
+  }
+
+  // Clears the entries of V^H g that turn tied vectors. Returns 1 where there was such a tie; a
+  // failed matrix, whose vectors are zero, has none.
+  template <class Team>
+  TLE_FN R drop_ties(Team team, R bound) const {
+    assign(team, row_norms.as_column(),
+           [&](int k, int) { return nonzero(squared_norm(v.row(k).as_column())); });
+    ties.measure(team, values, [&](int k, int i) { return abs2(v(k, i)) / row_norms[k]; });
+    assign(team, ties.tolerance.as_column(),
+           [&](int i, int) { return max(ties.tolerance[i], noise[i]); });
+    R found = 0;
+    TLE_UNROLL for (int i : team.share(0, p.n)) {
+      TLE_UNROLL for (int j = 0; j < i; ++j) {
+        const R gap = abs(values[i] - values[j]);
+        if (!any(gap <= bound)) continue;
+        const R terms = size_of_terms(v.col(i), g.col(j)) + size_of_terms(v.col(j), g.col(i));
+        const auto drop = ties.dropped(i, j, gap, bound, abs1(ga(i, j) - conj(ga(j, i))), terms);
+        ga(i, j) = select(drop, zero<T>(), ga(i, j));
+        ga(j, i) = select(drop, zero<T>(), ga(j, i));
+        found = select(drop && ties.doubtful(i, j, gap, bound), R(1), found);
+      }
+    }
+    found = team.largest(found);
+    return select(largest_entry(team, v) > R(0), found, R(0));
+  }
+
+  // x <- V x V^H, exactly Hermitian.
+  template <class Team>
+  TLE_FN void from_basis(Team team, Matrix<T> x) const {
+    multiply(team, v, x, g);
+    multiply(team, g, Adjoint<T>(v), x);
+    mirror_lower(team, x);
+  }
+};
+
+}  // namespace tle
