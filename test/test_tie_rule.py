@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from torch_linalg_ext import TieWarning, linalg
 from torch_linalg_ext._dispatch import plan
+from torch_linalg_ext._formulas.sampled_function import SampledFunction
 
 pytestmark = pytest.mark.filterwarnings("error::torch_linalg_ext.TieWarning")
 
@@ -281,6 +282,18 @@ def test_a_defective_matrix_has_no_gradient(backend, scale, create_graph):
     blocks = [[[1.0, 1, 0], [0, 1, 0], [0, 0, 3]], [[0, 0, 0], [1, 0, 0], [0, 1, 0]]]
     A = torch.tensor([*blocks, [[2, 1, 1], [0, 2, 1], [0, 0, 5]]], device=backend.device) * scale
     assert gradient(lambda A: linalg.eigvals(A).real[:, 0].sum(), A, create_graph).isnan().all()
+
+
+@pytest.mark.parametrize("n", [3, 7])
+def test_the_kernel_of_sampled_differences(backend, n):
+    x = 1 + torch.randn(40, n, dtype=torch.float64) * torch.logspace(0, -18, 40).unsqueeze(-1)
+    samples = [y.to(backend.device) for y in (x, x.exp(), x.exp(), x.exp())]
+    with plan.forced(backend.name if backend.device == "cpu" else None) as ran:
+        differences = SampledFunction(*samples).first()
+    assert [step.kernel for step in ran if step.scheme] == ["sampled_differences"]
+    gap = x.unsqueeze(-1) - x.unsqueeze(-2)
+    expected = x.exp().unsqueeze(-2) * (gap.expm1() / gap).nan_to_num(1)
+    assert_close(differences.cpu(), expected, rtol=3e-12, atol=0)
 
 
 def full_svd(A):

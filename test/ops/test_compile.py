@@ -142,7 +142,7 @@ def test_inductor(device):
 
 @over(dtypes=SINGLE, first_only=True)
 def test_export(op, device, dtype):
-    if op.name == "linalg.apply_spectral" and torch.__version__ < "2.13":
+    if op.name.startswith("linalg.apply_spectral") and torch.__version__ < "2.13":
         pytest.skip("this torch cannot export forward-mode AD")
     sample = first_sample(op, device, dtype)
     f, inputs = bind(function(op, sample), sample)

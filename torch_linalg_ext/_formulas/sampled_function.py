@@ -12,38 +12,49 @@ import torch
 from torch import Tensor
 
 from .._dispatch import private
+from .._dispatch.inspection import are_unwatched
+from .._dispatch.kernel import Kernel
 from .divided_differences import Differences, Triples
 from .ties import gaps, sums
 
 Function = Callable[[Tensor], Tensor]
 Jet = tuple[Tensor, Tensor, Tensor]  # f, f' and f''
 
+_FIRST = Kernel("sampled_differences")
 
-def _differentiator() -> Callable[[Function], Function]:
+
+def _uses_reverse_mode() -> bool:
     # Forward mode works under activation checkpointing and torch.export. But it does not nest in plain
     # forward AD, and it can fix sizes that torch.compile would keep symbolic.
-    if private.in_dual_level() or (torch.compiler.is_compiling() and not torch.compiler.is_exporting()):
-        return lambda f: torch.func.grad(lambda x: f(x).sum())
-    return lambda f: lambda x: torch.func.jvp(f, (x,), (torch.ones_like(x),))[1]
+    return private.in_dual_level() or (torch.compiler.is_compiling() and not torch.compiler.is_exporting())
 
 
 def slope(fn: Function, x: Tensor) -> Tensor:
     """The derivative of an elementwise function."""
-    return _differentiator()(fn)(x)
+    if _uses_reverse_mode():
+        return torch.func.grad(lambda x: fn(x).sum())(x)
+    return torch.func.jvp(fn, (x,), (torch.ones_like(x),))[1]
 
 
-def jet(fn: Function, x: Tensor) -> Jet:
+def _twice(fn: Function, x: Tensor) -> Any:
+    if _uses_reverse_mode():
+        return fn(x), slope(fn, x), slope(lambda x: slope(fn, x), x)
+    # The inner direction gets a tangent of its own, because an implicit zero would fix an exported size.
+    primals, tangents = (x, torch.ones_like(x)), (torch.ones_like(x), torch.zeros_like(x))
+    first, second = torch.func.jvp(lambda x, dx: torch.func.jvp(fn, (x,), (dx,)), primals, tangents)[:2]
+    return first[0], first[1], second[1]
+
+
+def jet(fn: Function, x: Tensor) -> Any:
     """For any kind of tensor. The curvature is NaN if torch cannot differentiate fn twice."""
-    derivative = _differentiator()
-    values, slopes = fn(x), derivative(fn)(x)
     try:
-        return values, slopes, derivative(derivative(fn))(x)
+        return _twice(fn, x)
     except RuntimeError:
-        return _without_curvature(values, slopes)
+        return _without_curvature(fn(x), slope(fn, x))
 
 
 def plain_jet(fn: Function, x: Tensor) -> Jet:
-    """`jet` for a plain tensor outside any transform, at a fifth of the cost."""
+    """`jet` for a plain tensor outside any transform, at less cost."""
     x = x if x.requires_grad else x.detach().requires_grad_()
 
     def derivative(y: Tensor) -> Any:
@@ -75,7 +86,10 @@ class SampledFunction(Differences):
     def values(self) -> Tensor:
         return self._values
 
-    def first(self) -> Tensor:
+    def first(self) -> Any:
+        samples = self.L, self._values, self._slopes, self._curvatures
+        if not torch.compiler.is_compiling() and are_unwatched(*samples) and (outputs := _FIRST(0, *samples)):
+            return outputs[0]
         return self._first()[0]
 
     def _first(self) -> tuple[Tensor, Tensor, Tensor]:

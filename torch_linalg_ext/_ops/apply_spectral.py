@@ -1,6 +1,5 @@
 """A user's own function of Hermitian matrices. This file samples it, for spectral_map.py."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,15 +8,15 @@ from torch import Tensor
 from .._dispatch import private
 from .._dispatch.checks import check_square
 from .._dispatch.failure import MASKED, PLAIN, QUIET, Policy
-from .._dispatch.inspection import are_unwatched, is_free_to_read, is_plain
+from .._dispatch.inspection import are_unwatched, is_free_to_read
 from .._dispatch.kernel import Tensors
 from .._dispatch.operator import in_float32
 from .._dispatch.primitive import on_batches
 from .._formulas.congruence import congruence
-from .._formulas.sampled_function import Function, Jet, SampledFunction, jet, plain_jet, slope
+from .._formulas.sampled_function import Function, SampledFunction, jet, plain_jet, slope
 from .._formulas.ties import tie_tolerance
 from .eigh import EIGH
-from .spectral_map import SPECTRAL_MAP
+from .spectral_map import SPECTRAL_MAP, is_finite
 from .sylvester import ResultEx
 
 # Where an _ex form looks for a point of fn's domain, to stand in for an eigenvalue outside it.
@@ -39,10 +38,6 @@ def _checked(op: str, fn: Function) -> Function:
     return evaluate
 
 
-def _is_finite(x: Tensor) -> bool:
-    return is_plain(x) and math.isfinite(x.detach().sum())
-
-
 def _apply_plainly(A: Tensor, fn: Function, policy: Policy) -> Tensors | None:
     """The short way, for plain tensors outside any transform. None if an eigenvalue needs mending."""
     L, V, status = EIGH.compute(A, *QUIET) if are_unwatched(A) else EIGH.recorded(A, *QUIET)
@@ -50,12 +45,12 @@ def _apply_plainly(A: Tensor, fn: Function, policy: Policy) -> Tensors | None:
         return None
     fixed, V, status = L.detach(), V.detach(), A.new_zeros(A.shape[:-2], dtype=torch.int32)
     values = fn(fixed)
-    if not _is_finite(values):
+    if not is_finite(values):
         return None
     if are_unwatched(A, values):
         return congruence(V, values), status
     moving = plain_jet(fn, L)
-    if not _is_finite(moving[1]):
+    if not is_finite(moving[1]):
         return None
     derivatives = plain_jet(fn, fixed)[1:] if values.requires_grad else [x.detach() for x in moving[1:]]
     weights = SampledFunction(fixed, values, *derivatives).first()
@@ -101,7 +96,7 @@ def _apply(A: Tensor, fn: Function, policy: Policy) -> Tensors:
     else:
         replaced, stand_in = held, torch.where(tolerance > 0, tolerance, 1)
 
-    def sampled(L: Tensor) -> tuple[Tensor, Jet]:
+    def sampled(L: Tensor) -> Any:
         values, *derivatives = jet(fn, torch.where(replaced, stand_in, L))
         slopes, curvatures = (torch.where(replaced, 0, x) for x in derivatives)
         return torch.where(held, 0, L), (torch.where(replaced, given, values), slopes, curvatures)

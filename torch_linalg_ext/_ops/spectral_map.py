@@ -7,6 +7,7 @@ depend on A. It gets no derivative here: the formula of the second derivative is
 be differentiated further.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from .._dispatch.autograd import Call
 from .._dispatch.failure import MASKED, Fallible
-from .._dispatch.kernel import Kernel, Spec, Tensors
+from .._dispatch.inspection import is_free_to_read
+from .._dispatch.kernel import OMIT_CLEAN_INFO, Kernel, Spec, Tensors
 from .._dispatch.primitive import Primitive
 from .._formulas.algebra import H, conj, diagonal, hermitian_part, mm, total
-from .._formulas.congruence import checked_congruence, raise_outside
+from .._formulas.congruence import checked_congruence, congruence, raise_outside
 from .._formulas.divided_differences import in_basis, out_of_basis, second_derivative
 from .._formulas.sampled_function import SampledFunction
 from .._formulas.ties import involving
@@ -25,6 +27,11 @@ from .eigh import EIGH
 
 _WEIGHTED = Kernel("weighted_in_basis")
 DOMAIN = "fn must be finite on the matrix's spectrum"
+
+
+def is_finite(x: Tensor) -> bool:
+    """Whether x is known to be, at no cost but a sum."""
+    return is_free_to_read(x) and math.isfinite(x.detach().sum())
 
 
 class _Displacement(Primitive):
@@ -127,12 +134,14 @@ class _SpectralMap(Fallible):
 
     def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
         _, values, _, V, _, status = args
+        if flags & OMIT_CLEAN_INFO and is_finite(values) and not status.any():
+            return congruence(V, values), None
         return checked_congruence(V, values, status, ~values.isfinite())
 
     def compute(self, *args: Any) -> Tensors:
         _, values, _, _, samples, status, caller, mode = args
         X, info = super().compute(*args[:-2], "", mode)
-        if caller and (not info.is_cpu or info.any()):
+        if caller and info is not None:
             self._raise_for(status, args[0], caller, mode)
             raise_outside(caller, info, samples.select(-2, 0), lambda: ~values.isfinite(), lambda *_: DOMAIN)
         return X, info
