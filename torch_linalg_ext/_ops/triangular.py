@@ -105,7 +105,9 @@ class _RoutedCholeskySolve(_CholeskySolve):
     """Torch differentiates A = L L^H with respect to every entry of L, the zeros included."""
 
     schema = "_linalg_cholesky_solve_routed(Tensor L, Tensor B) -> Tensor"
-    fused_vjp = Primitive.fused_vjp
+
+    def fused_vjp(self, call: Call, gX: Tensor) -> None:
+        return None  # the kernel's gradient is triangular
 
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         L, X = call.saved
