@@ -139,6 +139,7 @@ def _backends(is_gcc: bool, toolkit: build_cuda.Toolkit | None) -> dict[str, lis
             *_kernel_objects(name, "cpu/kernel.cpp", kernel + isa),
             Object(f"{name}/driver", SOURCES / "cpu/driver.cpp", kernel + isa),
             Object(f"{name}/transfer", SOURCES / "cpu/transfer.cpp", KERNEL + isa),
+            Object(f"{name}/tape", SOURCES / "tape/cpu.cpp", kernel + isa),
             Object(f"{name}/compare", SOURCES / "cpu/compare.cpp", COMPARE + isa),
         ]
     if _switch("TORCH_LINALG_EXT_EMULATOR"):
@@ -146,6 +147,7 @@ def _backends(is_gcc: bool, toolkit: build_cuda.Toolkit | None) -> dict[str, lis
             *_kernel_objects("emulator", "emulator/kernel.cpp", ["-O1", "-Wno-maybe-uninitialized"]),
             Object("emulator/fibers", SOURCES / "emulator/fibers.cpp", ["-O2"]),
             Object("emulator/probe", SOURCES / "emulator/probe.cpp", ["-O1"]),
+            Object("emulator/tape", SOURCES / "tape/emulator.cpp", ["-O1"]),
             Object("emulator/compare", SOURCES / "emulator/compare.cpp", ["-O1", "-ffp-contract=off"]),
         ]
     if toolkit:
@@ -153,6 +155,7 @@ def _backends(is_gcc: bool, toolkit: build_cuda.Toolkit | None) -> dict[str, lis
         backends["cuda"] = [
             *_kernel_objects("cuda", "cuda/kernel.cu", flags),
             Object("cuda/probe", SOURCES / "cuda/probe.cu", flags),
+            Object("cuda/tape", SOURCES / "tape/cuda.cu", flags),
             Object("cuda/compare", SOURCES / "cuda/compare.cu", [*flags, "--fmad=false"]),
         ]
     return backends
@@ -169,8 +172,9 @@ def _ninja_file(backends: dict[str, list[Object]], cxx: list[str], toolkit: buil
     binding = ["-O2", "-isystem", f"{torch}/include"]
     shared = [
         Object(f"bindings/{name}", SOURCES / f"bindings/{name}.cpp", binding)
-        for name in ("tensors", "plan", "run", "is_close")
+        for name in ("tensors", "plan", "run", "is_close", "tape")
     ]
+    shared.append(Object("bindings/load_tape", SOURCES / "tape/load.cpp", binding))
     device = [*(toolkit.command if toolkit else ["nvcc"]), "-Xcompiler=-fPIC,-fvisibility=hidden"]
     libraries = command(f"-L{torch}/lib", "-ltorch_cpu")
     if sys.platform == "darwin":  # where torch's libraries are named by @rpath

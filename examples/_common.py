@@ -57,24 +57,31 @@ def terrain_points() -> Tensor:
     return torch.stack([east * dx, north * dy, heights], dim=-1)
 
 
-def race(title: str, job: Callable[[ModuleType], Answer]) -> tuple[Answer, Answer]:
-    """Runs ``job`` with our linalg and with torch's, prints the best time of each, and returns both answers.
+def race_between(
+    title: str, ours: Callable[[], Answer], torchs: Callable[[], Answer]
+) -> tuple[Answer, Answer]:
+    """Runs our version of a job and torch's, prints the best time of each, and returns both answers.
 
-    The two take turns, at least twice, so that neither is charged for what a first call has to load.
+    The two take turns, at least twice, so that neither is charged for what a first call has to load or trace.
     """
-    libraries = (torch_linalg_ext.linalg, torch.linalg)
-    best, answers = dict.fromkeys(libraries, math.inf), {}
+    jobs = (ours, torchs)
+    best, answers = dict.fromkeys(jobs, math.inf), {}
     deadline = time.perf_counter() + TIMING_SECONDS
     for rounds in range(1, MOST_ROUNDS + 1):
-        for linalg in libraries:
+        for job in jobs:
             before = time.perf_counter()
-            answers[linalg] = job(linalg)
-            best[linalg] = min(best[linalg], time.perf_counter() - before)
+            answers[job] = job()
+            best[job] = min(best[job], time.perf_counter() - before)
         if rounds >= 2 and time.perf_counter() > deadline:
             break
-    ours, theirs = (1e3 * best[linalg] for linalg in libraries)
-    print(f"{title}: torch_linalg_ext {ours:,.1f} ms, torch.linalg {theirs:,.1f} ms ({theirs / ours:.1f}x)")
-    return answers[libraries[0]], answers[libraries[1]]
+    fast, slow = (1e3 * best[job] for job in jobs)
+    print(f"{title}: torch_linalg_ext {fast:,.1f} ms, torch.linalg {slow:,.1f} ms ({slow / fast:.1f}x)")
+    return answers[ours], answers[torchs]
+
+
+def race(title: str, job: Callable[[ModuleType], Answer]) -> tuple[Answer, Answer]:
+    """Races ``job`` with our linalg against the same with torch's."""
+    return race_between(title, lambda: job(torch_linalg_ext.linalg), lambda: job(torch.linalg))
 
 
 def check(claim: str, holds: bool | Tensor) -> None:

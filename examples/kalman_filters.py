@@ -1,17 +1,19 @@
-"""A batch of Kalman filters in which one diverges, and is masked by the info of cholesky_ex.
+"""A batch of fused Kalman filters in which one diverges, and is masked by the info of cholesky_ex.
 
-The log prices of four stocks are modelled as correlated random walks, observed with noise. A filter for each
-pair of volatility and correlation scores that pair by its likelihood. One filter is given a correlation above
-1, so its covariance drifts until it is no longer positive definite. It drops out alone: the others carry on,
-and the gradient for the noise level that they all share stays finite.
+The log prices of four stocks are modelled as correlated random walks with a common, fading drift, and are
+observed with noise. A filter for each pair of volatility and correlation scores that pair by its likelihood.
+One filter is given a correlation above 1, so its covariance drifts until it is no longer positive definite.
+It drops out alone: the others carry on, and the gradient for the noise level that they share stays finite.
+
+The step is the textbook's, in plain PyTorch. Torch runs it on the batch, and `fuse` runs the same text.
 """
 
 import math
-from types import ModuleType
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from _common import OUR_COLOUR, TORCH_COLOUR, check, race, sample_path, save, start
+from _common import OUR_COLOUR, TORCH_COLOUR, check, race_between, sample_path, save, start
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -23,6 +25,14 @@ VOLATILITIES = torch.linspace(0.04, 0.12, 64)
 CORRELATIONS = torch.linspace(0.0, 0.9, 64)
 NOISE = 0.02
 FAULTY, FAULTY_CORRELATION = 20 * 64 + 63, 1.002
+DRIFT_KEPT, DRIFT_VOLATILITY = 0.9, 0.002
+
+# The state is each stock's log price, and then the drift.
+TRANSITION = torch.block_diag(torch.eye(len(STOCKS)), torch.tensor(DRIFT_KEPT))
+TRANSITION[:-1, -1] = 1
+OBSERVATION = torch.eye(len(STOCKS), len(STOCKS) + 1)
+
+Tensors = tuple[Tensor, ...]
 
 
 def load_log_prices() -> Tensor:
@@ -31,27 +41,36 @@ def load_log_prices() -> Tensor:
     return prices[prices.isfinite().all(-1)][-MONTHS - 2 : -1].log()  # The last row repeats a month.
 
 
-def run_filters(linalg: ModuleType, prices: Tensor, process: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+def step(x: Tensor, P: Tensor, sound: Tensor, Q: Tensor, z: Tensor, R: Tensor) -> Tensors:
+    """One filter's next state and covariance, whether it is still sound, and the log-likelihood of z."""
+    F, H = TRANSITION, OBSERVATION
+    x, P = F @ x, F @ P @ F.mT + Q
+    factor, info = torch.linalg.cholesky_ex(H @ P @ H.mT + R)
+    sound = sound & (info == 0)
+    factor = torch.where(sound[..., None, None], factor, torch.eye(len(z)))  # Mask straight after the call.
+
+    innovation = z[:, None] - H @ x
+    gain = torch.cholesky_solve(H @ P, factor).mT * sound[..., None, None]
+    kept = torch.eye(len(F)) - gain @ H
+    distance = (innovation * torch.cholesky_solve(innovation, factor)).sum((-2, -1))
+    log_volume = (math.sqrt(2 * math.pi) * factor.diagonal(dim1=-2, dim2=-1)).log().sum(-1)
+    likelihood = torch.where(sound, -distance / 2 - log_volume, 0)
+    return x + gain @ innovation, kept @ P @ kept.mT + gain @ R @ gain.mT, sound, likelihood
+
+
+fused = torch_linalg_ext.fuse(step, in_dims=(0, 0, 0, 0, None, None), strict=True)
+
+
+def run_filters(advance: Callable[..., Tensors], prices: Tensor, process: Tensor, noise: Tensor) -> Tensors:
     """Each filter's log-likelihood in each month, and whether it was still sound in that month."""
-    cholesky_solve = torch.cholesky_solve if linalg is torch.linalg else linalg.cholesky_solve
-    identity, variance = torch.eye(len(STOCKS)), noise.square()
-    state, covariance = prices[0].expand(len(process), -1), variance * identity
+    R = noise.square() * torch.eye(len(STOCKS))
+    x = (OBSERVATION.mT @ prices[0, :, None]).expand(len(process), -1, -1)
+    P = (OBSERVATION.mT @ R @ OBSERVATION).expand_as(process)
     sound = torch.ones(len(process), dtype=torch.bool)
     likelihoods, soundness = [], []
     for observed in prices[1:]:
-        predicted = covariance + process
-        factor, info = linalg.cholesky_ex(predicted + variance * identity)
-        sound = sound & (info == 0)
-        factor = torch.where(sound[:, None, None], factor, identity)  # Mask straight after the call.
-
-        innovation = observed - state
-        weighted = cholesky_solve(innovation[..., None], factor)[..., 0]
-        # The state is observed directly, with noise r I, so the usual updates need no matrix products.
-        state = observed - variance * weighted
-        covariance = variance * cholesky_solve(predicted, factor)
-
-        log_volume = (math.sqrt(2 * math.pi) * factor.diagonal(dim1=1, dim2=2)).log().sum(-1)
-        likelihoods.append(torch.where(sound, -(innovation * weighted).sum(-1) / 2 - log_volume, 0))
+        x, P, sound, likelihood = advance(x, P, sound, process, observed, R)
+        likelihoods.append(likelihood)
         soundness.append(sound)
     return torch.stack(likelihoods), torch.stack(soundness)
 
@@ -81,11 +100,14 @@ def main() -> None:
     volatility, correlation = torch.cartesian_prod(VOLATILITIES, CORRELATIONS).T[..., None, None]
     correlation[FAULTY] = FAULTY_CORRELATION
     process = volatility.square() * (correlation + (1 - correlation) * torch.eye(len(STOCKS)))
+    process = torch.nn.functional.pad(process, (0, 1, 0, 1))
+    process[:, -1, -1] = DRIFT_VOLATILITY**2
     noise = torch.tensor(NOISE)
 
-    (likelihoods, sound), (expected, _) = race(
+    (likelihoods, sound), (expected, _) = race_between(
         f"{len(process):,} filters over {MONTHS} months",
-        lambda linalg: run_filters(linalg, prices, process, noise),
+        lambda: run_filters(fused, prices, process, noise),
+        lambda: run_filters(step, prices, process, noise),
     )
     survivors, failed_month = sound[-1], int(sound[:, FAULTY].sum()) + 1
     check(
@@ -95,7 +117,7 @@ def main() -> None:
     check("the others' likelihoods agree with torch.linalg's", agree)
 
     noise.requires_grad_()
-    mean_score = run_filters(torch_linalg_ext.linalg, prices, process, noise)[0].sum(0)[survivors].mean()
+    mean_score = run_filters(fused, prices, process, noise)[0].sum(0)[survivors].mean()
     (gradient,) = torch.autograd.grad(mean_score, noise)
     check(f"the gradient for the shared noise level is finite: {gradient:.1f}", gradient.isfinite())
 

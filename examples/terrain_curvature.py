@@ -1,15 +1,17 @@
-"""Principal curvatures of real terrain, with pinv, solve and eig.
+"""Principal curvatures of real terrain, with pinv, solve and eig in one fused kernel.
 
 Fits a quadric to the 5x5 heights around every point of an elevation model. Neighbours count for less the
 further above or below the point they lie, which keeps ridges sharp and gives every point a system of its own.
 The eigenvalues of the quadric's shape operator are the principal curvatures. A backward pass then finds how
 the terrain's bending energy depends on each height.
+
+The function of one point is plain PyTorch. Torch runs it on the batch, and `fuse` runs the same text.
 """
 
-from types import ModuleType
+from collections.abc import Callable
 
 import torch
-from _common import check, load_terrain, race, save, start
+from _common import check, load_terrain, race_between, save, start
 from matplotlib.colors import LightSource
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -19,36 +21,41 @@ import torch_linalg_ext
 WINDOW = 5
 HEIGHT_SCALE = 0.05  # A neighbour this many km above or below has half the weight.
 
+Y, X = (torch.cartesian_prod(torch.arange(WINDOW), torch.arange(WINDOW)) - WINDOW // 2).float().T
+BASIS = torch.stack([torch.ones_like(X), X, Y, X * X / 2, X * Y, Y * Y / 2], dim=-1)
+PRODUCTS = (BASIS[:, :, None] * BASIS[:, None, :]).flatten(1)
 
-def fit_quadrics(linalg: ModuleType, heights: Tensor) -> Tensor:
-    """The weighted least-squares (z, z_x, z_y, z_xx, z_xy, z_yy) at every inner point, per grid step."""
-    offsets = torch.arange(WINDOW, dtype=heights.dtype) - WINDOW // 2
-    y, x = torch.cartesian_prod(offsets, offsets).T
-    basis = torch.stack([torch.ones_like(x), x, y, x * x / 2, x * y, y * y / 2], dim=-1)
+AtPoint = Callable[[Tensor, Tensor], Tensor]
 
-    windows = heights.unfold(0, WINDOW, 1).unfold(1, WINDOW, 1).flatten(-2)
-    rise = windows - windows[..., WINDOW**2 // 2, None]
+
+def at_point(window: Tensor, steps: Tensor) -> Tensor:
+    """The two curvatures, ascending, from the 25 heights around a point. Valleys are positive."""
+    rise = window - window[..., WINDOW**2 // 2, None]
     weights = 1 / (1 + (rise / HEIGHT_SCALE).square())
-    products = (basis[:, :, None] * basis[:, None, :]).flatten(1)
-    normal_matrices = torch.unflatten(weights @ products, -1, (6, 6))
-    inverses: Tensor = linalg.pinv(normal_matrices)
-    return (inverses * ((weights * rise) @ basis)[..., None, :]).sum(-1)
+    inverse = torch.linalg.pinv((weights @ PRODUCTS).unflatten(-1, (6, 6)))
+    quadric = (inverse * ((weights * rise) @ BASIS)[..., None, :]).sum(-1)
+    _, p, q, r, s, t = (quadric / steps).unbind(-1)  # z, z_x, z_y, z_xx, z_xy and z_yy
 
-
-def principal_curvatures(linalg: ModuleType, heights: Tensor, dx: float, dy: float) -> Tensor:
-    """The two curvatures at every inner point, ascending. Valleys are positive."""
-    steps = torch.tensor([1, dx, dy, dx * dx, dx * dy, dy * dy])
-    _, p, q, r, s, t = (fit_quadrics(linalg, heights) / steps).unbind(-1)
     first_form = torch.stack([1 + p * p, p * q, p * q, 1 + q * q], dim=-1)
     second_form = torch.stack([r, s, s, t], dim=-1) / (1 + p * p + q * q).sqrt()[..., None]
-    shape_operator = linalg.solve(first_form.view(*p.shape, 2, 2), second_form.view(*p.shape, 2, 2))
-    curvatures: Tensor = linalg.eig(shape_operator).eigenvalues.real
+    shape_operator = torch.linalg.solve(first_form.unflatten(-1, (2, 2)), second_form.unflatten(-1, (2, 2)))
+    curvatures: Tensor = torch.linalg.eig(shape_operator).eigenvalues.real
     return curvatures.sort().values
 
 
-def bending_gradient(linalg: ModuleType, heights: Tensor, dx: float, dy: float) -> Tensor:
+fused = torch_linalg_ext.fuse(at_point, in_dims=(0, None), strict=True)
+
+
+def principal_curvatures(function: AtPoint, heights: Tensor, dx: float, dy: float) -> Tensor:
+    """At every inner point."""
+    windows = heights.unfold(0, WINDOW, 1).unfold(1, WINDOW, 1)
+    steps = torch.tensor([1, dx, dy, dx * dx, dx * dy, dy * dy])
+    return function(windows.reshape(-1, WINDOW**2), steps).unflatten(0, windows.shape[:2])
+
+
+def bending_gradient(function: AtPoint, heights: Tensor, dx: float, dy: float) -> Tensor:
     heights = heights.detach().requires_grad_()
-    energy = principal_curvatures(linalg, heights, dx, dy).square().sum() * dx * dy
+    energy = principal_curvatures(function, heights, dx, dy).square().sum() * dx * dy
     return torch.autograd.grad(energy, heights)[0]
 
 
@@ -80,12 +87,18 @@ def main() -> None:
     heights, dx, dy = load_terrain()
     heights, dx, dy = heights / 1000, dx / 1000, dy / 1000  # In km.
 
-    curvatures, expected = race("Curvatures", lambda linalg: principal_curvatures(linalg, heights, dx, dy))
+    curvatures, expected = race_between(
+        "Curvatures",
+        lambda: principal_curvatures(fused, heights, dx, dy),
+        lambda: principal_curvatures(at_point, heights, dx, dy),
+    )
     close = torch_linalg_ext.isclose(curvatures, expected, rtol=1e-3, atol=2e-3)
     check(f"the curvatures at all {close[..., 0].numel():,} points agree with torch.linalg's", close.all())
 
-    gradient, expected = race(
-        "With the backward pass", lambda linalg: bending_gradient(linalg, heights, dx, dy)
+    gradient, expected = race_between(
+        "With the backward pass",
+        lambda: bending_gradient(fused, heights, dx, dy),
+        lambda: bending_gradient(at_point, heights, dx, dy),
     )
     close = torch_linalg_ext.isclose(gradient, expected, rtol=1e-3, atol=1e-3 * float(expected.abs().max()))
     check("the gradient of the bending energy agrees with torch.linalg's", close.all())

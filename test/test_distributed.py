@@ -225,6 +225,13 @@ def a_shared_operand_gets_a_partial_gradient():
 
 
 @check
+def a_fused_function():
+    fused = torch_linalg_ext.fuse(lambda A, B: linalg.solve(A @ A, B).sin(), (None, 0), strict=True)
+    outputs, gradients = compare(fused, [square(), columns(5)], [Replicate(), Shard(0)])
+    assert (outputs[0].placements, gradients[0].placements) == ((Shard(0),), (Partial(),))
+
+
+@check
 def batches_align_from_the_right():
     (X,), _ = compare(linalg.solve, [square(5), columns(2, 5)], [Shard(0), Shard(1)])
     assert X.placements == (Shard(1),)

@@ -7,6 +7,7 @@ from . import linalg
 from ._dispatch import compile_cache as _compile_cache
 from ._dispatch import native as _native
 from ._formulas.ties import TieWarning
+from ._fuse.function import fuse
 from ._ops import superseded as _superseded  # noqa: F401 (it registers ops)
 from ._ops.constructors import complex, polar
 from ._ops.isclose import allclose, isclose
@@ -23,6 +24,7 @@ __all__ = [
     "cpu_instruction_set",
     "disable",
     "enable",
+    "fuse",
     "isclose",
     "linalg",
     "override",

@@ -5,6 +5,7 @@
 
 #include "bindings/ops.h"
 #include "bindings/plan.h"
+#include "bindings/tape.h"
 #ifdef USE_CUDA
 #include "cuda/torch_device.h"
 #endif
@@ -81,15 +82,27 @@ TLE_LIBRARY(TLE_NAMESPACE, library) {
   library.def(
       "is_close(Tensor a, Tensor b, Tensor? rtols, Tensor? atols, float rtol, float atol,"
       " int flags) -> Tensor");
+  library.def("find_instruction(str name) -> int");
+  library.def("runs_whole_tapes() -> bool");
+  library.def("load_tape(Tensor words) -> int");
+  library.def("free_tape(int tape) -> ()");
+  library.def("run_tape(int tape, int count, Tensor[] inputs) -> Tensor[]");
+  library.def("run_segment(int tape, Tensor code, Tensor(a!) registers) -> ()");
 }
 
 TLE_LIBRARY_IMPL(TLE_NAMESPACE, CompositeExplicitAutograd, library) {
   library.impl("define_kernels", TORCH_BOX(&define_kernels));
   library.impl("scheme", TORCH_BOX(&scheme_for));
+  library.impl("find_instruction", TORCH_BOX(&find_instruction));
+  library.impl("runs_whole_tapes", TORCH_BOX(&runs_whole_tapes));
+  library.impl("load_tape", TORCH_BOX(&load_tape));
+  library.impl("free_tape", TORCH_BOX(&free_tape));
 }
 
 TLE_LIBRARY_IMPL(TLE_NAMESPACE, TLE_DISPATCH_KEY, library) {
   library.impl("is_close", TORCH_BOX(&compare_tensors));
+  library.impl("run_tape", TORCH_BOX(&run_tape));
+  library.impl("run_segment", TORCH_BOX(&run_segment));
 }
 
 }  // namespace tle

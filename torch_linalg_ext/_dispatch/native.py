@@ -24,7 +24,7 @@ class Backend:
         self.name = name
         namespace = f"_torch_linalg_ext_{name}"
         torch.ops.load_library(str(_LIBRARIES / f"{name}.so"))
-        ops = getattr(torch.ops, namespace)
+        ops = self.ops = getattr(torch.ops, namespace)
         lines = [line.split(";") for line in ops.define_kernels().splitlines()]
         self.signatures = {kernel: (operands, options) for kernel, operands, options in lines}
         # The kernels read conjugate views in place, and derivatives are attached further up.

@@ -1,7 +1,9 @@
 """Every private name of torch that the package uses at run time."""
 
+import contextlib
 import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -105,3 +107,69 @@ def register_script_builtin(function: Any, op: str) -> None:
     register = getattr(getattr(torch.jit, "_builtins", None), "_register_builtin", None)
     if register:
         register(function, op)
+
+
+# The rest serves `fuse` alone.
+
+
+def _optional(module: str, name: str) -> Any:
+    """A missing name raises when it is called, rather than when the package is imported."""
+    try:
+        return _find(module, name)
+    except ImportError:
+        return type("Missing", (), {"__init__": lambda *_, **__: _find(module, name)})
+
+
+DispatchMode = _optional("torch.utils._python_dispatch", "TorchDispatchMode")
+no_dispatch_modes = _optional("torch._C", "_DisableTorchDispatch")
+tree_flatten = _optional("torch.utils._pytree", "tree_flatten")
+tree_unflatten = _optional("torch.utils._pytree", "tree_unflatten")
+broadcast_to_structure = _optional("torch.utils._pytree", "_broadcast_to_and_flatten")
+is_zero_tensor = _optional("torch", "_is_zerotensor")
+
+
+def op_name(op: Any) -> tuple[str, str]:
+    """Without the namespace; and the overload's."""
+    return op.overloadpacket.__name__, op._overloadname
+
+
+def mutates(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def output_count(op: Any) -> int:
+    return len(op._schema.returns)
+
+
+def has_kernel(op: Any, key: str) -> bool:
+    return bool(_find("torch._C", "_dispatch_has_kernel_for_dispatch_key")(op.name(), key))
+
+
+def kernel_for(op: Any, key: str) -> Any:
+    return functools.partial(op._op_dk, getattr(DispatchKey, key))
+
+
+def decomposition_of(op: Any) -> Any:
+    return _find("torch._decomp", "decomposition_table").get(op)
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """torch.compiler.assume_constant_result, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+@contextlib.contextmanager
+def sharing_dual_level() -> Iterator[None]:
+    """Lets this thread's torch.func.jvp use the level of forward-mode AD that another has opened."""
+    transforms = _find("torch._functorch", "eager_transforms")
+    transforms.JVP_NESTING += 1
+    try:
+        yield
+    finally:
+        transforms.JVP_NESTING -= 1
+
+
+def specialized(number: Any) -> Any:
+    """Under Dynamo, a symbolic number's value, on which the compiled code then depends."""
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(number)

@@ -1,0 +1,1 @@
+"""`fuse`, against `torch.vmap`."""
