@@ -1,4 +1,4 @@
-"""The GPU's schemes that keep a matrix in registers: where they run, and what sharing a warp must not change."""
+"""The GPU's schemes that keep a matrix in registers: where they run, and that a warp's are independent."""
 
 import numpy as np
 import pytest

@@ -46,7 +46,8 @@ template <class T> struct Pinv;
 
 template <class T> inline constexpr GpuSizes gpu_sizes<Solve<T>> = {32};
 template <class T> inline constexpr GpuSizes gpu_sizes<SolveBackward<T>> = {kRealLockstep<T>};
-template <class T> inline constexpr GpuSizes gpu_sizes<Eigh<T>> = {kRealLockstep<T>, sizeof(T) == 4 ? 8 : 0};
+template <> inline constexpr GpuSizes gpu_sizes<Eigh<float>> = {32, 8};
+template <> inline constexpr GpuSizes gpu_sizes<Eigh<double>> = {16};  // 32 would spill registers
 template <class T> inline constexpr GpuSizes gpu_sizes<Svd<T>> = {kRealLockstep<T>, 0, sizeof(T) == 4 ? 3 : 0, Svd<T>::kFull};
 template <class T> inline constexpr GpuSizes gpu_sizes<Pinv<T>> = {kRealLockstep<T>};
 
