@@ -11,6 +11,7 @@ from .._dispatch.checks import check_matrix
 from .._dispatch.failure import INFO_NON_FINITE, MASKED, QUIET, Fallible, Policy
 from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.operator import Run, fallible_operator, operator
+from .._dispatch.primitive import on_batches
 from .._dispatch.results import Outs, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import large_lu_factor, nan_of
@@ -123,9 +124,15 @@ def _lu(run: Run, A: Tensor, pivot: bool) -> Tensors:
         return tuple(torch.linalg.lu(A, pivot=False))
     LU, pivots, _ = run(LU_FACTOR, A, True, *QUIET)
     m, k = A.shape[-2], torch.sym_min(A.shape[-2], A.shape[-1])
-    (P,) = run(PERMUTE, eye(A, m), pivots, True)
-    L = LU.narrow(-1, 0, k).tril(-1) + torch.eye(m, k, dtype=A.dtype, device=A.device)
-    return P, L, LU.narrow(-2, 0, k).triu()
+
+    def permutation(LU: Tensor, pivots: Tensor) -> Any:
+        return run(PERMUTE, eye(LU, m), pivots, True)[0]
+
+    def lower(LU: Tensor) -> Tensor:
+        return LU.narrow(-1, 0, k).tril(-1) + torch.eye(m, k, dtype=LU.dtype, device=LU.device)
+
+    P, L = on_batches(permutation, (2, 1), LU.detach(), pivots), on_batches(lower, (2,), LU)
+    return P, L, on_batches(lambda LU: LU.narrow(-2, 0, k).triu(), (2,), LU)
 
 
 @result_type("linalg_lu_factor")

@@ -12,6 +12,7 @@ from .._dispatch.dtypes import MATRIX_DTYPES
 from .._dispatch.failure import MASKED, Policy
 from .._dispatch.kernel import Tensors
 from .._dispatch.operator import Run, fallible_operator
+from .._dispatch.primitive import on_batches
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._fallbacks.handover import no_failures
 from .._formulas.algebra import MATMUL, eye
@@ -31,6 +32,11 @@ def _by_squaring(run: Run, n: int, A: Tensor) -> Any:
         (A,) = run(MATMUL, A, A)
 
 
+def _identity(A: Tensor) -> Tensor:
+    """A constant, but part of the autograd graph."""
+    return torch.where(A.new_ones((), dtype=torch.bool), eye(A, A.shape[-1]), A).contiguous()
+
+
 def _power(run: Run, op: str, policy: Policy, A: Tensor, n: int) -> Tensors:
     if A.dtype not in MATRIX_DTYPES or A.layout is not torch.strided:  # integers, say
         return torch.linalg.matrix_power(A, n), no_failures(A)
@@ -38,9 +44,8 @@ def _power(run: Run, op: str, policy: Policy, A: Tensor, n: int) -> Tensors:
     if n < 0:
         inverse, info = run(INV, A, *policy)
         return unless_failed(policy, info, functools.partial(_by_squaring, run, -n), inverse), info
-    if n == 0:  # a constant, but part of the autograd graph
-        identity = torch.where(A.new_ones((), dtype=torch.bool), eye(A, A.shape[-1]), A)
-        return identity.contiguous(), no_failures(A)
+    if n == 0:
+        return on_batches(_identity, (2,), A), no_failures(A)
     if policy[1] != MASKED:
         return A.clone() if n == 1 else _by_squaring(run, n, A), None
     (info,) = run(CHECK_FINITE, A.detach(), *policy)

@@ -12,6 +12,7 @@ from .._dispatch.checks import as_number, check_choice, check_dense, check_matri
 from .._dispatch.failure import MASKED, PLAIN, Policy
 from .._dispatch.kernel import Tensors
 from .._dispatch.operator import Run, fallible_operator, in_float32, operator
+from .._dispatch.primitive import on_batches
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._formulas.masking import unless_failed
 from .svd import SVDVALS
@@ -31,7 +32,7 @@ def from_singular_values(
 ) -> Tensors:
     """A function of each matrix's singular values, and `info`."""
     values, info = SVDVALS.with_info(run, A, policy)
-    return unless_failed(policy, info, function, values), info
+    return unless_failed(policy, info, lambda S: on_batches(function, (1,), S), values), info
 
 
 def _matrix_dims(op: str, A: Tensor, dim: Sequence[int]) -> tuple[int, int]:

@@ -49,7 +49,7 @@ def _lu_factor(A: Array) -> tuple[Array, Array]:
     for index in np.ndindex(A.shape[:-2]):
         a = LU[index]
         for k in range(pivots.shape[-1]):
-            row = k + np.argmax(np.abs(a[k:, k].real) + np.abs(a[k:, k].imag))
+            row = k + int(np.argmax(np.abs(a[k:, k].real) + np.abs(a[k:, k].imag)))
             a[[k, row]], pivots[index][k] = a[[row, k]], row + 1
             a[k + 1 :, k] /= a[k, k]
             a[k + 1 :, k + 1 :] -= np.outer(a[k + 1 :, k], a[k, k + 1 :])
@@ -60,7 +60,7 @@ def _unpack(LU: Array, pivots: Array) -> tuple[Array, Array, Array]:
     m, k = LU.shape[-2], pivots.shape[-1]
     P = np.broadcast_to(np.eye(m, dtype=LU.dtype), (*pivots.shape[:-1], m, m)).copy()
     for index in np.ndindex(pivots.shape[:-1]):
-        for step, row in enumerate(pivots[index] - 1):
+        for step, row in enumerate((pivots[index] - 1).tolist()):
             P[index][:, [step, row]] = P[index][:, [row, step]]
     return P, np.tril(LU[..., :k], -1) + np.eye(m, k), np.triu(LU[..., :k, :])
 

@@ -73,7 +73,7 @@ _MATRIX_RANK = ExtOpInfo(
         Case(literal([[1, 2, 3], [2, 4, 6], [0, 1, 1]])),
         Case(general(19, 4, 3), rtol=0.35),
         Case(general(19, 3, 4), atol=1.4),
-        Case(general(2, 3, 3), atol=tolerance([[0.7], [1.4], [3]]), rtol=tolerance([0.1, 0.7])),
+        Case(general(2, 3, 3), atol=tolerance([[0.7], [1.4], [3.0]]), rtol=tolerance([0.1, 0.7])),
         Case(general(3, 3), tol=0.7),
         Case(general(2, 3, 3), tol=tolerance([0.7, 1.4])),
         Case(indefinite(19, 3, 3), rtol=0.35, hermitian=True),
