@@ -30,7 +30,7 @@ def _find_optional(module: str, name: str) -> Any:
     try:
         return _find(module, name)
     except ImportError:
-        return lambda *_: _find(module, name)
+        return type("Missing", (), {"__init__": lambda *_, **__: _find(module, name)})
 
 
 DispatchKey = _find("torch._C", "DispatchKey")
@@ -112,20 +112,12 @@ def register_script_builtin(function: Any, op: str) -> None:
 # The rest serves `fuse` alone.
 
 
-def _optional(module: str, name: str) -> Any:
-    """A missing name raises when it is called, rather than when the package is imported."""
-    try:
-        return _find(module, name)
-    except ImportError:
-        return type("Missing", (), {"__init__": lambda *_, **__: _find(module, name)})
-
-
-DispatchMode = _optional("torch.utils._python_dispatch", "TorchDispatchMode")
-no_dispatch_modes = _optional("torch._C", "_DisableTorchDispatch")
-tree_flatten = _optional("torch.utils._pytree", "tree_flatten")
-tree_unflatten = _optional("torch.utils._pytree", "tree_unflatten")
-broadcast_to_structure = _optional("torch.utils._pytree", "_broadcast_to_and_flatten")
-is_zero_tensor = _optional("torch", "_is_zerotensor")
+DispatchMode = _find_optional("torch.utils._python_dispatch", "TorchDispatchMode")
+no_dispatch_modes = _find_optional("torch._C", "_DisableTorchDispatch")
+tree_flatten = _find_optional("torch.utils._pytree", "tree_flatten")
+tree_unflatten = _find_optional("torch.utils._pytree", "tree_unflatten")
+broadcast_to_structure = _find_optional("torch.utils._pytree", "_broadcast_to_and_flatten")
+is_zero_tensor = _find_optional("torch", "_is_zerotensor")
 
 
 def op_name(op: Any) -> tuple[str, str]:

@@ -98,17 +98,17 @@ class Graph:
         if not self.inputs or not all(0 <= entry[0] < len(owners) for entry in stored["outputs"]):
             raise ValueError("an input or an output is missing")
 
-    def run(self, inputs: Sequence[Tensor], *, quiet: bool, mapped: bool) -> list[Tensor]:
-        """With `quiet`, matrices that fail do not raise. `mapped` says that this runs under torch.vmap."""
+    def run(self, inputs: Sequence[Tensor], *, mapped: bool) -> list[Tensor]:
+        """`mapped` says that this runs under torch.vmap."""
         values, device = list(inputs), inputs[0].device
         for name, args, kwargs, records_grad, _ in self.stored["nodes"]:
             args = _decode(args, values, device)
             kwargs = {key: _decode(x, values, device) for key, x in kwargs.items()}
             if records_grad:
-                result = _call(name, args, kwargs, device, quiet)
+                result = _call(name, args, kwargs, device)
             else:
                 with torch.no_grad():
-                    result = _call(name, args, kwargs, device, quiet)
+                    result = _call(name, args, kwargs, device)
             for y in tensors_in(result):
                 if mapped and len(values) in self._edited:  # each item needs a temporary of its own
                     y = inputs[0].new_empty(y.shape, dtype=y.dtype).copy_(y)
@@ -116,20 +116,12 @@ class Graph:
         return [values[entry[0]] for entry in self.stored["outputs"]]
 
 
-def _call(name: str, args: list[Any], kwargs: dict[str, Any], device: torch.device, quiet: bool) -> Any:
+def _call(name: str, args: list[Any], kwargs: dict[str, Any], device: torch.device) -> Any:
     if name == "tensor":
         return torch.tensor(args[0], dtype=args[2], device=device).reshape(args[1])
     if name in ("aten.view.default", "aten._unsafe_view.default"):
         return args[0].reshape(args[1])  # under vmap, strides may differ from those of the trace
-    op = _op_named(name)
-    if quiet and op.namespace == NAMESPACE and _is_fallible(op):
-        args[-2] = ""
-    result = op(*args, **kwargs)
+    result = _op_named(name)(*args, **kwargs)
     if name == "aten._is_all_true.default" and not result:
         raise ValueError("fuse: an item fails a check of arguments inside the function")
     return result
-
-
-@functools.cache
-def _is_fallible(op: Any) -> bool:
-    return [argument.name for argument in private.schema_arguments(op)[-2:]] == ["caller", "mode"]

@@ -58,6 +58,10 @@ def is_about_shapes(args: Any, kwargs: dict[str, Any]) -> bool:
 kernel_named = functools.cache(Kernel)
 
 
+def _is_fallible(op: Any) -> bool:
+    return [argument.name for argument in private.schema_arguments(op)[-2:]] == ["caller", "mode"]
+
+
 def _question(op: Any, args: Any) -> Any:
     """An op of a library that reads no tensor, such as the one that gives the plan."""
     if any(True for _ in tensors_in(args)):
@@ -78,8 +82,10 @@ _OWN_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
 
 
 class Lowering(private.DispatchMode):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool = False) -> None:
+        """With `quiet`, the program does not look for matrices that fail."""
         super().__init__()
+        self._quiet = quiet
         self.scalars = Scalars()
         self.memory = Memory(self.scalars)
         self.enclosing: list[Any] = []  # the ops that are being decomposed
@@ -123,6 +129,8 @@ class Lowering(private.DispatchMode):  # type: ignore[misc]
 
         rule = RULES.get(f"{name}.{overload}") or RULES.get(name)
         if op.namespace == NAMESPACE and rule is None:
+            if self._quiet and _is_fallible(op):
+                args = (*args[:-2], "", args[-1])
             compute = _OWN_DECOMPOSITIONS.get(name) or private.kernel_for(op, "CompositeExplicitAutograd")
             result = self._within(op, compute, args, kwargs)
             return map_tensors(lambda y: self._tensor(self.memory.read(y)), result)

@@ -65,8 +65,8 @@ class Program:
         )
 
     def function(self, *, mapped: bool) -> Function:
-        """The program on one item, in torch's ops. A derivative is quiet: its forward pass has raised."""
-        function: Function = functools.partial(self.graph.run, quiet=bool(self.derivatives), mapped=mapped)
+        """The program on one item, in torch's ops."""
+        function: Function = functools.partial(self.graph.run, mapped=mapped)
         # torch.func takes seconds to import, and plain autograd serves where nothing else is nested.
         plain = not mapped and all(kind == "vjp" for kind, _, _ in self.derivatives)
         for depth, (kind, wrt, of) in enumerate(self.derivatives, 1):
@@ -78,7 +78,7 @@ class Program:
 
     def lowered(self) -> Lowered:
         """It must be called in isolation."""
-        lowering = Lowering()
+        lowering = Lowering(quiet=bool(self.derivatives))  # a derivative's forward pass has raised already
         inputs = [stand_in(*slot) for slot in self.inputs]
         for x in inputs:
             lowering.memory.add_input(x)
