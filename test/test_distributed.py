@@ -116,12 +116,22 @@ CALLS = {
     "apply_spectral": (functools.partial(linalg.apply_spectral, fn=torch.tanh), definite),
     "polar": (linalg.polar, tall),
     "nearest_rotation": (linalg.nearest_rotation, square),
+    "eigvalsh_ex": (linalg.eigvalsh_ex, definite),
+    "svdvals_ex": (linalg.svdvals_ex, tall),
+    "eigvals_ex": (linalg.eigvals_ex, square),
+    "matrix_sqrth_ex": (linalg.matrix_sqrth_ex, definite),
+    "matrix_logh_ex": (linalg.matrix_logh_ex, definite),
+    "matrix_exph_ex": (linalg.matrix_exph_ex, definite),
+    "matrix_powh_ex": (functools.partial(linalg.matrix_powh_ex, p=torch.tensor(-1.5)), definite),
+    "apply_spectral_ex": (functools.partial(linalg.apply_spectral_ex, fn=torch.tanh), definite),
+    "polar_ex": (linalg.polar_ex, tall),
+    "nearest_rotation_ex": (linalg.nearest_rotation_ex, square),
     "complex-constructor": (torch_linalg_ext.complex, square, square),
     "polar-constructor": (torch_linalg_ext.polar, square, square),
     "isclose": (functools.partial(torch_linalg_ext.isclose, rtol=0.5), square, square),
     "isclose-tolerance": (functools.partial(torch_linalg_ext.isclose, atol=torch.tensor(1.0)), tall, tall),
 }
-ONLY_REAL = ("nearest_rotation", "complex-constructor", "polar-constructor")
+ONLY_REAL = ("nearest_rotation", "nearest_rotation_ex", "complex-constructor", "polar-constructor")
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._dispatch.kernel import Tensors
 from .._formulas import spectrum
+from .._formulas.ties import tie_tolerance
 from .grading import Routine, can_widen, with_care_for
 from .handover import one_by_one_on_failure
 
@@ -69,7 +70,7 @@ def _clusters(key: Tensor, within: Tensor, tolerance: Tensor) -> Tensor:
 
 def _order(L: Tensor, real: bool) -> Tensor:
     """The order of csrc/algorithms/eigenvalue_order.h."""
-    tolerance = spectrum.tie_tolerance(L)
+    tolerance = tie_tolerance(L)
     parts, order = L.real.sort(stable=True)
     # Usually the only ties are a real matrix's pairs, which LAPACK returns in our order.
     if (parts.diff() <= tolerance).sum() == ((L.imag > 0).sum() if real else 0):

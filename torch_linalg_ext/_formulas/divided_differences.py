@@ -65,7 +65,8 @@ def second_derivative(f: Differences, V: Tensor, E: Tensor, G: Tensor) -> Tensor
         blocks = [(start, min(step, n - start)) for start in range(0, n, step)]
 
     j = torch.arange(n, device=V.device)
-    i, half = j.view(n, 1, 1), None
+    i = j.view(n, 1, 1)
+    half: Any = None
     for start, count in blocks:
         k = j.narrow(0, start, count).unsqueeze(-1)
         low, high = torch.minimum(torch.minimum(i, k), j), torch.maximum(torch.maximum(i, k), j)

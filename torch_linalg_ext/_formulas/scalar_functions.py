@@ -48,7 +48,8 @@ class ScalarFunction(Differences):
         close = c - a <= distance * _CLOSE
         # The second difference of x^(k + 2) on (u, 0, w) is the sum of all products of k of u and w.
         u, w = torch.where(close, a - b, 0) / unit, torch.where(close, c - b, 0) / unit
-        series, products, power, coefficient = 1, 1, 1, 1
+        series = products = power = torch.ones_like(u)
+        coefficient = 1
         for k in range(2, 8 if self.L.dtype == torch.float32 else 15):
             power = power * u
             products = products * w + power
@@ -173,7 +174,7 @@ class TimesLog(ScalarFunction):
 def scalar_function(name: str, L: Tensor, p: Tensor) -> ScalarFunction:
     """`name` is "exp", "log", "sqrt" or "power", and then " log" for each factor log x."""
     kind, *logs = name.split()
-    f = Exp(L) if kind == "exp" else Log(L) if kind == "log" else Power(L, p)
+    f: ScalarFunction = Exp(L) if kind == "exp" else Log(L) if kind == "log" else Power(L, p)
     for _ in logs:
         f = TimesLog(f)
     return f

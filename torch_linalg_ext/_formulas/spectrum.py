@@ -7,7 +7,6 @@ from .._dispatch.inspection import is_capturing
 from .._dispatch.private import is_subclass_like
 from .algebra import conj
 from .ties import reciprocal_unless
-from .ties import tie_tolerance as tie_tolerance
 
 _PIVOT_RATIO = 1 - 2.0**-8
 

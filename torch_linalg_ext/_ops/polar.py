@@ -76,7 +76,7 @@ class _Polar(Fallible):
         return K, mm(outward - mm(Q, mm(H(Q), outward)), solve_lyapunov(P, 2 * eye(P, n), V, weights))
 
     def jvp(self, call: Call, dA: Tensor, *_: None) -> Tensors:
-        A, *_, Q = call.saved
+        A, Q = call.saved[0], call.saved[-1]
         P, M = mm(H(Q), A), mm(H(Q), dA)
         K, outside = self._turn(call, P, M, dA)
         dQ = total(mm(Q, K), outside)
@@ -87,7 +87,7 @@ class _Polar(Fallible):
         return _BACKWARD(flags, *call.saved[1:4], gQ, gP)
 
     def vjp(self, call: Call, gQ: Tensor | None, gP: Tensor | None = None) -> Tensors:
-        A, *_, Q = call.saved
+        A, Q = call.saved[0], call.saved[-1]
         P, G = mm(H(Q), A), None if gP is None else hermitian_part(gP)
         K, outside = self._turn(call, P, total(mm(H(Q), gQ), mm(P, G)), gQ)
         return (total(mm(Q, total(K, G)), outside),)

@@ -81,7 +81,7 @@ _PLAIN = [
             Case(_SEMIDEFINITE, 1.5).not_smooth(),
             Case(definite(2, 3, 3), p=tolerance([0.25, -1.5])).small(),
             Case(_TIED, p=tolerance(0.5)),
-            Case(definite(2, 3, 4, 4), p=tolerance([[2], [0.25]])),
+            Case(definite(2, 3, 4, 4), p=tolerance([[2.0], [0.25]])),
             Case(definite(2, 33, 33), p=tolerance([0.25, -1.5])),
         ],
         errors=[
