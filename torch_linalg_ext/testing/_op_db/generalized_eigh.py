@@ -40,7 +40,7 @@ def _by_hand(A: Tensor, B: Tensor) -> Any:
 
 
 def _with_metric(A: Tensor) -> tuple[Tensor, Tensor]:
-    other = A.roll(1, -1)
+    other = (A / (1 + A.detach().abs().amax((-2, -1), keepdim=True) / 4) if A.numel() else A).roll(1, -1)
     B = other @ other.mH / max(A.shape[-1], 1) + torch.eye(A.shape[-1], device=A.device)
     return A, (B + B.mH) / 2
 

@@ -85,14 +85,25 @@ def _equation_by_eig(A: Tensor, B: Tensor | None, Q: Tensor, discrete: bool = Fa
     return X if A.is_complex() else X.real
 
 
+def _size(A: Tensor) -> Tensor:
+    """The root mean square of each matrix's entries, at any scale; 1 for a zero matrix."""
+    if A.numel() == 0:
+        return A.real.new_ones(())
+    largest = A.detach().abs().amax((-2, -1), keepdim=True)
+    return torch.where(
+        largest > 0, (A.detach() / largest).abs().square().mean((-2, -1), True).sqrt() * largest, 1
+    )
+
+
 def _to_right_half_plane(A: Tensor) -> Tensor:
-    """A matrix that is far from normal, and whose Hermitian part is positive definite."""
-    n = max(A.shape[-1], 1)
-    return (A - A.mH) / n**0.5 + A @ A.mH / n + torch.eye(A.shape[-1], device=A.device) / 2
+    """A matrix of A's scale that is far from normal, and whose Hermitian part is positive definite."""
+    n, size = max(A.shape[-1], 1), _size(A)
+    A = A / size
+    return ((A - A.mH) / n**0.5 + A @ A.mH / n + torch.eye(A.shape[-1], device=A.device) / 2) * size
 
 
 def _to_unit_disc(A: Tensor) -> Tensor:
-    return A / (1 + A.abs().square().sum((-2, -1), keepdim=True).sqrt())
+    return A / (_size(A) * (A.shape[-1] + 1))
 
 
 _IDENTITY = literal(np.eye(3))
