@@ -65,7 +65,8 @@ def test_random_programs(backend, seed):
 FUNCTIONS = [
     *("exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "floor", "ceil", "trunc", "round"),
-    *("sqrt", "rsqrt", "reciprocal", "sigmoid", "sign", "abs", "exp2", "isnan", "isinf", "signbit"),
+    *("sqrt", "rsqrt", "reciprocal", "sigmoid", "sign", "abs", "exp2"),
+    *("isnan", "isinf", "isfinite", "signbit"),
 ]
 BINARY = [
     *("atan2", "hypot", "pow", "fmod", "remainder", "floor_divide", "copysign"),

@@ -89,7 +89,7 @@ def _varying(scalars: Scalars, uses: Sequence[int], shared: Sequence[bool]) -> l
 
 def _select(scalars: Scalars, uses: Sequence[int], varying: Sequence[bool]) -> dict[int, Any]:
     """An instruction or a sum for each scalar. A product that is read once merges into its reader."""
-    nodes, chosen = scalars.nodes, {}
+    nodes, chosen = scalars.nodes, dict[int, Any]()
     results: dict[int, list[int]] = {}
 
     def absorbed(scalar: int, reader: int) -> Any:

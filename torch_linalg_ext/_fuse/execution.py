@@ -50,7 +50,7 @@ def _tape(program: Program, *key: Any) -> Tape | None:
         return program.tapes[key] if key in program.tapes else build(program, program.lowered(), *key)
 
     try:
-        return isolated(built)  # type: ignore[no-any-return]
+        return isolated(built)
     except Unsupported as error:
         report(
             f"a derivative of {program.name}" if program.derivatives else program.name, program.strict, error
@@ -119,7 +119,7 @@ def run_flat(
         for bit, (op, arguments) in enumerate(tape.warnings, 1):
             if (statuses[~again] & 1 << bit).any():
                 op(torch.ones((), dtype=torch.bool), *arguments)
-    return outputs  # type: ignore[no-any-return]
+    return outputs
 
 
 def _on_one_device(program: Program, operands: Sequence[Tensor], device: torch.device) -> list[Tensor]:

@@ -81,7 +81,7 @@ _OWN_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Lowering(private.DispatchMode):  # type: ignore[misc]
+class Lowering(private.DispatchMode):
     def __init__(self, *, quiet: bool = False) -> None:
         """With `quiet`, the program does not look for matrices that fail."""
         super().__init__()
@@ -247,7 +247,7 @@ class Lowering(private.DispatchMode):  # type: ignore[misc]
                 self.memory.write(y, self.memory.read(part).to(y.dtype)._replace(shape=tuple(y.shape)))
         return result
 
-    def _launch(self, op: Any, name: str, request: int, *operands: Tensor | None) -> tuple[Any, ...]:
+    def _launch(self, op: Any, name: str, request: int, *operands: Any) -> tuple[Any, ...]:
         kernel, flags = kernel_named(name), request & _OPTIONS
         arrays = [None if x is None else self.memory.read(x) for x in operands]
         given = [(x, rank) for x, rank in zip(arrays, kernel.ranks, strict=True) if x]

@@ -91,7 +91,7 @@ def _batched(_: Any, in_dims: Any, operands: list[Tensor], text: str, summed: li
     return outputs, [0] * len(outputs)
 
 
-class _Fused(private.SingleLevelFunction):  # type: ignore[misc]
+class _Fused(private.SingleLevelFunction):
     """Records one level of autograd, as _dispatch/autograd.py does. It saves the operands alone."""
 
     @staticmethod
@@ -107,7 +107,7 @@ class _Fused(private.SingleLevelFunction):  # type: ignore[misc]
             return tuple(_redispatch(keyset, list(operands), program.text, list(summed)))
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         (program, _, count, _), operands = ctx.state, ctx.saved_tensors
         wrt = tuple([i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed])
         of = tuple(

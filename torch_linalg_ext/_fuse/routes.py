@@ -18,13 +18,14 @@ def _logdet(A: Tensor) -> Any:
 def _older_names() -> dict[str, Callable[..., Any]]:
     """Of functions in `torch` that are also methods of Tensor."""
     same = ("cholesky_inverse", "cholesky_solve", "det", "matrix_exp", "matrix_power")
-    return {name: getattr(linalg, name) for name in same if name in linalg.__all__} | {
+    others: dict[str, Callable[..., Any]] = {
         "cholesky": lambda input, upper=False: linalg.cholesky(input, upper=upper),
         "inverse": lambda input: linalg.inv(input),
         "logdet": _logdet,
         "pinverse": lambda input, rcond=1e-15: linalg.pinv(input, rcond),
         "slogdet": lambda input: linalg.slogdet(input),
     }
+    return {name: getattr(linalg, name) for name in same} | others
 
 
 def _routes() -> dict[Any, Callable[..., Any]]:

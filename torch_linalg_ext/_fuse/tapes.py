@@ -113,7 +113,7 @@ class WholeTape(Tape):
             for i, (port, slot) in enumerate(zip(assembled.outputs, self.outputs, strict=True))
         ]
         constants = [(i, *struct.unpack("q", struct.pack("d", x))) for i, x in assembled.constants.items()]
-        lists = (inputs, outputs, constants, [_site(backend, site) for site in sites])
+        lists: Sequence[Any] = (inputs, outputs, constants, [_site(backend, site) for site in sites])
         head = [assembled.wide, assembled.registers, assembled.status]
         self._number = self.loaded([*head, *itertools.chain.from_iterable(map(_listed, lists)), *code])
         self._run = private.unwrapped(backend.ops.run_tape.default)

@@ -55,6 +55,8 @@ def _rsub(step: Step, x: Array, y: Any, alpha: Any = 1) -> Array:
 
 @rule("mul")
 def _mul(step: Step, x: Array, y: Any) -> Array:
+    if step.dtype == torch.bool:
+        return each(step, operator.and_, x, y)
     return _arithmetic(step, operator.mul, x, y)
 
 

@@ -156,7 +156,7 @@ _extremes("min")
 
 def _along(step: Step, x: Array, dim: int, change: Callable[[list[Number]], Any], dtype: Any = None) -> Array:
     """Replaces each line along a dimension."""
-    numbers, result = x.numbers(), {}
+    numbers, result = x.numbers(), dict[int, Number]()
     for line in x.lines([dim]):
         result.update(zip(line, change([numbers[place] for place in line]), strict=False))
     return step.result([result[place] for place in sorted(result)], dtype)
