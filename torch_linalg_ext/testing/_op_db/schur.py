@@ -96,10 +96,10 @@ def _size(A: Tensor) -> Tensor:
 
 
 def _to_right_half_plane(A: Tensor) -> Tensor:
-    """A matrix of A's scale that is far from normal, and whose Hermitian part is positive definite."""
-    n, size = max(A.shape[-1], 1), _size(A)
-    A = A / size
-    return ((A - A.mH) / n**0.5 + A @ A.mH / n + torch.eye(A.shape[-1], device=A.device) / 2) * size
+    """A matrix with A's grading that is not normal, and whose Hermitian part is positive definite."""
+    n = max(A.shape[-1], 1)
+    A = A / (_size(A) * 2.0**-30).clamp(min=1)  # so that its square is finite
+    return (A - A.mH) / n**0.5 + A @ A.mH / n + torch.eye(A.shape[-1], device=A.device) / 2
 
 
 def _to_unit_disc(A: Tensor) -> Tensor:
