@@ -73,10 +73,8 @@ def _spectral_norm(
         raise IndexError(f"{op}: A of shape {tuple(A.shape)} has no least singular value")
 
     def reduce(S: Tensor) -> Tensor:
-        if is_empty or order == "nuc":
-            return S.sum(-1)
-        # Tied extremes share the gradient, as in torch. Without keepdim, its formula fixes a traced batch.
-        return (S.amax(-1, keepdim=True) if order == 2 else S.amin(-1, keepdim=True)).sum(-1)
+        # Tied extremes share the gradient, as in torch.
+        return S.sum(-1) if is_empty or order == "nuc" else S.amax(-1) if order == 2 else S.amin(-1)
 
     def measure(A: Tensor) -> Tensors:
         check_matrix(op, A)
