@@ -62,6 +62,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--passes", nargs="+", choices=PASSES, default=[], help="backward means forward plus backward")
     add("--peers", nargs="+", choices=sorted({name for names in PEERS.values() for name in names}))
+    add("--threads", type=count, metavar="N", help="for torch and for us, where a bar does not set them")
     add("--budget", type=float, metavar="SECONDS", help="time for each library in each case")
     add("--most-entries", type=count, metavar="N", help="leave out cases whose input has more entries")
     add("--output", type=Path, default=Path("build/benchmarks"), metavar="DIR", help="default: %(default)s")
@@ -96,6 +97,7 @@ def run_all(
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     suite, device = SUITES[arguments.suite], arguments.device
+    torch.set_num_threads(arguments.threads or torch.get_num_threads())
     filters = Grid(arguments.ops, arguments.sizes, arguments.dtypes, arguments.batches, arguments.passes)
     peers, notes = load_peers(arguments.peers or suite.peers or list(PEERS[device]), device)
     names = [peer.name for peer in peers[1:]]

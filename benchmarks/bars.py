@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from . import memory
-from .cases import CORE_OPS, ELEMENT, STRIDED, Case
+from .cases import CORE_OPS, ELEMENT, OPS, SHARED, STRIDED, Case, is_defined
 from .measure import FLOOR, Bench, Measurement, Result
 from .suites import MATRIX_OPS, USUAL, resolve_batch
 
 MIB = 2**20
-HANDOVER_ALLOWANCE_SECONDS = 100e-6
 
 
 class Evidence:
@@ -88,17 +87,6 @@ def lead(evidence: Evidence, case: Case) -> Reading:
     return beside(result, others[0], lambda ours, other: time_ratio(other, ours))
 
 
-def over_torch(evidence: Evidence, case: Case) -> Reading:
-    return beside(evidence.result(case), "torch", time_ratio)
-
-
-def over_torch_less_allowance(evidence: Evidence, case: Case) -> Reading:
-    def figure(ours: Measurement, torch: Measurement) -> float:
-        return max(0, ours.time.best - HANDOVER_ALLOWANCE_SECONDS) / torch.time.best
-
-    return beside(evidence.result(case), "torch", figure)
-
-
 def over_floor(evidence: Evidence, case: Case) -> Reading:
     return beside(evidence.result(case), FLOOR, time_ratio)
 
@@ -117,7 +105,7 @@ def over_random(evidence: Evidence, case: Case) -> Reading:
 def tenfold_time(evidence: Evidence, case: Case) -> Reading:
     short, long = evidence.pair(case, replace(case, batch=10 * case.batch))
     detail = f"{short.ns_per_matrix:,.2f}, then {long.ns_per_matrix:,.2f} ns each"
-    return unless_disturbed(long.time.best / short.time.best, detail, short, long)
+    return unless_disturbed(long.time.median / short.time.median, detail, short, long)
 
 
 def tenfold_scratch(evidence: Evidence, case: Case) -> Reading:
@@ -139,8 +127,6 @@ def scratch(evidence: Evidence, case: Case) -> Reading:
 
 SPEEDUP = Metric(speedup, "x", at_least=True)
 LEAD = Metric(lead, "x", at_least=True)
-OVER_TORCH = Metric(over_torch, "x", at_least=False)
-OVER_TORCH_LESS_ALLOWANCE = Metric(over_torch_less_allowance, "x", at_least=False)
 OVER_FLOOR = Metric(over_floor, "x", at_least=False)
 OVER_RANDOM = Metric(over_random, "x", at_least=False)
 NANOSECONDS = Metric(nanoseconds, " ns", at_least=False)
@@ -158,6 +144,8 @@ class Row:
     direction: str = "forward"
     batch: int = USUAL
     data: str = "random"
+    dtype: str = ""  # in place of the section's
+    tallness: int = 1  # rows for each column
 
 
 @dataclass(frozen=True)
@@ -168,6 +156,7 @@ class Section:
     dtypes: Sequence[str] = ("float32",)
     share: float = 1  # Of the rows' targets.
     kind: str = "bar"
+    threads: int = 0
 
 
 def columns(*targets: float) -> dict[int, float]:
@@ -209,6 +198,53 @@ CUDA_TIMES = [
     Row(["eig"], columns(2, 40, 300, 2500)),
 ]
 
+IN_TORCH = [op for op in MATRIX_OPS if OPS[op].is_torchs]
+LARGE_OPS = ("solve", "inv", "cholesky", "qr", "eigh", "svd", "eig")
+SHORT_CALLS = Section(
+    "Short batches: speed-up over torch",
+    SPEEDUP,
+    [
+        Row(IN_TORCH, {3: 0.75, 8: 0.75}, batch=1),
+        *(Row([op for op in IN_TORCH if OPS[op].entry.supports_autograd], {3: bar}, "backward", batch) for batch, bar in ((1, 0.9), (64, 1.2), (256, 1.8))),
+    ],
+    threads=1,
+)
+LARGE_CASES = Section(
+    "Large matrices and batches: speed-up over torch",
+    SPEEDUP,
+    [
+        Row(LARGE_OPS, {40: 3, 64: 2.5}, batch=64),
+        Row(LARGE_OPS, {128: 1.3}, batch=16),
+        Row(LARGE_OPS, {64: 1.7}, batch=64, dtype="float64"),
+        Row(["inv"], {3: 12}, batch=4_000_000),
+        Row(["solve"], {32: 8}, batch=100_000, data=SHARED),
+        Row(["apply_spectral"], {16: 1}, "backward", 32, dtype="float64"),
+    ],
+    threads=1,
+)
+HANDED_OVER = Section(
+    "Shapes that go to ATen: speed-up over torch",
+    SPEEDUP,
+    [Row(LARGE_OPS, {40: 0.8, 128: 0.8}, batch=1), Row(LARGE_OPS, {160: 0.8}, batch=4)],
+    threads=1,
+)
+_OTHER_ROWS = [
+    Row(["matrix_exp"], columns(20, 12, 5, 3)),
+    Row(["lu_factor"], columns(12, 6, 4, 3)),
+    Row(["cond", "matrix_rank"], columns(50, 20, 12, 10)),
+    Row(["cholesky_inverse"], columns(25, 12, 6, 4)),
+    Row(["generalized_eigh"], columns(50, 15, 10, 6)),
+    Row(["lstsq"], columns(30, 12, 8, 4), tallness=2),
+]
+OTHER_OPS = Section(
+    "Other ops: speed-up over torch",
+    SPEEDUP,
+    [
+        *_OTHER_ROWS,
+        *(replace(row, direction="backward", targets={n: bar / 2 for n, bar in row.targets.items()}) for row in _OTHER_ROWS),
+    ],
+)
+
 TABLE = {
     "cpu": [
         Section("Speed-up over torch", SPEEDUP, CPU_SPEEDUPS + CPU_OTHER_SPEEDUPS),
@@ -219,16 +255,10 @@ TABLE = {
             [*each_at(1, CPU_SPEEDUPS), Row(["det"], columns(1, 1, 1, 1))],
             ("float32", *HALF_BAR_DTYPES),
         ),
-        Section(
-            "One matrix: time over torch's",
-            OVER_TORCH,
-            [Row(MATRIX_OPS, columns(1.5, 1.5, 3, 3), batch=1)],
-        ),
-        Section(
-            "Shapes handed to ATen: time less 100 us, over torch's",
-            OVER_TORCH_LESS_ALLOWANCE,
-            [Row(CORE_OPS, {48: 1.15, 128: 1.15}, batch=batch) for batch in (1, 16)],
-        ),
+        SHORT_CALLS,
+        LARGE_CASES,
+        HANDED_OVER,
+        OTHER_OPS,
         Section("Ten times the batch: time (about tenfold)", TENFOLD_TIME, [Row(CORE_EX, {3: 12, 16: 12})]),
         Section(
             "Ten times the batch: growth of scratch memory",
@@ -306,15 +336,18 @@ class Bar:
         return Verdict(self, self.section.metric.read(evidence, self.case))
 
 
+def bars_of(section: Section, device: str) -> Iterator[Bar]:
+    for dtype in section.dtypes:
+        for row in section.rows:
+            for op in row.ops:
+                for n, target in row.targets.items():
+                    shape, batch = (n * row.tallness, n), resolve_batch(row.batch, op, (n, n), device)
+                    case = Case(op, shape, row.dtype or dtype, batch, row.direction, row.data, section.threads)
+                    yield Bar(section, case, target * section.share)
+
+
 def list_bars(device: str, peers: Sequence[str]) -> Iterator[Bar]:
     """Every target for the device, but for those against JAX, NumPy and CuPy when none of them runs."""
     for section in TABLE[device]:
-        if section.metric is LEAD and set(peers) <= {"torch"}:
-            continue
-        for dtype in section.dtypes:
-            for row in section.rows:
-                for op in row.ops:
-                    for n, target in row.targets.items():
-                        batch = resolve_batch(row.batch, op, (n, n), device)
-                        case = Case(op, (n, n), dtype, batch, row.direction, row.data)
-                        yield Bar(section, case, target * section.share)
+        if section.metric is not LEAD or set(peers) - {"torch"}:
+            yield from bars_of(section, device)

@@ -1,11 +1,17 @@
 """What is measured: the ops, the shapes that each takes, and their seeded inputs."""
 
+import inspect
 import math
+from functools import partial
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+import torch_linalg_ext
+from torch_linalg_ext.testing import op_db
 
 Shape = tuple[int, int]
 
@@ -15,7 +21,7 @@ CORE_OPS = ("solve", "inv", "cholesky", "qr", "eigh", "svd", "pinv", "eig")
 SKINNY_SHAPES = ((8, 3), (32, 8), (100, 3), (3, 60))
 ELEMENT = (1, 1)  # The shape of a case of an elementwise op, whose batch counts elements.
 
-# Longer batches repeat this many distinct matrices, far more than a branch predictor can learn.
+# Longer batches repeat at most this many distinct matrices, far more than a branch predictor can learn.
 DISTINCT_MATRICES = 2**15
 # One matrix in this many is hard in the "slow" inputs: one in each of the widest SIMD packs.
 SLOW_PERIOD = 16
@@ -31,6 +37,7 @@ class Case:
     batch: int
     direction: str = "forward"
     data: str = "random"
+    threads: int = 0  # torch's, and so ours; 0 for its default
 
     @property
     def size(self) -> str:
@@ -54,6 +61,8 @@ class Case:
             words.append("fwd+bwd")
         if self.data != "random":
             words.append(f"({self.data})")
+        if self.threads:
+            words.append(f"on {self.threads} thread{'s' * (self.threads > 1)}")
         return " ".join(words)
 
 
@@ -61,30 +70,6 @@ def usual_batch(shape: Shape, device: str) -> int:
     """The batch at which the bars are set: a power of two that holds about as many entries at every size."""
     entries, longest = (2**24, 2**20) if device == "cuda" else (2**19, 2**15)
     return min(longest, 2 ** int(math.log2(max(1, entries // math.prod(shape)))))
-
-
-# Each of these makes an op's operands from a batch of Gaussian matrices.
-
-
-def general(A: Tensor) -> tuple[Tensor, ...]:
-    return (A,)
-
-
-def hermitian(A: Tensor) -> tuple[Tensor, ...]:
-    return ((A + A.mH) / 2,)
-
-
-def positive_definite(A: Tensor) -> tuple[Tensor, ...]:
-    n = A.shape[-1]
-    return hermitian(A @ A.mH / n + torch.eye(n))
-
-
-def system(A: Tensor) -> tuple[Tensor, ...]:
-    return A, torch.randn_like(A[..., :1])
-
-
-def triangular_system(A: Tensor) -> tuple[Tensor, ...]:
-    return system(torch.linalg.cholesky(*positive_definite(A)))
 
 
 def close_pair(A: Tensor) -> tuple[Tensor, ...]:
@@ -95,54 +80,57 @@ def close_pair(A: Tensor) -> tuple[Tensor, ...]:
 
 @dataclass(frozen=True)
 class Op:
+    """`ours` and `in_torch` take the tensors that `operands` makes from a batch of Gaussian matrices."""
+
     operands: Callable[[Tensor], tuple[Tensor, ...]]
-    tall: bool = False
-    wide: bool = False
-    real_only: bool = False
-    elementwise: bool = False
-    # For each output that holds unit vectors of arbitrary phase: its index, and the dimension along a vector.
-    phase_free: tuple[tuple[int, int], ...] = ()
+    ours: Callable[..., Any]
+    in_torch: Callable[..., Any] | None
+    entry: Any = None  # of op_db; None for an elementwise op
+    is_torchs: bool = True  # whether torch has the op itself
+
+    @property
+    def elementwise(self) -> bool:
+        return self.entry is None
 
 
-OPS = {
-    "solve": Op(system),
-    "inv": Op(general),
-    "det": Op(general),
-    "slogdet": Op(general),
-    "cholesky": Op(positive_definite),
-    "cholesky_solve": Op(triangular_system),
-    "solve_triangular": Op(triangular_system),
-    "qr": Op(general, tall=True, wide=True),
-    "eigh": Op(hermitian, phase_free=((1, -2),)),
-    "eigvalsh": Op(hermitian),
-    "svd": Op(general, tall=True, wide=True, phase_free=((0, -2), (2, -1))),
-    "svdvals": Op(general, tall=True, wide=True),
-    "pinv": Op(general, tall=True, wide=True),
-    "eig": Op(general, phase_free=((1, -2),)),
-    "eigvals": Op(general),
-    "matrix_sqrth": Op(positive_definite),
-    "matrix_logh": Op(positive_definite),
-    "matrix_exph": Op(hermitian),
-    "matrix_powh": Op(positive_definite),
-    "apply_spectral": Op(hermitian),
-    "polar": Op(general, tall=True),
-    "nearest_rotation": Op(general, real_only=True),
-    "isclose": Op(close_pair, elementwise=True),
-    "allclose": Op(close_pair, elementwise=True),
-    "assert_close": Op(close_pair, elementwise=True),
+def from_entry(entry: Any) -> Op:
+    """An op of the table, as its traits describe it."""
+    traits, name = entry.traits, entry.name.removeprefix("linalg.")
+    sample = traits.arguments(torch.eye(1))
+    constants = [(place, x) for place, x in enumerate(sample) if not isinstance(x, Tensor)]
+
+    def operands(A: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x for x in traits.arguments(traits.from_gaussian(A)) if isinstance(x, Tensor))
+
+    def on_tensors(function: Callable[..., Any] | None) -> Any:
+        def call(*tensors: Any) -> Any:
+            arguments = list(tensors)
+            for place, x in constants:
+                arguments.insert(place, x)
+            return function(*arguments, **traits.options)
+
+        return function and (call if constants else partial(function, **traits.options))
+
+    own = getattr(torch.linalg, name, None) or getattr(torch.linalg, name.removesuffix("_ex"), None)
+    theirs = traits.in_torch or own
+    return Op(operands, on_tensors(entry.op), on_tensors(theirs), entry, inspect.isbuiltin(theirs))
+
+
+OPS = {entry.name.removeprefix("linalg."): from_entry(entry) for entry in op_db if entry.traits} | {
+    "isclose": Op(close_pair, torch_linalg_ext.isclose, torch.isclose),
+    "allclose": Op(close_pair, torch_linalg_ext.allclose, torch.allclose),
+    "assert_close": Op(close_pair, torch_linalg_ext.testing.assert_close, torch.testing.assert_close),
 }
-PLAIN_OPS = tuple(OPS)
-OPS |= {f"{name}_ex": OPS[name] for name in ("solve", "inv", "cholesky", "eigh", "svd", "pinv", "eig")}
+PLAIN_OPS = tuple(name for name in OPS if not name.endswith("_ex"))
 
 
 def is_defined(case: Case) -> bool:
     """Whether the op takes this shape, dtype and direction."""
-    op, (rows, columns) = OPS[case.op], case.shape
-    if op.elementwise:
+    entry = OPS[case.op].entry
+    if entry is None:
         return case.direction == "forward"
-    if op.real_only and case.dtype.startswith("complex"):
-        return False
-    return rows == columns or (op.tall if rows > columns else op.wide)
+    differentiable = case.direction == "forward" or entry.supports_autograd
+    return differentiable and getattr(torch, case.dtype) in entry.dtypes and entry.traits.takes(*case.shape)
 
 
 # Each of these turns an op's first operand into an awkward one of the same kind.
@@ -192,17 +180,21 @@ AWKWARD_DATA = {
     "defective 1 in 16": slow_defective,
 }
 STRIDED = "strided"
+SHARED = "one A"  # for the whole batch of right-hand sides
 
 
 def make_operands(case: Case, device: str) -> tuple[Tensor, ...]:
     """The operands that every library gets, row-major unless the case asks for a strided one."""
     torch.manual_seed(0)
-    distinct = min(case.batch, DISTINCT_MATRICES)
+    distinct = min(case.batch, DISTINCT_MATRICES, max(1, 2**22 // math.prod(case.shape)))
     first, *rest = OPS[case.op].operands(torch.randn(distinct, *case.shape, dtype=getattr(torch, case.dtype)))
     if case.data in AWKWARD_DATA:
         first = AWKWARD_DATA[case.data](first)
     index = torch.arange(case.batch, device=device) % distinct
-    first, *rest = (operand.to(device)[index].contiguous() for operand in (first, *rest))
+    first, *rest = (
+        operand.to(device)[index[:1] if case.data == SHARED and operand is first else index].contiguous()
+        for operand in (first, *rest)
+    )
     if case.data == STRIDED:
         first = torch.stack([first, first], dim=-1)[..., 0]
     return tuple(operand.squeeze(0) for operand in (first, *rest))
@@ -212,7 +204,7 @@ def make_cotangents(op: str, outputs: list[Tensor]) -> list[Tensor]:
     """Random cotangents, less the part that a loss would have only if it depended on a vector's phase."""
     torch.manual_seed(1)
     cotangents = [torch.randn(out.shape, dtype=out.dtype, device=out.device) for out in outputs]
-    for index, dim in OPS[op].phase_free:
+    for index, dim in OPS[op].entry.traits.phase_free:
         V, gV = outputs[index].detach(), cotangents[index]
         if V.is_complex():
             cotangents[index] = gV - 1j * V * (V.conj() * gV).sum(dim, keepdim=True).imag

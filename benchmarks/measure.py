@@ -7,7 +7,8 @@ On a GPU, a peer that refuses the batch, or loops over it, is timed on a leading
 matrix, and the report marks those that come from a slice.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -35,7 +36,7 @@ class Measurement:
 
     @property
     def ns_per_matrix(self) -> float:
-        return 1e9 * self.time.best / self.matrices
+        return 1e9 * self.time.median / self.matrices
 
     @property
     def scratch_bytes(self) -> int | None:
@@ -109,14 +110,29 @@ def enter_floor(ours: Entry) -> Entry:
     return Entry(ours.peer, Call(partial(source.clone().copy_, source), source.nbytes), ours.matrices)
 
 
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count or previous)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
+
+
 @dataclass(frozen=True)
 class Bench:
     peers: Sequence[Peer]  # Ours is the first.
     device: str
     budget: float
+    with_memory: bool = True
 
     def measure(self, case: Case) -> Result:
         """Every library on one case. A peer that fails is recorded as absent; a failure of ours is raised."""
+        with torch_threads(case.threads):
+            return self._measure(case)
+
+    def _measure(self, case: Case) -> Result:
         result = Result(case)
         operands = make_operands(case, self.device)
         ours, *rivals = self.peers
@@ -147,7 +163,7 @@ class Bench:
                 entry.matrices,
                 entry.call.bytes_read,
                 entry.bytes_written,
-                memory.peak_bytes(entry.run, self.device, entry.peer.runtime),
+                memory.peak_bytes(entry.run, self.device, entry.peer.runtime) if self.with_memory else None,
             )
             for entry, time in zip(entries, times, strict=True)
         ]

@@ -18,14 +18,14 @@ import torch
 from torch import Tensor
 
 import torch_linalg_ext
-import torch_linalg_ext.testing
 
-from .cases import Case, make_cotangents
+from .cases import OPS, Case, make_cotangents
 
 Function = Callable[..., Any]
 
 OURS = "ours"
-POWER = 0.3  # An exponent for matrix_powh that no library treats specially.
+JAX_THREADS = max(4, os.cpu_count() or 1)
+POWER = 0.3  # matrix_powh's exponent in its op_db entry
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def assembled_functions(xp: Any, eigh: Function) -> dict[str, Function]:
 
     def nearest_rotation(A: Any) -> Any:
         U, _, Vh = xp.linalg.svd(A)
-        last = xp.arange(A.shape[-1], **({"device": A.device} if xp is torch else {})) == A.shape[-1] - 1
+        last = xp.arange(A.shape[-1]) == A.shape[-1] - 1
         reflects = xp.linalg.det(A) < 0
         return xp.where(reflects[..., None, None] & last, -U, U) @ Vh
 
@@ -123,30 +123,17 @@ class Torch(Peer):
     def __init__(self, device: str) -> None:
         super().__init__(device)
         self.version = str(torch.__version__)
-        self.functions = assembled_functions(torch, torch.linalg.eigh) | self.mirrored_functions(torch)
-        self.functions["cholesky_solve"] = lambda L, B: torch.cholesky_solve(B, L)
-
-    @staticmethod
-    def mirrored_functions(package: Any) -> dict[str, Function]:
-        linalg = package.linalg
-        return shared_functions(linalg) | {
-            "solve_ex": linalg.solve_ex,
-            "inv_ex": linalg.inv_ex,
-            "cholesky_ex": linalg.cholesky_ex,
-            "solve_triangular": partial(linalg.solve_triangular, upper=False),
-            "isclose": package.isclose,
-            "allclose": package.allclose,
-            "assert_close": package.testing.assert_close,
-        }
+        self.functions = {name: op.in_torch for name, op in OPS.items() if op.in_torch}
 
     def prepare(self, case: Case, operands: Sequence[Tensor]) -> Call:
         function = self.function(case.op)
         if case.direction == "forward":
             return Call(partial(function, *operands), count_bytes(operands))
-        leaves = [operand.detach().requires_grad_() for operand in operands]
+        arguments = [x.detach().requires_grad_(x.is_floating_point() or x.is_complex()) for x in operands]
+        leaves = [x for x in arguments if x.requires_grad]
 
         def forward() -> list[Tensor]:
-            return [output for output in as_list(function(*leaves)) if output.requires_grad]
+            return [output for output in as_list(function(*arguments)) if output.requires_grad]
 
         cotangents = make_cotangents(case.op, forward())
 
@@ -163,21 +150,7 @@ class Ours(Torch):
     def __init__(self, device: str) -> None:
         super().__init__(device)
         self.version = torch_linalg_ext.__version__
-        linalg = torch_linalg_ext.linalg
-        self.functions = self.mirrored_functions(torch_linalg_ext) | {
-            "eigh_ex": linalg.eigh_ex,
-            "svd_ex": partial(linalg.svd_ex, full_matrices=False),
-            "pinv_ex": linalg.pinv_ex,
-            "eig_ex": linalg.eig_ex,
-            "cholesky_solve": lambda L, B: linalg.cholesky_solve(B, L),
-            "matrix_sqrth": linalg.matrix_sqrth,
-            "matrix_logh": linalg.matrix_logh,
-            "matrix_exph": linalg.matrix_exph,
-            "matrix_powh": lambda A: linalg.matrix_powh(A, POWER),
-            "apply_spectral": lambda A: linalg.apply_spectral(A, torch.tanh),
-            "polar": linalg.polar,
-            "nearest_rotation": linalg.nearest_rotation,
-        }
+        self.functions = {name: op.ours for name, op in OPS.items()}
 
 
 class NumPy(Peer):
@@ -216,7 +189,7 @@ class Jax(Peer):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         # A backward pass runs batched LAPACK calls side by side, and each waits for XLA's thread pool
         # from inside it. With two threads that deadlocks.
-        os.environ.setdefault("PJRT_NPROC", str(max(4, os.cpu_count() or 1)))
+        os.environ.setdefault("PJRT_NPROC", str(JAX_THREADS))
         self.jax = jax = importlib.import_module("jax")
         self.version = jax.__version__
         jax.config.update("jax_enable_x64", True)
@@ -232,7 +205,7 @@ class Jax(Peer):
             "eigh": eigh,
             "eigvalsh": lambda A: eigh(A)[0],
             "cholesky": partial(jax.lax.linalg.cholesky, symmetrize_input=False),
-            "cholesky_solve": lambda L, B: scipy_linalg.cho_solve((L, True), B),
+            "cholesky_solve": lambda B, L: scipy_linalg.cho_solve((L, True), B),
             "solve_triangular": partial(scipy_linalg.solve_triangular, lower=True),
         }
 

@@ -12,10 +12,10 @@
   flatter any call that has none. A turn waits briefly for that to pass, and a figure none of whose turns was
   free of it is marked as disturbed.
 - Each turn starts with a warm-up that is not counted, unless one call is long enough not to need it.
-- The figure is the best sample, since noise only ever adds time. The median is kept beside it.
+- The figure is the median sample. The best is kept beside it.
 
-Every library runs with its default number of threads; ``taskset`` restricts them all alike. Inputs that fit
-in a cache are warm in it.
+A case may set torch's number of threads, which is ours too. JAX and NumPy keep their own; ``taskset``
+restricts all alike. Inputs that fit in a cache are warm in it.
 """
 
 import gc

@@ -2,18 +2,17 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from matplotlib.image import imread
 
-import torch_linalg_ext
-
 # The benchmark is part of the checkout, not of the installed package.
 sys.path.append(str(Path(__file__).parents[1]))
 
-from benchmarks import bars, cases, measure, memory, peers, report, timing
+from benchmarks import bars, cases, docs, measure, memory, peers, report, timing
 from benchmarks.__main__ import main
 from benchmarks.cases import Case
 
@@ -59,7 +58,7 @@ def test_error_of_ours_fails_the_run_but_keeps_the_other_results(tmp_path, monke
     def fails(A):
         raise torch.linalg.LinAlgError("no convergence")
 
-    monkeypatch.setattr(torch_linalg_ext.linalg, "eig", fails)
+    monkeypatch.setitem(cases.OPS, "eig", replace(cases.OPS["eig"], ours=fails))
     with pytest.raises(SystemExit, match="no convergence"):
         run(tmp_path, "--ops eig det --sizes 2 --batches 4 --peers torch")
     assert [each["op"] for each in json.loads((tmp_path / "quick-cpu.json").read_text())["results"]] == [
@@ -73,7 +72,7 @@ def test_sweep(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", ["--sizes 0", "--sizes 3x", "--batches -1", "--ops lu", "--ops inv --sizes 5x3"]
+    "options", ["--sizes 0", "--sizes 3x", "--batches -1", "--ops no_such_op", "--ops inv --sizes 5x3"]
 )
 def test_bad_options_are_refused(options, tmp_path):
     with pytest.raises(SystemExit) as refusal:
@@ -82,7 +81,7 @@ def test_bad_options_are_refused(options, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
-@pytest.mark.parametrize("op", cases.OPS)
+@pytest.mark.parametrize("op", [name for name, op in cases.OPS.items() if op.in_torch])
 def test_ours_and_torch_are_asked_for_the_same_thing(op, dtype):
     libraries = peers.Ours("cpu"), peers.Torch("cpu")
     for direction in cases.PASSES:
@@ -93,7 +92,7 @@ def test_ours_and_torch_are_asked_for_the_same_thing(op, dtype):
         ours, theirs = (peers.as_list(library.prepare(case, operands).run()) for library in libraries)
         if direction == "backward":
             assert [each.shape for each in ours] == [each.shape for each in theirs]
-        elif op.startswith(("eig", "svd")):  # Order and signs differ.
+        elif op.startswith(("eig", "svd", "generalized_eigh")):  # Order and signs differ.
             values = 1 if op in ("svd", "svd_ex") else 0
             torch.testing.assert_close(*(each[values].abs().sort().values for each in (ours, theirs)))
         else:
@@ -141,7 +140,7 @@ def test_refused_batch_is_timed_on_a_slice(monkeypatch):
 def test_stalled_threads_leave_a_bar_unjudged(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "threads_run_freely", lambda patience: False)
     record, text = run(tmp_path, "--suite bars --ops inv --sizes 3 --batches 1 --peers torch")
-    assert [bar["status"] for bar in record["bars"]] == ["not measured"]
+    assert {bar["status"] for bar in record["bars"]} == {"not measured"}
     assert "DISTURBED" in text
 
 
@@ -159,3 +158,16 @@ def test_peak_memory_sees_a_temporary():
     if peak is None:
         pytest.skip("the peak resident size cannot be reset on this system")
     assert peak > 2**25
+
+
+def test_a_table_of_the_docs_is_replaced_between_its_marks(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("before\n<!-- table: one -->\nold\n<!-- end -->\n<!-- table: two -->\nkept\n<!-- end -->\n")
+    docs.write_table(page, "one", r"new \1")
+    assert page.read_text().split("\n")[1:6:2] == ["<!-- table: one -->", "<!-- end -->", "kept"]
+    assert r"new \1" in page.read_text()
+
+
+def test_every_marked_table_has_a_source():
+    marked = {name for page in docs.PAGES for name in docs.MARK.findall(page.read_text())}
+    assert marked == {name for names in docs.MAKERS.values() for name in names}
