@@ -237,6 +237,8 @@ LinAlgError: linalg.matrix_powh: (Batch element 1): the input matrix must be pos
 LinAlgError: linalg.matrix_powh: (Batch element 1): the input matrix must be positive semidefinite, but it has the eigenvalue -1
 LinAlgError: linalg.matrix_powh: (Batch element 1): the input matrix has non-finite values (NaN or infinity)
 LinAlgError: linalg.matrix_powh: (Batch element 1): the input matrix has non-finite values (NaN or infinity)
+RuntimeError: linalg.matrix_powh: the batch shapes of A (2,) and p (3,) do not broadcast
+RuntimeError: linalg.matrix_powh: p must be real, but got torch.complex64
 """),
     "linalg.apply_spectral": Expect("""\
 RuntimeError: linalg.apply_spectral: A must have at least 2 dimensions, but got shape (3,)
