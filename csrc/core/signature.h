@@ -21,8 +21,8 @@ namespace tle {
 
 inline constexpr int kMaxOperands = 10, kMaxOptions = 8;
 
-// With kColumns, the columns of the operands that end in k are independent problems. Every output
-// but `info` must be such an operand.
+// With kColumns, the columns of the operands that end in k are independent problems. Any other
+// output must not depend on them: it comes from the last group of columns.
 enum class Split { kNone, kColumns };
 
 struct Signature {
