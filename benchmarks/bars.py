@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from . import memory
-from .cases import CORE_OPS, ELEMENT, OPS, SHARED, STRIDED, Case, is_defined
+from .cases import CORE_OPS, ELEMENT, OPS, SHARED, STRIDED, Case
 from .measure import FLOOR, Bench, Measurement, Result
 from .suites import MATRIX_OPS, USUAL, resolve_batch
 
@@ -205,7 +205,10 @@ SHORT_CALLS = Section(
     SPEEDUP,
     [
         Row(IN_TORCH, {3: 0.75, 8: 0.75}, batch=1),
-        *(Row([op for op in IN_TORCH if OPS[op].entry.supports_autograd], {3: bar}, "backward", batch) for batch, bar in ((1, 0.9), (64, 1.2), (256, 1.8))),
+        *(
+            Row([op for op in IN_TORCH if OPS[op].entry.supports_autograd], {3: bar}, "backward", batch)
+            for batch, bar in ((1, 0.9), (64, 1.2), (256, 1.8))
+        ),
     ],
     threads=1,
 )
@@ -241,7 +244,10 @@ OTHER_OPS = Section(
     SPEEDUP,
     [
         *_OTHER_ROWS,
-        *(replace(row, direction="backward", targets={n: bar / 2 for n, bar in row.targets.items()}) for row in _OTHER_ROWS),
+        *(
+            replace(row, direction="backward", targets={n: bar / 2 for n, bar in row.targets.items()})
+            for row in _OTHER_ROWS
+        ),
     ],
 )
 
@@ -342,7 +348,9 @@ def bars_of(section: Section, device: str) -> Iterator[Bar]:
             for op in row.ops:
                 for n, target in row.targets.items():
                     shape, batch = (n * row.tallness, n), resolve_batch(row.batch, op, (n, n), device)
-                    case = Case(op, shape, row.dtype or dtype, batch, row.direction, row.data, section.threads)
+                    case = Case(
+                        op, shape, row.dtype or dtype, batch, row.direction, row.data, section.threads
+                    )
                     yield Bar(section, case, target * section.share)
 
 

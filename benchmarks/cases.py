@@ -2,9 +2,9 @@
 
 import inspect
 import math
-from functools import partial
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch

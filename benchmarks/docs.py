@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from . import bars, fused, plots, programs
+from . import bars, fused, plots, programs, ways
 from .cases import CORE_OPS, Case, usual_batch
 from .measure import FLOOR, Bench, Result, torch_threads
 from .peers import OURS, load_peers
@@ -63,7 +63,15 @@ def forward() -> list[str]:
     _, figure = next(plots.time_figures([every for _, every in pairs]))
     figure.savefig(ROOT / "docs" / "speed.png")
     headline = (
-        [f"{size} ({row[0].case.batch:,})", *(f"{one.speedup('torch'):.2g}x" if one.speedup("torch") < 10 else f"{one.speedup('torch'):.0f}x" for one in row)]
+        [
+            f"{size} ({row[0].case.batch:,})",
+            *(
+                f"{one.speedup('torch'):.2g}x"
+                if one.speedup("torch") < 10
+                else f"{one.speedup('torch'):.0f}x"
+                for one in row
+            ),
+        ]
         for size, row in group_by((one for one, _ in pairs), lambda one: one.case.size).items()
         if size != "16x16"
     )
@@ -93,7 +101,9 @@ def of_bars(section: bars.Section) -> Callable[[], list[str]]:
 
     def make() -> list[str]:
         evidence = bars.Evidence(bench_with("torch"))
-        cells = {(bar.case.op, column(bar.case)): cell(bar.judge(evidence)) for bar in bars.bars_of(section, "cpu")}
+        cells = {
+            (bar.case.op, column(bar.case)): cell(bar.judge(evidence)) for bar in bars.bars_of(section, "cpu")
+        }
         ops, kinds = (list(dict.fromkeys(axis)) for axis in zip(*cells, strict=True))
         rows = [[f"`{op}`", *(cells.get((op, kind), "") for kind in kinds)] for op in ops]
         return [table(["Op", *kinds], rows)]
@@ -108,6 +118,7 @@ def fused_tables() -> str:
 
 # Each maker, and the marks of the tables that it returns.
 MAKERS: dict[Callable[[], list[str]], tuple[str, ...]] = {
+    lambda: [ways.measure()]: ("ways",),
     lambda: [programs.table(programs.measure())]: ("programs",),
     lambda: [fused_tables()]: ("fused",),
     forward: ("machine", "forward", "headline"),
@@ -122,7 +133,9 @@ MAKERS: dict[Callable[[], list[str]], tuple[str, ...]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.docs", description=__doc__)
     known = [name for names in MAKERS.values() for name in names]
-    parser.add_argument("--only", nargs="+", choices=known, default=known, metavar="TABLE", help=", ".join(known))
+    parser.add_argument(
+        "--only", nargs="+", choices=known, default=known, metavar="TABLE", help=", ".join(known)
+    )
     chosen = set(parser.parse_args().only)
     for make, names in MAKERS.items():
         if chosen.intersection(names):

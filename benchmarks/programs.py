@@ -51,10 +51,10 @@ def _sample(call: Call) -> float:
     return elapsed / calls
 
 
-def _race(theirs: Call, ours: Call, routed: bool) -> tuple[float, float]:
+def race(theirs: Call, ours: Call, routed: bool, rounds: int = ROUNDS) -> tuple[float, float]:
     """The median seconds of a call. The first round warms up, and is not counted."""
     samples = []
-    for _ in range(1 + ROUNDS):
+    for _ in range(1 + rounds):
         torch_seconds = _sample(theirs)
         if routed:
             torch_linalg_ext.enable()
@@ -68,7 +68,7 @@ def _race(theirs: Call, ours: Call, routed: bool) -> tuple[float, float]:
 
 def _product(case: str, A: torch.Tensor, B: torch.Tensor, bar: float) -> Result:
     torch.testing.assert_close(linalg.matmul(A, B), A @ B, rtol=1e-4, atol=1e-4)
-    return Result(case, *_race(lambda: A @ B, lambda: linalg.matmul(A, B), routed=False), bar)
+    return Result(case, *race(lambda: A @ B, lambda: linalg.matmul(A, B), routed=False), bar)
 
 
 def _sweep() -> Iterator[Result]:
@@ -101,7 +101,7 @@ def _program(case: str, workload: workloads.Workload, batch: int, bar: float) ->
     def step() -> object:
         return workloads.forward_and_backward(workload, inputs)
 
-    return Result(case.format(f"{batch:,}"), *_race(step, step, routed=True), bar)
+    return Result(case.format(f"{batch:,}"), *race(step, step, routed=True), bar)
 
 
 def programs() -> Iterator[Result]:

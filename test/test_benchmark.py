@@ -162,7 +162,9 @@ def test_peak_memory_sees_a_temporary():
 
 def test_a_table_of_the_docs_is_replaced_between_its_marks(tmp_path):
     page = tmp_path / "page.md"
-    page.write_text("before\n<!-- table: one -->\nold\n<!-- end -->\n<!-- table: two -->\nkept\n<!-- end -->\n")
+    page.write_text(
+        "before\n<!-- table: one -->\nold\n<!-- end -->\n<!-- table: two -->\nkept\n<!-- end -->\n"
+    )
     docs.write_table(page, "one", r"new \1")
     assert page.read_text().split("\n")[1:6:2] == ["<!-- table: one -->", "<!-- end -->", "kept"]
     assert r"new \1" in page.read_text()

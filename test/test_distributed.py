@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 import torch_linalg_ext
 from torch_linalg_ext import linalg
+from torch_linalg_ext.testing import op_db
 
 if not dist.is_available() or not dist.is_gloo_available():
     pytest.skip("this torch has no gloo", allow_module_level=True)
@@ -77,6 +78,7 @@ CALLS = {
     "solve_triangular": (functools.partial(linalg.solve_triangular, upper=True), square, columns),
     "lstsq": (lambda A, B: linalg.lstsq(A, B).solution, square, columns),
     "lu": (lambda A: linalg.lu(A)[1:], tall),
+    "lu_solve": (lambda A, B: linalg.lu_solve(*linalg.lu_factor(A), B), square, columns),
     "cond": (linalg.cond, tall),
     "matrix_exp": (linalg.matrix_exp, square),
     "lstsq_ex": (lambda A, B: linalg.lstsq_ex(A, B).solution, square, vectors),
@@ -132,6 +134,29 @@ CALLS = {
     "isclose-tolerance": (functools.partial(torch_linalg_ext.isclose, atol=torch.tensor(1.0)), tall, tall),
 }
 ONLY_REAL = ("nearest_rotation", "nearest_rotation_ex", "complex-constructor", "polar-constructor")
+
+
+def call_from_traits(entry):
+    traits = entry.traits
+    sample = traits.arguments(torch.eye(3))
+    places = [place for place, x in enumerate(sample) if isinstance(x, torch.Tensor)]
+
+    def call(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        return entry.op(*(given.get(place, x) for place, x in enumerate(sample)), **traits.options)
+
+    def make(place, *batch, dtype=torch.float64):
+        return traits.arguments(traits.from_gaussian(general(*batch, 3, 3, dtype=dtype)))[place].clone()
+
+    return call, *(functools.partial(make, place) for place in places)
+
+
+# Every other op, as its entry describes it. An _ex form has the primitives of its plain one.
+DERIVED = {
+    name: call_from_traits(entry)
+    for entry in op_db
+    if entry.traits and (name := entry.name.removeprefix("linalg.")) not in CALLS and not name.endswith("_ex")
+}
 
 
 @functools.cache
@@ -212,6 +237,10 @@ def uneven_batch_shards(name, call, makers):
         operands = [make(5, dtype=dtype) for make in makers]
         outputs, gradients = compare(call, operands, [Shard(0)] * len(makers))
         assert all(x.placements == (Shard(0),) for x in (*outputs, *gradients))
+
+
+for _name, (_call, *_makers) in DERIVED.items():
+    CHECKS[f"uneven_batch_shards-{_name}"] = functools.partial(uneven_batch_shards, _name, _call, _makers)
 
 
 @check_each_call
@@ -382,8 +411,8 @@ def work(rank, directory):
 
 
 def test_every_op_has_a_call():
-    called = {name.partition("-")[0] for name in CALLS}
-    assert called >= set(linalg.__all__) - {"INFO_NON_FINITE"}
+    called = {name.partition("-")[0] for name in CALLS | DERIVED}
+    assert called >= {name.removesuffix("_ex") for name in linalg.__all__ if name.islower()}
 
 
 def test_two_processes(tmp_path):

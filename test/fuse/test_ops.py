@@ -4,19 +4,18 @@ import itertools
 
 import pytest
 import torch
-from ops.harness import bind, function, note, samples
+from ops.harness import DISTINCT, bind, function, note, samples
 from torch.testing._internal.common_methods_invocations import op_db as torch_op_db
 
 from torch_linalg_ext import fuse
 from torch_linalg_ext._fuse.rules import RULES
-from torch_linalg_ext.testing._op_db import op_db
 
 from .oracle import assert_agree, check
 
 
 @pytest.mark.filterwarnings("ignore:.*tie")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
-@pytest.mark.parametrize("op", op_db, ids=lambda op: op.full_name)
+@pytest.mark.parametrize("op", DISTINCT, ids=lambda op: op.full_name)
 def test_our_op(op, dtype):
     dtype = next(x for x in (dtype, dtype.to_real(), dtype.to_complex()) if x in op.dtypes)
     for sample in samples(op, "cpu", dtype, op.supports_autograd, small=True):

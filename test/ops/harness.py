@@ -15,7 +15,21 @@ DOUBLE = (torch.float64, torch.complex128)
 
 OPS = {op.name: op for op in op_db}
 DIFFERENTIABLE = [op for op in op_db if op.supports_autograd]
+_FIRST_EX = [f"linalg.{name}_ex" for name in ("solve", "inv", "cholesky", "pinv")]
 MATRIX_OPS = [op for op in op_db if op.traits]
+
+
+# An op and its _ex form share one body and its primitives, so the costly tests take the plain form. They
+# also take the _ex forms that are checked on more of their outputs, and those that the first release had.
+def _stands_for_twin(op):
+    plain, ex = (OPS.get(op.name.removesuffix("_ex") + suffix) for suffix in ("", "_ex"))
+    if not (plain and ex):
+        return True
+    return op is plain or ex.gradcheck_wrapper is not plain.gradcheck_wrapper or op.name in _FIRST_EX
+
+
+DISTINCT = [op for op in op_db if _stands_for_twin(op)]
+DISTINCT_DIFFERENTIABLE = [op for op in DISTINCT if op.supports_autograd]
 
 
 def over(ops=op_db, dtypes=None, first_only=False):

@@ -7,10 +7,10 @@ from torch.utils._pytree import tree_map_only
 
 from torch_linalg_ext import isclose, linalg
 from torch_linalg_ext._dispatch import plan
-from torch_linalg_ext.testing._op_db import op_db
 
 from .harness import (
     DEVICES,
+    DISTINCT,
     OPS,
     SINGLE,
     assert_agree,
@@ -27,7 +27,7 @@ from .harness import (
     samples,
 )
 
-WITH_RAW_OP = [op for op in op_db if op.raw_name]
+WITH_RAW_OP = [op for op in DISTINCT if op.raw_name]
 LOOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
@@ -75,7 +75,7 @@ def test_opcheck(op, device, dtype):
     assert passes(raw(op, sample), (sample.input, *sample.args), sample.kwargs, tests)
 
 
-@over(dtypes=(torch.complex64, torch.float32), first_only=True)
+@over(DISTINCT, (torch.complex64, torch.float32), first_only=True)
 def test_opcheck_of_the_primitives(op, device, dtype):
     """The raw ops are composites: the schemas and fake kernels to check belong to the ops they call."""
     for sample in samples(op, device, dtype, op.supports_autograd, small=True):
@@ -93,7 +93,7 @@ def test_opcheck_of_the_primitives(op, device, dtype):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@over(dtypes=SINGLE, first_only=True)
+@over(DISTINCT, SINGLE, first_only=True)
 def test_compile(op, device, dtype):
     sample = first_sample(op, device, dtype, op.supports_autograd)
     if op.supports_autograd:

@@ -11,6 +11,7 @@ from torch_linalg_ext.testing._op_db.entry import conjugate, hermitian_input
 from .harness import (
     DEVICES,
     DIFFERENTIABLE,
+    DISTINCT_DIFFERENTIABLE,
     DOUBLE,
     OPS,
     assert_agree,
@@ -55,7 +56,7 @@ def dot(xs, ys):
     return sum((x.conj() * y).real.sum() for x, y in zip(xs, ys, strict=True))
 
 
-@over(DIFFERENTIABLE, DOUBLE)
+@over(DISTINCT_DIFFERENTIABLE, DOUBLE)
 def test_directional_derivative_of_every_sample(op, device, dtype):
     """One direction costs little enough for all the shapes, those that ATen computes included."""
     for sample in samples(op, device, dtype, requires_grad=True):

@@ -10,7 +10,7 @@ from torch.testing._internal import composite_compliance
 from torch_linalg_ext.testing import assert_close
 
 from .harness import (
-    DIFFERENTIABLE,
+    DISTINCT_DIFFERENTIABLE,
     SINGLE,
     as_tuple,
     assert_agree,
@@ -40,7 +40,7 @@ def test_composite_compliance(op, device, dtype):
             composite_compliance.check_all_permutations(f, inputs, {}, agree)
 
 
-@over(DIFFERENTIABLE, COMPLEX_OR_REAL, first_only=True)
+@over(DISTINCT_DIFFERENTIABLE, COMPLEX_OR_REAL, first_only=True)
 @pytest.mark.parametrize("mode", ["backward", "forward_ad"])
 def test_composite_compliance_of_derivatives(op, device, dtype, mode):
     sample = first_sample(op, device, dtype, requires_grad=True)
@@ -86,7 +86,7 @@ def test_meta_outputs_describe_the_real_ones(op, device, dtype):
             assert metadata(outputs) == metadata(f(*inputs))
 
 
-@over(DIFFERENTIABLE, COMPLEX_OR_REAL, first_only=True)
+@over(DISTINCT_DIFFERENTIABLE, COMPLEX_OR_REAL, first_only=True)
 def test_fake_backward(op, device, dtype):
     for sample in samples(op, device, dtype, requires_grad=True, small=True):
         with note(sample.name):

@@ -9,6 +9,8 @@ from torch.func import hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 from .harness import (
     DIFFERENTIABLE,
+    DISTINCT,
+    DISTINCT_DIFFERENTIABLE,
     DOUBLE,
     assert_agree,
     bind,
@@ -32,7 +34,7 @@ from .harness import (
 BATCH = 3
 
 # A formula that is right for complex numbers is right for real ones; gradgradcheck tries both all the same.
-over_second_order = over(DIFFERENTIABLE, (torch.complex128, torch.float64), first_only=True)
+over_second_order = over(DISTINCT_DIFFERENTIABLE, (torch.complex128, torch.float64), first_only=True)
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +63,7 @@ def check_vmap(f, examples, mix, dim=0):
     assert_agree(actual, [torch.stack(outputs) for outputs in zip(*looped, strict=True)])
 
 
-@over(dtypes=DOUBLE)
+@over(DISTINCT, DOUBLE)
 def test_vmap(op, device, dtype):
     for versions in variants(op, device, dtype):
         sample = versions[0]
@@ -118,7 +120,7 @@ def first_order_mixes(inputs, directions):
     return [(False,) * inputs + (True,) * directions, *alone, (True,) * (inputs + directions)]
 
 
-@over(DIFFERENTIABLE, DOUBLE)
+@over(DISTINCT_DIFFERENTIABLE, DOUBLE)
 def test_vmap_of_vjp(op, device, dtype):
     for name, f, examples in smooth_variants(op, device, dtype):
         count, outputs = len(examples[0]), f(*examples[0])
@@ -165,7 +167,7 @@ def test_vmap_of_derivative_of_vjp(op, device, dtype, outer):
             check_vmap(g, examples, [True] * len(examples[0]))
 
 
-@over(DIFFERENTIABLE, DOUBLE)
+@over(DISTINCT_DIFFERENTIABLE, DOUBLE)
 def test_jvp_of_jvp(op, device, dtype):
     for sample in samples(op, device, dtype, requires_grad=True, small=True):
         f, inputs = bind_smooth(op, raw(op, sample), sample)
@@ -208,7 +210,7 @@ def test_jacfwd_equals_jacrev(op, device, dtype):
             assert_agree([jacfwd(f)(x)], [jacrev(f)(x)])
 
 
-@over(DIFFERENTIABLE, DOUBLE, first_only=True)
+@over(DISTINCT_DIFFERENTIABLE, DOUBLE, first_only=True)
 def test_hessian(op, device, dtype):
     sample = first_sample(op, device, dtype, requires_grad=True)
     f, x = on_real_coordinates(raw(op, sample), sample)
