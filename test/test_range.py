@@ -124,12 +124,15 @@ def test_flushing_changes_no_result_that_is_clear_of_the_denormals(backend, op, 
     scales = torch.tensor(scales, dtype=dtype.to_real())[:, None, None]
 
     def results(A):
-        found = op.op(*op.traits.arguments(A), **op.traits.options)
+        arguments = list(op.traits.arguments(A))
+        place = next(k for k, x in enumerate(arguments) if x.shape == A.shape)
+        arguments[place] = arguments[place] * scales.to(A.device)
+        found = op.op(*arguments, **op.traits.options)
         found = [found] if isinstance(found, torch.Tensor) else found
         return [y.cpu() for y in found if (y.is_floating_point() or y.is_complex()) and y.numel() > 0]
 
     for n in (3, 7):
-        A = (op.traits.from_gaussian(torch.randn(len(scales), n, n, dtype=dtype)) * scales).to(backend.device)
+        A = op.traits.from_gaussian(torch.randn(len(scales), n, n, dtype=dtype)).to(backend.device)
         expected = results(A)
         with flushing():
             actual = results(A)

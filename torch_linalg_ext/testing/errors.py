@@ -99,9 +99,9 @@ def true_values(A: Tensor, name: str) -> Tensor:
 
     It is the truth for float64 and complex128, and is slow: some 50 ms for a 5x5 matrix.
     """
-    import mpmath  # torch requires it, through SymPy
+    import mpmath  # type: ignore[import-untyped]  # torch requires it, through SymPy
 
-    solvers: dict[str, Callable[[mpmath.matrix], list[complex]]] = {
+    solvers: dict[str, Callable[[mpmath.matrix], Sequence[complex]]] = {
         "eigvalsh": lambda a: sorted(map(float, mpmath.eigh(a, eigvals_only=True))),
         "svdvals": lambda a: sorted(map(float, mpmath.svd(a, compute_uv=False)), reverse=True),
         "eigvals": lambda a: list(map(complex, mpmath.eig(a, right=False) if a.rows > 1 else a)),
@@ -117,9 +117,9 @@ def true_values(A: Tensor, name: str) -> Tensor:
 
 
 def _seeded_like(x: Tensor, seed: int) -> Tensor:
-    """Normal numbers that are the same in single and in double precision."""
+    """Normal numbers that are the same for every matrix of the batch, and in both precisions."""
     dtype = torch.complex64 if x.is_complex() else torch.float32
-    return torch.randn(x.shape, dtype=dtype, generator=torch.Generator().manual_seed(seed)).to(x)
+    return torch.randn(x.shape[1:], dtype=dtype, generator=torch.Generator().manual_seed(seed)).to(x)
 
 
 def derivatives(function: Callable[[Tensor], Sequence[Tensor]], A: Tensor) -> tuple[Tensor, Tensor]:
