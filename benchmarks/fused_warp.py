@@ -9,6 +9,8 @@ import torch
 import warp as wp
 from torch import Tensor
 
+wp.config.log_level = wp.LOG_WARNING
+wp.init()
 wp.set_module_options({"enable_backward": False})
 
 M66, M63, M36, M61, M31, M23 = (

@@ -188,7 +188,7 @@ def _compare(scalars: Scalars, name: str, x: int, y: int) -> int:
 def _logic(scalars: Scalars, name: str, x: int, y: int) -> int:
     if x == y or x in (ZERO, ONE):
         return y if x == y or (x == ONE) == (name == "both") else x
-    first, second = scalars.nodes[x], scalars.nodes[y]
+    first, second = sorted((scalars.nodes[x], scalars.nodes[y]), key=lambda node: node[0])
     if name == "both" and first[0] == "eq" and second[0] == "ne" and first[1] == first[2]:
         # torch writes isfinite(v) as v == v and |v| != inf, and derivative formulas are full of it.
         for size, bound in (second[1:], second[:0:-1]):
