@@ -51,7 +51,7 @@ def test_sweep(backend, name, dtype, record_property):
             assert name == "eig" or not above.any(), f"seed {seed}: {A[: len(above)][above][0].tolist()}"
     record_property("matrices, judged, above the limit", (tried, judged, spoiled))
     # The eigenvalues of a balanced matrix may admit no vector with a small residual. torch, which does not
-    # repair its vectors, exceeds the limit on one of these matrices in a hundred.
+    # repair its vectors, exceeds the limit far more often.
     assert spoiled <= 1 + judged / 1000
 
 
