@@ -39,7 +39,8 @@ KNOWN = {
     "lu_factor": (SECOND, ("block_triangular", "companion_", "laplacian", "oscillators", *IN_UNITS)),
     "lstsq": ("", ("blocks", "oscillators", "pose", "sparse")),
     **dict.fromkeys(
-        ["matrix_sqrt", "matrix_log", "solve_sylvester", "solve_continuous_lyapunov"], ("", ("laplacian",))
+        ["matrix_sqrt", "matrix_log", "solve_sylvester", "solve_continuous_lyapunov"],
+        ("", ("laplacian", "units_descending")),
     ),
 }
 
