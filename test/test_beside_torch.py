@@ -34,7 +34,6 @@ KNOWN = {
     "eigvals": (SECOND, ("block_triangular",)),
     "polar": (SECOND, ("block_triangular", "units_", "companion_", *IN_UNITS)),
     "nearest_rotation": (SECOND, ("block_triangular", "companion_")),
-    "qr": (SECOND, IN_UNITS),
     "lu": (SECOND, ("block_triangular", "companion_", "laplacian", "oscillators", *IN_UNITS)),
     "lu_factor": (SECOND, ("block_triangular", "companion_", "laplacian", "oscillators", *IN_UNITS)),
     "lstsq": ("", ("blocks", "oscillators", "pose", "sparse")),

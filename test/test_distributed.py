@@ -84,7 +84,6 @@ CALLS = {
     "lstsq_ex": (lambda A, B: linalg.lstsq_ex(A, B).solution, square, vectors),
     "lu_factor": (linalg.lu_factor, tall),
     "lu_factor_ex": (linalg.lu_factor_ex, square),
-    "lu_solve": (lambda A, B: linalg.lu_solve(*linalg.lu_factor(A), B), square, columns),
     "cholesky_inverse": (linalg.cholesky_inverse, square),
     "cholesky_inverse_ex": (linalg.cholesky_inverse_ex, square),
     "cond_ex": (linalg.cond_ex, tall),

@@ -33,12 +33,14 @@ struct QrBackward {
     multiply(team, gr, Adjoint<T>(r), of_r);
     multiply(team, Adjoint<T>(q), gq, of_q);
     assign(team, of_q, [&](int i, int j) { return of_r(i, j) - of_q(i, j); });
-    mirror_lower(team, of_q.transposed());
-    // A wide matrix gets all of Q gR at the end, so its share is taken out here.
-    if (wide) assign(team, of_q, [&](int i, int j) { return of_q(i, j) - of_r(i, j); });
     const Matrix<T> leading = ga.first_cols(inner);
-    multiply(team, q, of_q, leading);
-    assign(team, gq, [&](int i, int j) { return gq(i, j) + leading(i, j); });
+    // A wide matrix gets Q gR at the end, which leaves only the turning of Q to be found here.
+    assign(team, of_r, [&](int i, int j) {
+      const T mirrored = i == j ? T(real(of_q(i, i))) : i < j ? of_q(i, j) : conj(of_q(j, i));
+      return wide ? mirrored - of_q(i, j) : mirrored;
+    });
+    multiply(team, q, of_r, leading);
+    assign(team, gq, [&](int i, int j) { return wide ? leading(i, j) : gq(i, j) + leading(i, j); });
     conjugate(team, r);
     solve_upper(team, r.first_cols(inner), gq.transposed(), Diagonal::kStored);
     if (wide) multiply(team, q, gr, ga);

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch.failure import (
-    INFO_NON_FINITE,
-)
+from .._dispatch.failure import INFO_NON_FINITE
 from .._dispatch.kernel import Tensors
 from .._dispatch.shapes import per_matrix
 

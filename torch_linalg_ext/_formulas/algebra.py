@@ -9,11 +9,7 @@ from torch import Tensor
 
 from .._dispatch import private
 from .._dispatch.autograd import Call
-from .._dispatch.inspection import (
-    PLAIN_TYPES,
-    has_tangent,
-    is_plain,
-)
+from .._dispatch.inspection import PLAIN_TYPES, has_tangent, is_plain
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.primitive import Primitive, on_batches
 

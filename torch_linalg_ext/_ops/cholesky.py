@@ -7,13 +7,8 @@ from torch import Tensor
 
 from .._dispatch import routes
 from .._dispatch.autograd import Call
-from .._dispatch.checks import (
-    check_square,
-)
-from .._dispatch.failure import (
-    Fallible,
-    Policy,
-)
+from .._dispatch.checks import check_square
+from .._dispatch.failure import Fallible, Policy
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator, unviewed
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type

@@ -7,11 +7,7 @@ from torch import Tensor
 
 from .._dispatch import routes
 from .._dispatch.autograd import Call
-from .._dispatch.checks import (
-    check_alike,
-    check_broadcast,
-    check_dense,
-)
+from .._dispatch.checks import check_alike, check_broadcast, check_dense
 from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.operator import Run, operator
 from .._dispatch.primitive import Primitive

@@ -7,9 +7,7 @@ from torch import Tensor
 
 from .._dispatch import routes
 from .._dispatch.autograd import Call
-from .._dispatch.checks import (
-    check_square,
-)
+from .._dispatch.checks import check_square
 from .._dispatch.failure import QUIET
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, operator

@@ -7,14 +7,8 @@ from torch import Tensor
 
 from .._dispatch import routes
 from .._dispatch.autograd import Call
-from .._dispatch.checks import (
-    check_alike,
-    check_square,
-)
-from .._dispatch.failure import (
-    PLAIN,
-    Policy,
-)
+from .._dispatch.checks import check_alike, check_square
+from .._dispatch.failure import PLAIN, Policy
 from .._dispatch.inspection import are_unwatched
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator, operator

@@ -7,12 +7,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch import native, routes
-from .._dispatch.checks import (
-    check_alike,
-    check_broadcast,
-    check_dense,
-    checked_tolerance,
-)
+from .._dispatch.checks import check_alike, check_broadcast, check_dense, checked_tolerance
 from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.operator import Operator, Run
 from .._dispatch.primitive import Primitive

@@ -8,17 +8,8 @@ from torch import Tensor
 
 from .._dispatch import routes
 from .._dispatch.autograd import Call
-from .._dispatch.checks import (
-    check_broadcast,
-    check_matrix,
-    check_square,
-    checked_tolerance,
-)
-from .._dispatch.failure import (
-    MASKED,
-    Fallible,
-    Policy,
-)
+from .._dispatch.checks import check_broadcast, check_matrix, check_square, checked_tolerance
+from .._dispatch.failure import MASKED, Fallible, Policy
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Operator, Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type

@@ -7,13 +7,8 @@ from torch import Tensor
 
 from .._dispatch import routes
 from .._dispatch.autograd import Call
-from .._dispatch.checks import (
-    check_choice,
-    check_matrix,
-)
-from .._dispatch.failure import (
-    MASKED,
-)
+from .._dispatch.checks import check_choice, check_matrix
+from .._dispatch.failure import MASKED
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, operator
 from .._dispatch.primitive import Primitive
@@ -61,9 +56,11 @@ def _reduced_vjp(Q: Tensor, R: Tensor, gQ: Tensor | None, gR: Tensor | None) -> 
     m, n = Q.shape[-2], R.shape[-1]
     if m >= n:
         return _tall_vjp(Q, R, gQ, gR)
-    through_R = None if gR is None else mm(Q, gR.triu())
-    leading = _tall_vjp(Q, R.narrow(-1, 0, m), total(gQ, mm(through_R, -H(R))), None)
-    return total(through_R, torch.nn.functional.pad(leading, (0, n - m)))
+    # Q^H dQ is skew, so the lower triangle of Q^H dA R^-1 over the leading block gives all of it.
+    gR = None if gR is None else gR.triu()
+    M = total(mm(H(Q), gQ), mm(gR, -H(R)))
+    turning = divide_right(mm(Q, lower_half(M - H(M))), H(R.narrow(-1, 0, m)), upper=False)
+    return total(mm(Q, gR), torch.nn.functional.pad(turning, (0, n - m)))
 
 
 def _completion(Q: Tensor, n: int) -> Tensors:

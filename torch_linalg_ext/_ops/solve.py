@@ -7,16 +7,8 @@ from torch import Tensor
 
 from .._dispatch import routes
 from .._dispatch.autograd import Call
-from .._dispatch.checks import (
-    check_alike,
-    check_square,
-    check_system,
-)
-from .._dispatch.failure import (
-    QUIET,
-    Fallible,
-    Policy,
-)
+from .._dispatch.checks import check_alike, check_square, check_system
+from .._dispatch.failure import QUIET, Fallible, Policy
 from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import INSIST, Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator, unviewed

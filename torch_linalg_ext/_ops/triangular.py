@@ -8,11 +8,7 @@ from torch import Tensor
 
 from .._dispatch import routes
 from .._dispatch.autograd import Call
-from .._dispatch.checks import (
-    check_alike,
-    check_square,
-    check_system,
-)
+from .._dispatch.checks import check_alike, check_square, check_system
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, operator, unviewed
 from .._dispatch.primitive import Primitive
