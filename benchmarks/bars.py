@@ -198,17 +198,14 @@ CUDA_TIMES = [
     Row(["eig"], columns(2, 40, 300, 2500)),
 ]
 
-IN_TORCH = [op for op in MATRIX_OPS if OPS[op].is_torchs]
+IN_TORCH = [op for op in MATRIX_OPS if OPS[op].is_torchs and op != "matmul"]  # which has bars of its own
 LARGE_OPS = ("solve", "inv", "cholesky", "qr", "eigh", "svd", "eig")
 SHORT_CALLS = Section(
     "Short batches: speed-up over torch",
     SPEEDUP,
     [
         Row(IN_TORCH, {3: 0.75, 8: 0.75}, batch=1),
-        *(
-            Row([op for op in IN_TORCH if OPS[op].entry.supports_autograd], {3: bar}, "backward", batch)
-            for batch, bar in ((1, 0.9), (64, 1.2), (256, 1.8))
-        ),
+        *(Row(IN_TORCH, {3: bar}, "backward", batch) for batch, bar in ((1, 0.9), (64, 1.2), (256, 1.8))),
     ],
     threads=1,
 )
@@ -351,7 +348,8 @@ def bars_of(section: Section, device: str) -> Iterator[Bar]:
                     case = Case(
                         op, shape, row.dtype or dtype, batch, row.direction, row.data, section.threads
                     )
-                    yield Bar(section, case, target * section.share)
+                    if case.direction == "forward" or OPS[op].entry.supports_autograd:
+                        yield Bar(section, case, target * section.share)
 
 
 def list_bars(device: str, peers: Sequence[str]) -> Iterator[Bar]:

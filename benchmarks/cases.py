@@ -207,5 +207,6 @@ def make_cotangents(op: str, outputs: list[Tensor]) -> list[Tensor]:
     for index, dim in OPS[op].entry.traits.phase_free:
         V, gV = outputs[index].detach(), cotangents[index]
         if V.is_complex():
-            cotangents[index] = gV - 1j * V * (V.conj() * gV).sum(dim, keepdim=True).imag
+            turning = (V.conj() * gV).sum(dim, keepdim=True).imag / V.abs().square().sum(dim, keepdim=True)
+            cotangents[index] = gV - 1j * V * turning
     return cotangents

@@ -133,7 +133,9 @@ class Torch(Peer):
         leaves = [x for x in arguments if x.requires_grad]
 
         def forward() -> list[Tensor]:
-            return [output for output in as_list(function(*arguments)) if output.requires_grad]
+            return [
+                output for output in as_list(function(*arguments)) if output.requires_grad and output.numel()
+            ]
 
         cotangents = make_cotangents(case.op, forward())
 

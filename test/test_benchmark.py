@@ -91,7 +91,9 @@ def test_ours_and_torch_are_asked_for_the_same_thing(op, dtype):
         operands = cases.make_operands(case, "cpu")
         ours, theirs = (peers.as_list(library.prepare(case, operands).run()) for library in libraries)
         if direction == "backward":
-            assert [each.shape for each in ours] == [each.shape for each in theirs]
+            # Ours may have further outputs, between the first and the gradients.
+            shapes = [[x.shape for x in (each[0], *each[-len(operands) :])] for each in (ours, theirs)]
+            assert shapes[0] == shapes[1]
         elif op.startswith(("eig", "svd", "generalized_eigh")):  # Order and signs differ.
             values = 1 if op in ("svd", "svd_ex") else 0
             torch.testing.assert_close(*(each[values].abs().sort().values for each in (ours, theirs)))

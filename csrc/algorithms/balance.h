@@ -35,7 +35,7 @@ TLE_RARE Real<T> isolate_rows(Matrix<T> a, Vector<Real<T>> swaps, Real<T> end) {
 }
 
 // a <- D^-1 a D, with D = 2^exponents, so that within the block from `first` up to `end` each row
-// has about the norm of its column. The norms include the diagonal, which stops needless scaling
+// has about the 2-norm of its column. The norms include the diagonal, which stops needless scaling
 // (James, Langou and Lowery, "On matrix balancing and eigenvector computation", 2014). Entries
 // outside the block are left as they are.
 template <class T>
@@ -43,15 +43,21 @@ TLE_RARE void balance_block(Matrix<T> a, Vector<Real<T>> exponents, Real<T> firs
   using R = Real<T>;
   const int n = a.rows;
   const auto inside = [&](int i) { return first <= R(i) && R(i) < end; };
+  // 1-norms would scale a Hessenberg matrix so far that its values leave their backward error.
+  const auto length = [&](Vector<T> x) {
+    R largest = 0, sum = 0;
+    TLE_UNROLL for (int j = 0; j < n; ++j) largest =
+        select(inside(j), max(largest, peak(x[j])), largest);
+    const Scale<R> scale(largest);
+    TLE_UNROLL for (int j = 0; j < n; ++j) sum =
+        select(inside(j), sum + abs2(x[j] * scale.down), sum);
+    return sqrt(sum) * scale.up;
+  };
   // Along a chain, as in a tridiagonal matrix, the scales diffuse: that takes n^2 sweeps.
   for (int sweep = 0; sweep < 32 + n * n; ++sweep) {
     bool changed = false;
     TLE_UNROLL for (int i = 0; i < n; ++i) {
-      R row = 0, col = 0;
-      TLE_UNROLL for (int j = 0; j < n; ++j) {
-        row = select(inside(j), row + abs1(a(i, j)), row);
-        col = select(inside(j), col + abs1(a(j, i)), col);
-      }
+      const R row = length(a.row(i)), col = length(a.col(i));
       // At this ratio a factor of 2 lowers row + col by a twentieth.
       const auto uneven =
           inside(i) && max(row, col) > R(2.34) * min(row, col) && min(row, col) > R(0);

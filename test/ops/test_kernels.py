@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from torch_linalg_ext._dispatch import native, plan
 
-from .harness import MATRIX_OPS, as_tuple, call_on, inexact, matrices_for, note, random_like
+from .harness import MATRIX_OPS, OPS, as_tuple, call_on, inexact, matrices_for, note, random_like
 
 over_ops = pytest.mark.parametrize(
     "op", [op for op in MATRIX_OPS if not op.name.endswith("_ex")], ids=lambda op: op.name
@@ -61,6 +61,11 @@ def test_those_ops_reach_every_kernel_under_both_gpu_schemes(n):
                 call_on(op, A)
                 if op.supports_autograd:
                     gradients_of(op, A, create_graph=False)
+        # Only an equation too large for one kernel's shared memory takes its triangular step alone.
+        op, A = OPS["linalg.solve_sylvester"], torch.randn(1, 32, 32, dtype=torch.float64)
+        A, B, Q = op.traits.arguments(A)
+        X = op.op(A, B, Q)
+        assert_close(A @ X + X @ B, Q)
     assert {call.kernel for call in ran} == set(native.cpu.signatures)
     assert ("thread" if n == 3 else "team") in {call.scheme for call in ran}
 

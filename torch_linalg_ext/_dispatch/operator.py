@@ -67,8 +67,8 @@ def in_float32(name: str, function: Callable[..., Any], **operands: Tensor) -> A
     if autocast:
         return result
 
-    def narrowed(y: Tensor) -> Tensor:
-        return y.to(first.dtype) if y.dtype == torch.float32 else y
+    def narrowed(y: Tensor | None) -> Tensor | None:
+        return y.to(first.dtype) if y is not None and y.dtype == torch.float32 else y
 
     return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
 

@@ -10,6 +10,14 @@ from torch.overrides import TorchFunctionMode
 from .. import linalg
 
 
+def _cholesky(input: Tensor, upper: bool = False) -> Tensor:
+    return linalg.cholesky(input, upper=upper)
+
+
+def _pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
+    return linalg.pinv(input, rcond)
+
+
 def _logdet(A: Tensor) -> Any:
     sign, logabsdet = linalg.slogdet(A)
     return sign.log() + logabsdet if A.is_complex() else torch.where(sign < 0, torch.nan, logabsdet)
@@ -19,10 +27,10 @@ def _older_names() -> dict[str, Callable[..., Any]]:
     """Of functions in `torch` that are also methods of Tensor."""
     same = ("cholesky_inverse", "cholesky_solve", "det", "matrix_exp", "matrix_power")
     others: dict[str, Callable[..., Any]] = {
-        "cholesky": lambda input, upper=False: linalg.cholesky(input, upper=upper),
+        "cholesky": _cholesky,
         "inverse": lambda input: linalg.inv(input),
         "logdet": _logdet,
-        "pinverse": lambda input, rcond=1e-15: linalg.pinv(input, rcond),
+        "pinverse": _pinverse,
         "slogdet": lambda input: linalg.slogdet(input),
     }
     return {name: getattr(linalg, name) for name in same} | others

@@ -154,10 +154,11 @@ def _error_inputs(op: ExtOpInfo, device: str, **unused: object) -> Iterator[Erro
 def ex_form(plain: ExtOpInfo, fields: Sequence[str] = (), **options: Any) -> ExtOpInfo:
     """The entry of the `_ex` form of an op: the same outputs, then `info`."""
 
-    def ref(A: Array, *args: object, check_errors: bool = False, **kwargs: object) -> tuple[Array, ...]:
+    def ref(A: Array, *args: object, check_errors: bool = False, **kwargs: Any) -> tuple[Array, ...]:
         assert plain.ref is not None
         outputs = plain.ref(A, *args, **kwargs)
-        return *(outputs if plain.fields else (outputs,)), np.zeros(A.shape[:-2], np.int32)
+        batch = np.delete(A.shape, kwargs.get("dim", (-2, -1)))
+        return *(outputs if plain.fields else (outputs,)), np.zeros(batch, np.int32)
 
     errors = [
         Wrong(wrong.case.having(check_errors=True), wrong.pattern, wrong.error)
