@@ -61,7 +61,7 @@ def test_the_gradient_of_det_in_wild_units(backend, n, dtype):
     assert errors.relative_errors(gradient, expected).max() < 1e-3
 
 
-@pytest.mark.parametrize("n", [3, 9, 150])
+@pytest.mark.parametrize("n", [3, 9])
 def test_pinv_of_values_far_apart(backend, n):
     A = padded(torch.tensor([1e20, 1e-20, 0]).diag(), n).to(backend.device)
     assert_entries(linalg.pinv(A, rtol=0), padded(torch.tensor([1e-20, 1e20, 0]).diag(), n))

@@ -5,15 +5,7 @@ from torch import Tensor
 
 from .._dispatch.kernel import Tensors
 from .._formulas import spectrum
-from .grading import (
-    Routine,
-    can_widen,
-    has_graded_rows_or_columns,
-    is_single,
-    narrowed,
-    widened,
-    with_care_for,
-)
+from .grading import Routine, can_widen, has_graded_rows_or_columns, is_single, with_care_for
 from .handover import one_by_one_on_failure
 
 
@@ -44,7 +36,4 @@ def large_pinv(A: Tensor, atol: Tensor, rtol: Tensor, hermitian: bool) -> Tensor
     def pinv(A: Tensor, atol: Tensor, rtol: Tensor) -> Tensors:
         return (torch.linalg.pinv(A, atol=atol, rtol=rtol, hermitian=hermitian),)
 
-    if can_widen(A) and is_single(A) and has_graded_rows_or_columns(A).any():
-        X, info = one_by_one_on_failure(pinv, widened(A), widened(atol), widened(rtol))
-        return narrowed(X, A), info
     return one_by_one_on_failure(pinv, A, atol, rtol)
