@@ -55,12 +55,14 @@ def test_a_parameter_and_its_gradient_take_kernels_alone(name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
-@pytest.mark.parametrize(("a", "expanded"), [((), ()), ((1, 1), (1, 1)), ((3, 1), (3, 1)), ((3, 1), (3, 7))])
-def test_a_shared_matrix_is_factored_once(backend, a, expanded, dtype):
-    A, B = dominant(*a, 9, 9, dtype=dtype), torch.randn(3, 7, 9, 2, dtype=dtype)
+@pytest.mark.parametrize(("a", "expanded"), [((), ()), ((1, 1), (1, 1)), ((3, 1), (3, 1)), ((3, 1), (3, 15))])
+@pytest.mark.parametrize("columns", [1, 2])
+def test_a_shared_matrix_is_factored_once(backend, a, expanded, columns, dtype):
+    A, B = dominant(*a, 9, 9, dtype=dtype), torch.randn(3, 15, 9, columns, dtype=dtype)
     with plan.forced() as ran:
         X = linalg.solve(A.to(backend.device).expand(*expanded, 9, 9), B.to(backend.device))
     assert [call.kernel for call in ran][-2:] == ["lu_factor", "lu_solve"]
+    assert not X._is_view()
     assert_close(X.cpu(), torch.from_numpy(np.linalg.solve(A.numpy(), B.numpy())))
 
 

@@ -18,7 +18,7 @@ Spec = tuple[Sequence[int], torch.dtype]  # one output's shape without the batch
 
 # The fields of a request, as csrc/bindings/ops.h defines them.
 _FIRST_CONJUGATE, OMIT_CLEAN_INFO, INSIST = 1 << 8, 1 << 18, 1 << 19
-_COLUMN_MAJOR = 1 << 40
+COLUMN_MAJOR = 1 << 40
 
 _OPERAND = re.compile(r"(real|complex|int)?\(((?:[^()]|\([^()]*\))*)\)(?: \?(\w+))?")
 _OUTER_COMMA = re.compile(r",(?![^(]*\))")
@@ -109,7 +109,7 @@ class Kernel:
             return None
         op, request = backend.kernels[self.name]
         if thread.current.column_major:
-            request |= _COLUMN_MAJOR
+            request |= COLUMN_MAJOR
         if self._takes_complex or first.is_complex():
             for place, x in enumerate(operands):
                 if x is not None and native.reads_conjugated(x):

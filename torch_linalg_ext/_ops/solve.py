@@ -10,7 +10,7 @@ from .._dispatch.autograd import Call
 from .._dispatch.checks import check_alike, check_square, check_system
 from .._dispatch.failure import QUIET, Fallible, Policy
 from .._dispatch.inspection import is_free_to_read
-from .._dispatch.kernel import INSIST, Kernel, Tensors
+from .._dispatch.kernel import COLUMN_MAJOR, INSIST, Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator, unviewed
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
@@ -56,7 +56,16 @@ class _Solve(_ByLu):
         if not _SUBSTITUTE.scheme(INSIST * (B.shape[-1] < 8 <= batch.numel()), distinct, None, B):
             return None
         LU, pivots, info = _FACTOR(0, distinct) or large_lu_factor(distinct)
-        (X,) = _SUBSTITUTE(INSIST, LU, pivots, B) or ()
+        if B.shape[-1] == 1 and LU.shape[:-2].numel() == 1:
+            # As columns of one system, the vectors share each load of the factors.
+            n = B.shape[-2]
+            (X,) = (
+                _SUBSTITUTE(INSIST | COLUMN_MAJOR, LU.reshape(n, n), pivots.view(n), B.reshape(-1, n).mT)
+                or ()
+            )
+            X = X.mT.view(B.shape).detach()
+        else:
+            (X,) = _SUBSTITUTE(INSIST, LU, pivots, B) or ()
         if not is_free_to_read(info) or info.any():
             X.masked_fill_(per_matrix(info != 0, 2), nan_of(X))
         return X, info.expand(batch).contiguous()
