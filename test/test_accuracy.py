@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from torch_linalg_ext import linalg
+from torch_linalg_ext._dispatch import native, plan
 from torch_linalg_ext.testing import accuracy, matrices
 
 pytestmark = pytest.mark.parametrize(
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.parametrize(
 )
 
 ALL_SIZES = range(1, 33)
+LARGE_SIZES = [41, 128]  # on our kernels, even where the plan would prefer ATen
 EMULATED_SIZES = [1, 2, 3, 4, 5, 8, 9, 17, 32]
 ALL_RECTANGLES = [
     (1, 7),
@@ -35,7 +37,9 @@ EMULATED_RECTANGLES = [(1, 7), (3, 2), (8, 9), (17, 5), (100, 3), (3, 60)]
 
 
 def sizes(backend):
-    return EMULATED_SIZES if backend.emulated else ALL_SIZES
+    if backend.emulated:
+        return EMULATED_SIZES
+    return [*ALL_SIZES, *LARGE_SIZES] if backend.name == native.cpu.name else ALL_SIZES
 
 
 def shapes(backend):
@@ -59,14 +63,17 @@ def _generate(kind, shape, dtype, thin):
 def batches(backend, dtype, kind=matrices.general, *, rectangular=False):
     for shape in shapes(backend) if rectangular else [(n,) for n in sizes(backend)]:
         square_or_not = shape[:1] if shape[0] == shape[-1] else shape
-        batch = _generate(kind, square_or_not, dtype, backend.emulated and max(shape) > 9)
+        batch = _generate(
+            kind, square_or_not, dtype, (backend.emulated and max(shape) > 9) or min(shape) > 32
+        )
         assert len(batch) > 16 and len(batch) % 2 == 1
         yield batch
 
 
 def call(backend, op, *args, **kwargs):
     """Runs an op on the backend's device, on copies, so that a faulty kernel cannot spoil the cache."""
-    result = op(*(arg.to(backend.device, copy=True) for arg in args), **kwargs)
+    with plan.forced(insist=max(min(arg.shape[1:]) for arg in args if arg.ndim == 3) > 32):
+        result = op(*(arg.to(backend.device, copy=True) for arg in args), **kwargs)
     return result.cpu() if isinstance(result, torch.Tensor) else tuple(part.cpu() for part in result)
 
 
@@ -396,7 +403,8 @@ def test_eig_and_eigvals(backend, dtype):
     for batch in batches(backend, dtype):
         A = batch.matrices
         L, V = call(backend, linalg.eig, A)
-        findings.within(batch, "eig", accuracy.eig_ratio(A, L, V))
+        # This ratio has no factor n. LAPACK's own results reach 45 at 128x128, so beyond 48 it gets one.
+        findings.within(batch, "eig", accuracy.eig_ratio(A, L, V) / max(1, A.shape[-1] / 48))
         length_error = (torch.linalg.vector_norm(widen(V), dim=-2) - 1).abs().amax(-1)
         findings.within(batch, "eig", length_error / torch.finfo(dtype).eps, "unit norm")
         findings.holds(batch, "pivots are real and positive", has_real_positive_pivots(V))
