@@ -2,6 +2,7 @@
 // the integer that a tie was held fixed.
 #pragma once
 
+#include "algorithms/eigenbasis_cotangent.h"
 #include "algorithms/phase.h"
 #include "algorithms/prepare.h"
 #include "algorithms/product.h"
@@ -36,40 +37,17 @@ struct EighBackward {
     const R bound = tie_tolerance(values);
     const R any_held = any(has_close_neighbours(values, bound)) ? drop_ties(team, bound) : R(0);
     if (team.leader()) held[0] = any_held;
-    TLE_UNROLL for (int i : team.share(0, p.n)) {
-      TLE_UNROLL for (int j = 0; j < i; ++j) {
-        work(i, j) = over_gap((work(i, j) - conj(work(j, i))) * R(0.5), values[j] - values[i]);
-        work(j, i) = conj(work(i, j));
-      }
-      work(i, i) = T(g_values[i]);
-    }
-    team.sync();
+    divide_turns_by_gaps(team, values, g_values, work);
     multiply(team, v, work, g);
     multiply(team, g, Adjoint<T>(v), work);
     mirror_lower(team, work);
     return select(depends, R(p.has(kCheckPhase)), R(0));
   }
 
-  // Clears the entries of V^H g that turn tied vectors. Returns 1 where there was such a tie; a
-  // failed matrix, whose vectors are zero, has none.
   template <class Team>
   TLE_FN R drop_ties(Team team, R bound) const {
     ties.measure(team, values, [&](int k, int i) { return abs2(v(k, i)); });
-    R found = 0;
-    TLE_UNROLL for (int i : team.share(0, p.n)) {
-      TLE_UNROLL for (int j = 0; j < i; ++j) {
-        const R gap = abs(values[i] - values[j]);
-        if (!any(gap <= bound)) continue;
-        const R terms = size_of_terms(v.col(i), g.col(j)) + size_of_terms(v.col(j), g.col(i));
-        const auto drop =
-            ties.dropped(i, j, gap, bound, abs1(work(i, j) - conj(work(j, i))), terms);
-        work(i, j) = select(drop, zero<T>(), work(i, j));
-        work(j, i) = select(drop, zero<T>(), work(j, i));
-        found = select(drop && ties.doubtful(i, j, gap, bound), R(1), found);
-      }
-    }
-    found = team.largest(found);
-    return select(largest_entry(team, v) > R(0), found, R(0));
+    return clear_tied_turns(team, ties, values, bound, v, g, work);
   }
 };
 

@@ -3,6 +3,7 @@
 // that a tie was held fixed.
 #pragma once
 
+#include "algorithms/eigenbasis_cotangent.h"
 #include "algorithms/phase.h"
 #include "algorithms/prepare.h"
 #include "algorithms/product.h"
@@ -42,14 +43,7 @@ struct GeneralizedEighBackward {
     const R bound = measure_noise(team);
     const R any_held = any(has_close_neighbours(values, bound)) ? drop_ties(team, bound) : R(0);
     if (team.leader()) held[0] = any_held;
-    TLE_UNROLL for (int i : team.share(0, p.n)) {
-      TLE_UNROLL for (int j = 0; j < i; ++j) {
-        ga(i, j) = over_gap((ga(i, j) - conj(ga(j, i))) * R(0.5), values[j] - values[i]);
-        ga(j, i) = conj(ga(i, j));
-      }
-      ga(i, i) = T(g_values[i]);
-    }
-    team.sync();
+    divide_turns_by_gaps(team, values, g_values, ga);
     assign(team, gb, [&](int i, int j) {
       return minus_product(gb(i, j), values[i] * R(0.5) + values[j] * R(0.5), ga(i, j));
     });
@@ -82,8 +76,6 @@ struct GeneralizedEighBackward {
     return max(tie_tolerance(values), R(2) * largest_modulus(noise));
   }
 
-  // Clears the entries of V^H g that turn tied vectors. Returns 1 where there was such a tie; a
-  // failed matrix, whose vectors are zero, has none.
   template <class Team>
   TLE_FN R drop_ties(Team team, R bound) const {
     assign(team, row_norms.as_column(),
@@ -91,20 +83,7 @@ struct GeneralizedEighBackward {
     ties.measure(team, values, [&](int k, int i) { return abs2(v(k, i)) / row_norms[k]; });
     assign(team, ties.tolerance.as_column(),
            [&](int i, int) { return max(ties.tolerance[i], noise[i]); });
-    R found = 0;
-    TLE_UNROLL for (int i : team.share(0, p.n)) {
-      TLE_UNROLL for (int j = 0; j < i; ++j) {
-        const R gap = abs(values[i] - values[j]);
-        if (!any(gap <= bound)) continue;
-        const R terms = size_of_terms(v.col(i), g.col(j)) + size_of_terms(v.col(j), g.col(i));
-        const auto drop = ties.dropped(i, j, gap, bound, abs1(ga(i, j) - conj(ga(j, i))), terms);
-        ga(i, j) = select(drop, zero<T>(), ga(i, j));
-        ga(j, i) = select(drop, zero<T>(), ga(j, i));
-        found = select(drop && ties.doubtful(i, j, gap, bound), R(1), found);
-      }
-    }
-    found = team.largest(found);
-    return select(largest_entry(team, v) > R(0), found, R(0));
+    return clear_tied_turns(team, ties, values, bound, v, g, ga);
   }
 
   // x <- V x V^H, exactly Hermitian.
