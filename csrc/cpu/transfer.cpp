@@ -63,6 +63,12 @@ TLE_OP void prefetch(const S* near, int64_t distance) {
 // Dense batches of matrices with up to this many numbers are moved a whole pack of them at a time.
 constexpr int kMaxDense = 18;
 
+// As many integers as a pack has lanes.
+template <class S>
+struct Integers {
+  typedef int32_t Type __attribute__((vector_size(kLanes<S> * sizeof(int32_t))));
+};
+
 }  // namespace
 
 template <class S>
@@ -121,7 +127,7 @@ Transfer<S>::Transfer(const Operand& operand, const Strided& tensor, const Batch
   } else if ((by_columns ? tensor.row_stride : tensor.col_stride) == operand.parts) {
     run_ = inner * operand.parts;
   }
-  if (data_ && tensor.dense(operand) && run_ > 0 && run_ <= kMaxDense) {
+  if (tensor.data && tensor.dense(operand) && run_ > 0 && run_ <= kMaxDense) {
     choose_dense(std::make_integer_sequence<int, kMaxDense>());
   }
 }
@@ -180,6 +186,15 @@ void Transfer<S>::load_strided(Pack<S>* workspace, int64_t first, int count) con
 
 template <class S>
 void Transfer<S>::load_integers_or_zeros(Pack<S>* workspace, int64_t first, int count) const {
+  if (load_dense_ && count == W) {
+    typename Pack<S>::V numbers[kMaxDense];
+    for (int e = 0; e < run_; ++e) {
+      typename Integers<S>::Type x;
+      memcpy(&x, integers_ + first * run_ + e * W, sizeof x);
+      numbers[e] = __builtin_convertvector(x, typename Pack<S>::V);
+    }
+    return load_dense_(reinterpret_cast<const S*>(numbers), words_.data(), workspace);
+  }
   for (const Word& word : words_) workspace[word.slot] = S(0);
   for (int lane = 0; integers_ && lane < W; ++lane) {
     const int32_t* source = integers_ + tensor_->offset(*batch_, first + std::min(lane, count - 1));
@@ -189,6 +204,15 @@ void Transfer<S>::load_integers_or_zeros(Pack<S>* workspace, int64_t first, int 
 
 template <class S>
 void Transfer<S>::store_integers(const Pack<S>* workspace, int64_t first, int count) const {
+  if (store_dense_ && count == W) {
+    typename Pack<S>::V numbers[kMaxDense];
+    store_dense_(reinterpret_cast<S*>(numbers), words_.data(), workspace);
+    for (int e = 0; e < run_; ++e) {
+      const auto x = __builtin_convertvector(numbers[e], typename Integers<S>::Type);
+      memcpy(integers_ + first * run_ + e * W, &x, sizeof x);
+    }
+    return;
+  }
   for (int lane = 0; lane < count; ++lane) {
     int32_t* target = integers_ + tensor_->offset(*batch_, first + lane);
     for (const Word& word : words_) target[word.memory] = int32_t(workspace[word.slot].v[lane]);

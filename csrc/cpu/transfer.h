@@ -16,22 +16,22 @@ class Transfer {
   // Both act on `count` matrices from `first`. Spare lanes repeat the last matrix, so that they
   // never take longer to converge than the real ones.
   void load(Pack<S>* workspace, int64_t first, int count) const {
-    if (load_dense_ && count == W) {
-      load_dense_(data_ + first * run_, words_.data(), workspace);
-    } else if (data_) {
-      load_strided(workspace, first, count);
-    } else {
+    if (!data_) {
       load_integers_or_zeros(workspace, first, count);
+    } else if (load_dense_ && count == W) {
+      load_dense_(data_ + first * run_, words_.data(), workspace);
+    } else {
+      load_strided(workspace, first, count);
     }
     if (tensor_->conjugate) conjugate(workspace);
   }
   void store(const Pack<S>* workspace, int64_t first, int count) const {
-    if (store_dense_ && count == W) {
+    if (integers_) {
+      store_integers(workspace, first, count);
+    } else if (store_dense_ && count == W) {
       store_dense_(data_ + first * run_, words_.data(), workspace);
     } else if (data_) {
       store_strided(workspace, first, count);
-    } else if (integers_) {
-      store_integers(workspace, first, count);
     }
   }
 
