@@ -37,11 +37,8 @@ KNOWN = {
     "lu": (SECOND, ("block_triangular", "companion_", "laplacian", "oscillators", *IN_UNITS)),
     "lu_factor": (SECOND, ("block_triangular", "companion_", "laplacian", "oscillators", *IN_UNITS)),
     "pinv": (SECOND, ("blocks",)),
+    # Here the peer is at fault, in both precisions; test_lstsq.py compares these families with sound ones.
     "lstsq": ("", ("blocks", "oscillators", "pose", "sparse")),
-    **dict.fromkeys(
-        ["matrix_sqrt", "matrix_log", "solve_sylvester", "solve_continuous_lyapunov"],
-        ("", ("laplacian", "units_descending")),
-    ),
 }
 KNOWN_ON_GPU = KNOWN | dict.fromkeys(["svd", "svdvals"], (SECOND, ("block_triangular",)))
 

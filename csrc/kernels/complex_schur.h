@@ -1,13 +1,15 @@
 // A = V T W^H with T upper triangular and W^H V = I: the complex Schur form, from which functions
 // of general matrices and Sylvester's equations start. V and W are one unitary matrix, with its
 // rows scaled if A is `balanced`. With `beside_identity`, entries below 1 do not call for
-// balancing. algorithms/schur_factor.h says how T shows a failure.
+// balancing. algorithms/small_eigenvalues.h explains `as_given`, and algorithms/schur_factor.h how
+// T shows a failure.
 #pragma once
 
 #include "algorithms/balance.h"
 #include "algorithms/eigenvectors.h"
 #include "algorithms/norm_balance.h"
 #include "algorithms/prepare.h"
+#include "algorithms/small_eigenvalues.h"
 #include "core/kernel.h"
 
 namespace tle {
@@ -17,16 +19,19 @@ struct ComplexSchur {
   using R = Real<T>;
   using C = Complex<R>;
   static constexpr Signature signature{"(n,n) -> complex(n,n), complex(n,n), complex(n,n)",
-                                       "balanced beside_identity"};
+                                       "balanced beside_identity as_given"};
   static constexpr Family family = Family::kSchur;
   static constexpr int kBalanced = signature.flag("balanced");
   static constexpr int kBesideIdentity = signature.flag("beside_identity");
+  static constexpr int kAsGiven = signature.flag("as_given");
   Workspace<R>& memory;
   Problem p;
   Schur<T> schur{memory, p.n};
   Matrix<C> t = complex_twin(schur.h), v = complex_twin(schur.z), w = spare();
-  Vector<C> values{memory, p.n}, tops{memory, p.n};
-  Vector<R> isolating{memory, p.n}, balance{memory, p.n}, weights{memory, p.n};
+  Matrix<T> original = room_for_original();
+  Matrix<C> scratch{memory, 3, p.n};
+  Vector<C> values{memory, p.n}, tops = scratch.row(0);
+  Vector<R> isolating{memory, p.n}, balance{memory, p.n}, weights{memory, p.n}, noise{memory, p.n};
 
   constexpr ComplexSchur(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
@@ -40,6 +45,7 @@ struct ComplexSchur {
     const R center = remove_center(team, schur.h);
     const R up = normalize(team, schur.h, kModerate<R>).scale.up;
     weigh_coordinates(team, schur.h, weights);
+    assign(team, original, [&](int i, int j) { return schur.h(i, j); });
 
     const Mask<R> open = schur.solve(team, true);
     schur_eigenvalues(team, schur.h, values, tops);
@@ -48,9 +54,12 @@ struct ComplexSchur {
       refine_blocks(team);
     }
     const R heaviest = nonzero(largest_of(weights));
-    assign(team, values.as_column(), [&](int k, int) {
-      return without_noise(values[k] * up + center, noise_of(values[k], v.col(k), heaviest) * up);
-    });
+    assign(team, noise.as_column(),
+           [&](int k, int) { return noise_of(values[k], v.col(k), heaviest); });
+    refine_small_eigenvalues(team, original, t, v, values, noise, scratch, center == R(0),
+                             p.has(kAsGiven));
+    assign(team, values.as_column(),
+           [&](int k, int) { return without_noise(values[k] * up + center, noise[k] * up); });
     assign(team, t, [&](int i, int j) {
       const C below = i == p.n - 1 && j == 0 ? select(open, one<C>(), zero<C>()) : zero<C>();
       return i > j ? below : (i == j ? values[i] : t(i, j) * up) * input.scale.up;
@@ -140,6 +149,15 @@ struct ComplexSchur {
   constexpr Matrix<C> spare() const {
     Workspace<R> again{memory.base, schur.h.offset};
     return {is_complex<T> ? memory : again, p.n, p.n};
+  }
+
+  // A complex matrix's copy borrows the memory of w, which is written last.
+  constexpr Matrix<T> room_for_original() const {
+    if constexpr (is_complex<T>) {
+      return w;
+    } else {
+      return {memory, p.n, p.n};
+    }
   }
 };
 

@@ -14,6 +14,7 @@ struct SchurSqrt {
   Workspace<R>& memory;
   Problem p;
   Matrix<T> t{memory, p.n, p.n};
+  Vector<R> noise{memory, p.n};
 
   constexpr SchurSqrt(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
@@ -23,26 +24,40 @@ struct SchurSqrt {
   TLE_FN R run(Team team) const {
     const R info = schur_info(team, t), largest = largest_entry(team, t);
     const R rounding = R(8 * p.n * Limits<R>::ulp);
-    zero_negligible_negatives(team, rounding);
+    const R magnified = zero_negligible_negatives(team, rounding, rounding * largest);
     const Mask<R> negative = meets_branch_cut(t, false);
     team.sync();
     const R residual = triangular_root<true>(team, t, !negative);
     assign(team, t, [&](int i, int j) { return i > j ? zero<T>() : t(i, j); });
-    const Mask<R> defective = residual > R(4) * rounding * largest;
+    const Mask<R> defective = residual > R(4) * max(rounding * largest, magnified);
     return first_code(info, select(negative || defective, R(kInfoOutsideDomain), R(0)));
   }
 
-  // An eigenvalue left of the origin by a share `rounding` of the largest at most is taken as zero.
+  // An eigenvalue left of the origin is taken as zero if that is within its noise: a share
+  // `rounding` of the largest, or what a change of `error` in the entry opposite t(i, j) does to
+  // it, which is error t(i, j) / t(j, j) if that is well below t(j, j). A product of two singular
+  // covariances needs the second. Returns the most noise of any zero.
   template <class Team>
-  TLE_FN void zero_negligible_negatives(Team team, R rounding) const {
-    R radius = 0;
-    TLE_UNROLL for (int i = 0; i < p.n; ++i) radius = max(radius, peak(t(i, i)));
-    team.sync();
+  TLE_FN R zero_negligible_negatives(Team team, R rounding, R error) const {
     TLE_UNROLL for (int i : team.share(0, p.n)) {
-      const auto negligible = real(t(i, i)) < R(0) && peak(t(i, i)) <= rounding * radius;
-      t(i, i) = select(negligible, zero<T>(), t(i, i));
+      noise[i] = 0;
+      if (!any(real(t(i, i)) <= R(0))) continue;
+      TLE_UNROLL for (int j = 0; j < p.n; ++j) {
+        const R other = peak(t(j, j)), coupling = peak(i < j ? t(i, j) : t(j, i));
+        const R moved = min(error * (coupling / nonzero(other)), other * R(0.25));
+        noise[i] = max(noise[i], max(rounding * other, moved));
+      }
     }
     team.sync();
+    R most = 0;
+    TLE_UNROLL for (int i : team.share(0, p.n)) {
+      const auto negligible = real(t(i, i)) < R(0) && peak(t(i, i)) <= noise[i];
+      t(i, i) = select(negligible, zero<T>(), t(i, i));
+      most = select(is_zero(t(i, i)), max(most, noise[i]), most);
+    }
+    most = team.largest(most);
+    team.sync();
+    return most;
   }
 };
 

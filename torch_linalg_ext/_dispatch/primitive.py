@@ -47,7 +47,7 @@ class Primitive:
         """The kernel's options that a call's arguments set."""
         flags = 0
         for position, bit in self._option_bits:
-            if args[position]:
+            if position < len(args) and args[position]:  # the dispatcher leaves out defaults
                 flags |= bit
         return flags
 

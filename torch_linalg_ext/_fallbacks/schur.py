@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._dispatch.kernel import Tensors
 from .._formulas.algebra import diagonal, eye
+from .small_eigenvalues import refine_small_eigenvalues
 
 _BALANCING_SWEEPS, _ATTEMPTS = 100, 8
 
@@ -78,7 +79,7 @@ def _triangularized(R: Tensor, Q: Tensor) -> tuple[Tensor, Tensor]:
     return T.triu(), Q @ turn
 
 
-def _decompose(A: Tensor, ulp: float, balanced: bool, floor: float) -> Tensors:
+def _decompose(A: Tensor, ulp: float, balanced: bool, floor: float, as_given: bool) -> Tensors:
     """T, V and W for one finite matrix in double precision, of which `ulp` is the accuracy."""
     scale = torch.frexp(A.abs().max()).exponent.clamp(-1000, 1000).double().exp2()
     widest = 2.0**32 if ulp > 1e-10 else 2.0**256
@@ -97,13 +98,15 @@ def _decompose(A: Tensor, ulp: float, balanced: bool, floor: float) -> Tensors:
     weights = torch.minimum(B.abs().sum(0), B.abs().sum(1)).unsqueeze(1)
     level = (Q.abs() * weights).square().sum(0) / weights.max().clamp(min=torch.finfo(A.dtype).tiny)
     noise = 3 * ulp * torch.maximum(level, diagonal(T).abs()) * ((Q != 0).sum(0) > 1)
+    if center == 0:
+        refine_small_eigenvalues(B, T, Q, noise, ulp, as_given)
     values = diagonal(T).add_(center)
     values.real.masked_fill_(values.real.abs() <= noise, 0)
     values.imag.masked_fill_((values.imag.abs() <= noise) & (values.real <= 0), 0)
     return T * scale, Q * d, Q / d
 
 
-def complex_schur(A: Tensor, balanced: bool, beside_identity: bool) -> Tensors:
+def complex_schur(A: Tensor, balanced: bool, beside_identity: bool, as_given: bool = False) -> Tensors:
     """T, V and W for a batch on the CPU."""
     n, ulp = A.shape[-1], torch.finfo(A.dtype).eps
     matrices = A.reshape(A.shape[:-2].numel(), n, n).to(torch.promote_types(A.dtype, torch.float64))
@@ -111,7 +114,8 @@ def complex_schur(A: Tensor, balanced: bool, beside_identity: bool) -> Tensors:
     for position, matrix in enumerate(matrices):
         if n > 0 and matrix.isfinite().all():
             try:
-                factors[:, position] = torch.stack(_decompose(matrix, ulp, balanced, float(beside_identity)))
+                form = _decompose(matrix, ulp, balanced, float(beside_identity), as_given)
+                factors[:, position] = torch.stack(form)
             except torch.linalg.LinAlgError:
                 factors[:, position] = 1  # a T that is not triangular stands for no convergence
     return tuple(factor.reshape(A.shape).clone() for factor in factors)

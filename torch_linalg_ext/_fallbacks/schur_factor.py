@@ -84,11 +84,15 @@ def sqrt(T: Tensor) -> Tensors:
         return T.clone(), _info(T)
     info, T = _info(T), T.clone()
     values, rounding = diagonal(T), 8 * T.shape[-1] * torch.finfo(T.dtype).eps
-    values.masked_fill_((values.real < 0) & (values.abs() <= rounding * values.abs().amax(-1, True)), 0)
+    sizes, others = T.abs(), values.abs().unsqueeze(-2)
+    error = rounding * sizes.amax((-2, -1))
+    moved = per_matrix(error, 2) * (torch.maximum(sizes, sizes.mT) / others.masked_fill(others == 0, 1))
+    noise = torch.maximum(rounding * others, torch.minimum(moved, others / 4)).amax(-1)
+    values.masked_fill_((values.real < 0) & (values.abs() <= noise), 0)
     U = _root(T)
     between_zeros = (values == 0).unsqueeze(-1) & (values == 0).unsqueeze(-2)
     residual = ((U @ U - T).abs() * between_zeros).amax((-2, -1))
-    defective = residual > 4 * rounding * T.abs().amax((-2, -1))
+    defective = residual > 4 * torch.maximum(error, (noise * (values == 0)).amax(-1))
     return _reported(U, _with_domain(info, ((values.imag == 0) & (values.real < 0)).any(-1) | defective))
 
 

@@ -30,7 +30,8 @@ class Form(NamedTuple):
 
 class _ComplexSchur(Primitive):
     schema = (
-        "_linalg_complex_schur(Tensor A, bool balanced, bool beside_identity) -> (Tensor, Tensor, Tensor)"
+        "_linalg_complex_schur(Tensor A, bool balanced, bool beside_identity, bool as_given=False)"
+        " -> (Tensor, Tensor, Tensor)"
     )
     kernel = Kernel("complex_schur")
     differentiable = False
@@ -44,9 +45,14 @@ class _ComplexSchur(Primitive):
 _COMPLEX_SCHUR = _ComplexSchur()
 
 
-def form_of(run: Run, A: Tensor, *, balanced: bool = True, beside_identity: bool = False) -> Form:
-    """Balancing is safe only down to the size of what stands beside A in the problem: A itself, or I too."""
-    return Form(*run(_COMPLEX_SCHUR, A.detach(), balanced, beside_identity))
+def form_of(
+    run: Run, A: Tensor, *, balanced: bool = True, beside_identity: bool = False, as_given: bool = False
+) -> Form:
+    """Balancing is safe only down to the size of what stands beside A in the problem: A itself, or I too.
+
+    An eigenvalue that the rounding of A's entries could account for is zero, unless they count `as_given`.
+    """
+    return Form(*run(_COMPLEX_SCHUR, A.detach(), balanced, beside_identity, as_given))
 
 
 def from_basis(left: Form, Y: Tensor, right: Form, dtype: torch.dtype) -> Any:

@@ -119,6 +119,7 @@ class _OfSchurForm(Fallible):
     ranks = saved_ranks = (2,) * 4
     output_ranks = (2,)
     excluded: str
+    defined_at_zero = False  # if so, a tiny eigenvalue need not be refused, and is kept
 
     def specs(self, A: Tensor, *_: Any) -> list[Spec]:
         return [(A.shape[-2:], A.dtype), ((), torch.int32)]
@@ -141,7 +142,7 @@ class _OfSchurForm(Fallible):
 
     def body(self, run: Run, op: str, policy: Policy, A: Tensor) -> Tensors:
         check_square(op, A)
-        return run(self, A, *form_of(run, A), *policy)
+        return run(self, A, *form_of(run, A, as_given=self.defined_at_zero), *policy)
 
 
 class _Sqrt(_OfSchurForm):
@@ -150,6 +151,7 @@ class _Sqrt(_OfSchurForm):
         " -> (Tensor, Tensor)"
     )
     excluded = "real and negative, or zero and defective"
+    defined_at_zero = True
 
     def of_factor(self, flags: int, T: Tensor) -> Tensors:
         return _SCHUR_SQRT.planned(flags, (T,))
