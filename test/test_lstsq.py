@@ -11,7 +11,7 @@ from torch.func import vmap
 
 from torch_linalg_ext import linalg
 from torch_linalg_ext._dispatch import plan
-from torch_linalg_ext.testing import accuracy, assert_close, matrices
+from torch_linalg_ext.testing import accuracy, assert_close, errors, matrices
 
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
 SHAPES = [(1, 1), (2, 2), (3, 3), (6, 3), (3, 6), (7, 1), (1, 7), (9, 8), (5, 17), (100, 3), (20, 20)]
@@ -117,6 +117,42 @@ def test_errors_beside_torchs(family):
     ):
         wrong = [((x - exact).norm(dim=(1, 2)) > 0.01 * exact.norm(dim=(1, 2))).sum() for x in (ours, theirs)]
         assert wrong[0] <= 1.5 * wrong[1] + 2
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize(("m", "n"), [(3, 3), (9, 9), (12, 3), (6, 10)])
+def test_errors_beside_lapacks_on_nearly_singular_matrices(m, n):
+    """torch's default driver is no measure here: it mostly skips gelsy's pivoting, and then stops at the
+    first small column. SciPy's gelsy pivots, and torch's gelsd has the cut-off that torch documents."""
+    families = ("blocks", "oscillators", "pose", "sparse")
+    batch = matrices.from_practice("general", max(m, n), dtype=torch.float32, count=300, families=families)
+    A = batch.matrices[:, :m, :n]
+    B, rcond = torch.randn(len(A), m, 1), max(m, n) * torch.finfo(A.dtype).eps
+    truth = torch.linalg.lstsq(A.double(), B.double(), driver="gelsd").solution
+    pivoted = [
+        scipy.linalg.lstsq(a, b, rcond, lapack_driver="gelsy")[0]
+        for a, b in zip(A.numpy(), B.numpy(), strict=True)
+    ]
+    ours = errors.relative_errors(linalg.lstsq(A, B).solution, truth)
+    for X in (torch.tensor(np.array(pivoted)), torch.linalg.lstsq(A, B, driver="gelsd").solution):
+        tallies = errors.tally(batch.families, ours, errors.relative_errors(X, truth))
+        assert all(tally.passed for tally in tallies.values()), tallies
+
+
+@pytest.mark.usefixtures("either_path")
+def test_a_small_column_hides_no_large_one():
+    """torch gives (1e8, 0) and (1, 0, 0) on most calls."""
+    for entries, expected in [([1e-8, 1], [0.0, 1]), ([1, 1e-9, 1], [1.0, 0, 1])]:
+        X = linalg.lstsq(torch.tensor(entries).diag(), torch.ones(len(entries))).solution
+        assert_close(X, torch.tensor(expected))
+
+
+@pytest.mark.usefixtures("either_path")
+def test_a_far_pose_is_solved_without_a_cut_off():
+    """Its condition number is the square of its translation, so the default finds it deficient."""
+    A, x = torch.tensor([[0.6, -0.8, 3e4], [0.8, 0.6, -2e4], [0, 0, 1]]), torch.tensor([1e4, 2e4, 1])
+    assert linalg.lstsq(A, A @ x).rank == 2
+    assert_close(linalg.lstsq(A, A @ x, 0.0).solution, x, rtol=1e-5, atol=0)
 
 
 @pytest.mark.usefixtures("either_path")
