@@ -96,10 +96,18 @@ def nanoseconds(evidence: Evidence, case: Case) -> Reading:
     return Reading(result.ours.ns_per_matrix, describe_times(result))
 
 
+def over_other(evidence: Evidence, case: Case, other: Case) -> Reading:
+    first, second = evidence.pair(case, other)
+    detail = f"{first.ns_per_matrix:,.2f} against {second.ns_per_matrix:,.2f} ns each"
+    return unless_disturbed(time_ratio(first, second), detail, first, second)
+
+
 def over_random(evidence: Evidence, case: Case) -> Reading:
-    awkward, usual = evidence.pair(case, replace(case, data="random"))
-    detail = f"{awkward.ns_per_matrix:,.2f} against {usual.ns_per_matrix:,.2f} ns each"
-    return unless_disturbed(time_ratio(awkward, usual), detail, awkward, usual)
+    return over_other(evidence, case, replace(case, data="random"))
+
+
+def over_eig(evidence: Evidence, case: Case) -> Reading:
+    return over_other(evidence, case, replace(case, op="eig"))
 
 
 def tenfold_time(evidence: Evidence, case: Case) -> Reading:
@@ -129,6 +137,7 @@ SPEEDUP = Metric(speedup, "x", at_least=True)
 LEAD = Metric(lead, "x", at_least=True)
 OVER_FLOOR = Metric(over_floor, "x", at_least=False)
 OVER_RANDOM = Metric(over_random, "x", at_least=False)
+OVER_EIG = Metric(over_eig, "x", at_least=False)
 NANOSECONDS = Metric(nanoseconds, " ns", at_least=False)
 TENFOLD_TIME = Metric(tenfold_time, "x", at_least=False)
 TENFOLD_SCRATCH = Metric(tenfold_scratch, " MiB", at_least=False)
@@ -247,6 +256,13 @@ OTHER_OPS = Section(
         ),
     ],
 )
+SCHUR_OPS = [
+    "matrix_log",
+    "matrix_sqrt",
+    "solve_sylvester",
+    "solve_continuous_lyapunov",
+    "solve_discrete_lyapunov",
+]
 
 TABLE = {
     "cpu": [
@@ -262,6 +278,7 @@ TABLE = {
         LARGE_CASES,
         HANDED_OVER,
         OTHER_OPS,
+        Section("Ops of the Schur form: time over our eig", OVER_EIG, [Row(SCHUR_OPS, columns(3, 3, 3, 3))]),
         Section("Ten times the batch: time (about tenfold)", TENFOLD_TIME, [Row(CORE_EX, {3: 12, 16: 12})]),
         Section(
             "Ten times the batch: growth of scratch memory",
