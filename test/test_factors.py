@@ -1,5 +1,6 @@
 """lu, lu_factor, lu_solve and cholesky_inverse: LAPACK's ratios, and exchanging factors with torch."""
 
+import contextlib
 import math
 
 import pytest
@@ -99,10 +100,14 @@ def test_singular_and_non_finite_matrices():
     assert X.isnan().all() and info.tolist() == [2, linalg.INFO_NON_FINITE, 2]
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize(
+    "path",
+    [contextlib.nullcontext, plan.forced, lambda: plan.forced(plan.ATEN)],
+    ids=["shortcut", "kernel", "fallback"],
+)
 @pytest.mark.parametrize("pivots", [[0, 1], [1, 3]])
-def test_pivots_that_name_no_row_are_refused(pivots):
-    with pytest.raises(RuntimeError, match="pivots must lie between 1 and 2"):
+def test_pivots_that_name_no_row_are_refused(pivots, path):
+    with path(), pytest.raises(RuntimeError, match="pivots must lie between 1 and 2"):
         linalg.lu_solve(torch.eye(2), torch.tensor(pivots, dtype=torch.int32), torch.ones(2, 1))
 
 

@@ -60,6 +60,14 @@ def test_a_failed_matrix_is_nan_with_zero_derivatives(op):
     assert A.grad[0].isfinite().all() and not A.grad[1].any() and not tangent[1].any()
 
 
+@pytest.mark.parametrize(
+    "op", [linalg.cond, lambda A: linalg.matrix_norm(A, 2), lambda A: linalg.norm(A, "nuc")]
+)
+def test_one_non_finite_matrix_is_an_error(op):
+    with pytest.raises(torch.linalg.LinAlgError, match="non-finite"):
+        op(torch.full((2, 2), torch.inf))
+
+
 def test_the_rank_of_a_non_finite_matrix_is_an_error():
     """torch says 0."""
     with pytest.raises(torch.linalg.LinAlgError, match="non-finite"):

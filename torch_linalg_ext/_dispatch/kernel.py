@@ -57,6 +57,7 @@ class Kernel:
         self.ranks = tuple(len(operand.dims) for operand in self.inputs)
         self._takes_complex = any(operand.kind == "complex" for operand in self.inputs)
         self._counts = [len(self.outputs(flags)) + self.has_info for flags in range(1 << len(self.bits))]
+        self.info_place = len(self.outputs(0))  # without options; the op pads its outputs with None
 
     def outputs(self, flags: int) -> list[_Operand]:
         """Those before `info`."""

@@ -12,10 +12,10 @@ _REAL = (torch.float32, torch.float64)
 
 
 def shortcut(kernel: Kernel, flags: int, *operands: Tensor) -> tuple[Tensor, ...] | None:
-    """The kernel's outputs and a None, if this is an ordinary call on one real matrix and it succeeds.
+    """The kernel's outputs and then None, if this is an ordinary call on one real matrix and it succeeds.
 
     The library checks the operands against the kernel's signature. Whatever it refuses, or reports as
-    failed, gives None here, so that the op's body can say why.
+    failed, gives None here, so that the op's body can say why. The flags must not add outputs.
     """
     if is_compiling() or in_dual_level() or is_function_mode_enabled() or is_jit_tracing():
         return None
@@ -30,4 +30,4 @@ def shortcut(kernel: Kernel, flags: int, *operands: Tensor) -> tuple[Tensor, ...
         outputs = op(request | kernel.fixed_flags | flags | OMIT_CLEAN_INFO, *operands)
     except RuntimeError:
         return None
-    return outputs if outputs[-1] is None and outputs[0] is not None else None
+    return outputs if outputs[kernel.info_place] is None and outputs[0] is not None else None

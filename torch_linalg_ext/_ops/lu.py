@@ -14,6 +14,7 @@ from .._dispatch.operator import Run, fallible_operator, operator
 from .._dispatch.primitive import on_batches
 from .._dispatch.results import Outs, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
+from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import large_lu_factor, nan_of
 from .._formulas.algebra import H, eye, mm
 from .._formulas.pivots import PERMUTE, pivoted, unpivoted
@@ -160,7 +161,8 @@ def lu_factor(A: Tensor, *, pivot: bool = True, out: Outs = None) -> LuFactor:
 
     A zero pivot raises `LinAlgError`; a non-finite matrix gives NaN.
     """
-    return deliver_as(LuFactor, "linalg.lu_factor", _lu_factor(A, pivot), out)
+    outputs = shortcut(_LuFactor.kernel, 0, A) if pivot is True else None
+    return deliver_as(LuFactor, "linalg.lu_factor", outputs[:2] if outputs else _lu_factor(A, pivot), out)
 
 
 def lu_factor_ex(
@@ -172,7 +174,8 @@ def lu_factor_ex(
 
 def lu(A: Tensor, *, pivot: bool = True, out: Outs = None) -> Lu:
     """`(P, L, U)` with A = P L U, for any shape and rank. A non-finite matrix gives NaN in L and U."""
-    return deliver_as(Lu, "linalg.lu", _lu(A, pivot), out)
+    outputs = shortcut(_LuFactor.kernel, 0, A) if pivot is True else None
+    return deliver_as(Lu, "linalg.lu", torch.lu_unpack(*outputs[:2]) if outputs else _lu(A, pivot), out)
 
 
 routes.column_major(_lu_factor, _lu_factor_ex)

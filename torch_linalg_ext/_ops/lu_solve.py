@@ -13,6 +13,7 @@ from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, in_float32, operator, unviewed
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, deliver
+from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import by_aten
 from .._formulas.algebra import H, conj, diagonal, mm, total
 from .._formulas.pivots import pivoted, unpivoted
@@ -119,6 +120,11 @@ def lu_solve(
 ) -> Tensor:
     """X with A X = B, or with X A = B if `left` is false, given `lu_factor(A)`. With `adjoint`, A^H stands
     for A. Singular or non-finite factors give NaN."""
+    is_usual = left is True and adjoint is False and out is None
+    if is_usual and (outputs := shortcut(_LuSolve.kernel, 0, LU, pivots, B)) and pivots.ndim == 1:
+        rows = pivots.tolist()
+        if rows and min(rows) >= 1 and max(rows) <= len(rows):
+            return outputs[0]
     return deliver(_OP, _lu_solve(LU, pivots, B, left, adjoint), out)
 
 

@@ -15,7 +15,7 @@ from .._dispatch.operator import Run, fallible_operator, in_float32, operator
 from .._dispatch.primitive import on_batches
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._formulas.masking import unless_failed
-from .svd import SVDVALS
+from .svd import SVDVALS, values_of_one
 
 Order = float | str
 Dims = int | Sequence[int] | None
@@ -33,6 +33,11 @@ def from_singular_values(
     """A function of each matrix's singular values, and `info`."""
     values, info = SVDVALS.with_info(run, A, policy)
     return unless_failed(policy, info, lambda S: on_batches(function, (1,), S), values), info
+
+
+def _reduced(S: Tensor, order: Order | None) -> Tensor:
+    """The norm, from the singular values. Tied extremes share the gradient, as in torch."""
+    return S.sum(-1) if order == "nuc" else S.amax(-1) if order == 2 else S.amin(-1)
 
 
 def _matrix_dims(op: str, A: Tensor, dim: Sequence[int]) -> tuple[int, int]:
@@ -73,8 +78,7 @@ def _spectral_norm(
         raise IndexError(f"{op}: A of shape {tuple(A.shape)} has no least singular value")
 
     def reduce(S: Tensor) -> Tensor:
-        # Tied extremes share the gradient, as in torch.
-        return S.sum(-1) if is_empty or order == "nuc" else S.amax(-1) if order == 2 else S.amin(-1)
+        return _reduced(S, "nuc" if is_empty else order)
 
     def measure(A: Tensor) -> Tensors:
         check_matrix(op, A)
@@ -158,6 +162,9 @@ def matrix_norm(
     dim, keepdim = _renamed("linalg.matrix_norm", dim, keepdim, numpy_names)
     if not _is_spectral(ord):
         return torch.linalg.matrix_norm(input, ord, dim, keepdim, dtype=dtype, out=out)
+    is_usual = dim == (-2, -1) and keepdim is False and dtype is None and out is None
+    if is_usual and (S := values_of_one(input)) is not None:
+        return _reduced(S, ord)
     plain, _ = _BY_NAME if isinstance(ord, str) else _BY_NUMBER
     return deliver("linalg.matrix_norm", plain(input, ord, dim, keepdim, dtype), out)
 
@@ -192,6 +199,9 @@ def norm(
     dim, keepdim = _renamed("linalg.norm", dim, keepdim, numpy_names)
     if not _is_spectral(ord):
         return torch.linalg.norm(input, ord, dim, keepdim, dtype=dtype, out=out)
+    is_usual = dim in (None, (-2, -1)) and keepdim is False and dtype is None and out is None
+    if is_usual and (S := values_of_one(input)) is not None:
+        return _reduced(S, ord)
     op = _norm_by_name if isinstance(ord, str) else _norm_by_number
     return deliver("linalg.norm", op(input, ord, [dim] if isinstance(dim, int) else dim, keepdim, dtype), out)
 
