@@ -175,7 +175,8 @@ def lu_factor_ex(
 def lu(A: Tensor, *, pivot: bool = True, out: Outs = None) -> Lu:
     """`(P, L, U)` with A = P L U, for any shape and rank. A non-finite matrix gives NaN in L and U."""
     outputs = shortcut(_LuFactor.kernel, 0, A) if pivot is True else None
-    return deliver_as(Lu, "linalg.lu", torch.lu_unpack(*outputs[:2]) if outputs else _lu(A, pivot), out)
+    factors = torch.lu_unpack(outputs[0], outputs[1]) if outputs else _lu(A, pivot)
+    return deliver_as(Lu, "linalg.lu", factors, out)
 
 
 routes.column_major(_lu_factor, _lu_factor_ex)

@@ -22,8 +22,17 @@ from .._formulas.masking import CHECK_FINITE, unless_failed
 from .solve import INV
 
 
+def _is_one_plain_matrix(A: Tensor) -> bool:
+    """Whether torch is to multiply it, which is faster, as in `matmul`."""
+    if is_compiling() or not is_plain(A) or private.is_any_autocast_enabled() or plan.record is not None:
+        return False
+    return A.ndim == 2 and A.is_cpu and A.dtype in MATRIX_DTYPES
+
+
 def _by_squaring(run: Run, n: int, A: Tensor) -> Any:
     """A^n for n > 0, from the binary digits of n (Higham, Functions of Matrices, algorithm 4.1)."""
+    if _is_one_plain_matrix(A):
+        return torch.linalg.matrix_power(A, n)
     result = None
     while True:
         if n % 2:
@@ -63,13 +72,6 @@ _matrix_power, _matrix_power_ex = fallible_operator(
 class MatrixPowerEx(NamedTuple):
     result: Tensor
     info: Tensor
-
-
-def _is_one_plain_matrix(A: Tensor) -> bool:
-    """Whether its products are faster in torch, and are the same there."""
-    if is_compiling() or not is_plain(A) or private.is_any_autocast_enabled() or plan.record is not None:
-        return False
-    return A.ndim == 2 and A.is_cpu and A.dtype in MATRIX_DTYPES
 
 
 def matrix_power(input: Tensor, n: int, *, out: Out = None) -> Tensor:
