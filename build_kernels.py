@@ -1,10 +1,10 @@
 """Compiles csrc/ into one shared library for each backend, with ninja.
 
-`setup.py` calls `build`. Running this file builds the libraries into the source tree, for development;
-its arguments, if any, name the backends to build, and `native` stands for this processor's.
+`setup.py` calls `build`. Running this file builds the libraries into the source tree, for development.
 docs/install.md lists the environment variables.
 """
 
+import argparse
 import importlib.util
 import os
 import platform
@@ -14,43 +14,21 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import build_cuda
+import build_units
+from build_units import SOURCES, X86_FLAGS, Unit
 
 ROOT = Path(__file__).resolve().parent
-SOURCES = ROOT / "csrc"
 
 # The libraries use only what torch 2.10's stable ABI has, so they load under every later torch.
 COMMON = ["-std=c++17", "-DTORCH_TARGET_VERSION=0x020a000000000000", f"-I{SOURCES}"]
 HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math", "-Wall", "-Wno-psabi"]
-# Kernels are vectorized by hand. Their loops must unroll completely where the sizes are constants.
-KERNEL = ["-O2", "-ffp-contract=fast", "-fno-tree-vectorize"]
-GCC_UNROLLING = [
-    "-fpeel-loops",
-    "--param=max-completely-peeled-insns=4000",
-    "--param=max-peel-branches=256",
-    "-Wno-maybe-uninitialized",
-    "-Wno-uninitialized",  # GCC 12 warns about its own AVX-512 header
-]
-# isclose rounds as torch.isclose does, so its products must not be fused.
-COMPARE = ["-O3", "-ffp-contract=off"]
-X86_FLAGS = {
-    "avx2": ["-mavx2", "-mfma"],
-    "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
-}
 
 
 class BuildError(Exception):
     """The build cannot go on; the message says what to do."""
-
-
-@dataclass
-class Object:
-    name: str
-    source: Path
-    flags: list[str]
 
 
 def _switch(name: str) -> bool | None:
@@ -68,8 +46,12 @@ def _torch_directory() -> Path:
     return directory
 
 
+def _words(variable: str) -> list[str]:
+    return shlex.split(os.environ.get(variable, ""))
+
+
 def _find_compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX") or "c++")
+    command = _words("CXX") or ["c++"]
     if shutil.which(command[0]) is None:
         raise BuildError(
             f"The C++ compiler {command[0]!r} was not found. Install GCC or Clang "
@@ -113,125 +95,122 @@ def _native_backend() -> str:
     return os.environ.get("TORCH_LINALG_EXT_ISA", "").lower() or (best if best in X86_FLAGS else "baseline")
 
 
-def _kernel_objects(backend: str, source: str, flags: list[str]) -> list[Object]:
-    """The backend's kernel file, once for each header in csrc/kernels."""
-    return [
-        Object(
-            f"{backend}/{header.stem}",
-            SOURCES / source,
-            [
-                *flags,
-                f"-DTLE_KERNEL={header.stem.title().replace('_', '')}",
-                f'-DTLE_KERNEL_NAME="{header.stem}"',
-                f'-DTLE_KERNEL_HEADER="kernels/{header.name}"',
-            ],
-        )
-        for header in sorted((SOURCES / "kernels").glob("*.h"))
-    ]
+def _is_gcc(cxx: list[str]) -> bool:
+    version = subprocess.run([*cxx, "--version"], capture_output=True, text=True, check=True).stdout
+    return "clang" not in version
 
 
-def _backends(is_gcc: bool, toolkit: build_cuda.Toolkit | None) -> dict[str, list[Object]]:
-    backends = {}
-    kernel = KERNEL + (GCC_UNROLLING if is_gcc else [])
-    instruction_sets = {"baseline": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
-    for name, isa in instruction_sets.items():
-        backends[name] = [
-            *_kernel_objects(name, "cpu/kernel.cpp", kernel + isa),
-            Object(f"{name}/driver", SOURCES / "cpu/driver.cpp", kernel + isa),
-            Object(f"{name}/transfer", SOURCES / "cpu/transfer.cpp", KERNEL + isa),
-            Object(f"{name}/tape", SOURCES / "tape/cpu.cpp", kernel + isa),
-            Object(f"{name}/compare", SOURCES / "cpu/compare.cpp", COMPARE + isa),
-        ]
+def _backends(is_gcc: bool, toolkit: build_cuda.Toolkit | None, quick: bool) -> dict[str, list[Unit]]:
+    is_x86 = platform.machine() == "x86_64"
+    # The x86 baseline only serves processors without AVX2, so it is not worth the time to unroll.
+    unrolled = dict.fromkeys(X86_FLAGS if is_x86 else (), True) | {"baseline": not is_x86}
+    backends = {
+        name: build_units.cpu_units(name, is_gcc=is_gcc, unrolled=unrolled[name] and not quick)
+        for name in unrolled
+    }
     if _switch("TORCH_LINALG_EXT_EMULATOR"):
-        backends["emulator"] = [
-            *_kernel_objects("emulator", "emulator/kernel.cpp", ["-O1", "-Wno-maybe-uninitialized"]),
-            Object("emulator/fibers", SOURCES / "emulator/fibers.cpp", ["-O2"]),
-            Object("emulator/probe", SOURCES / "emulator/probe.cpp", ["-O1"]),
-            Object("emulator/tape", SOURCES / "tape/emulator.cpp", ["-O1"]),
-            Object("emulator/compare", SOURCES / "emulator/compare.cpp", ["-O1", "-ffp-contract=off"]),
-        ]
+        backends["emulator"] = build_units.emulator_units(is_gcc=is_gcc)
     if toolkit:
-        flags = ["-O3", *toolkit.architectures]
-        backends["cuda"] = [
-            *_kernel_objects("cuda", "cuda/kernel.cu", flags),
-            Object("cuda/probe", SOURCES / "cuda/probe.cu", flags),
-            Object("cuda/tape", SOURCES / "tape/cuda.cu", flags),
-            Object("cuda/compare", SOURCES / "cuda/compare.cu", [*flags, "--fmad=false"]),
-        ]
+        backends["cuda"] = build_units.cuda_units(toolkit.architectures)
     return backends
 
 
-def _ninja_file(backends: dict[str, list[Object]], cxx: list[str], toolkit: build_cuda.Toolkit | None) -> str:
+def _libraries(backends: dict[str, list[Unit]]) -> dict[str, list[Unit]]:
+    """Each backend's file, with the units that bind it to torch."""
+    flags = ["-O2", "-isystem", f"{_torch_directory()}/include"]
+    shared = [
+        Unit(f"bindings/{name}", SOURCES / f"bindings/{name}.cpp", flags)
+        for name in ("tensors", "plan", "run", "is_close", "tape")
+    ]
+    shared.append(Unit("bindings/load_tape", SOURCES / "tape/load.cpp", flags))
+
+    def own(name: str) -> Unit:
+        defines = [f"-DTLE_NAMESPACE=_torch_linalg_ext_{name}", *(["-DUSE_CUDA"] if name == "cuda" else [])]
+        return Unit(f"{name}/backend", SOURCES / "bindings/backend.cpp", flags + defines)
+
+    return {f"{name}.so": [*units, own(name), *shared] for name, units in backends.items()}
+
+
+def _ninja_file(targets: dict[str, list[Unit]], cxx: list[str], nvcc: list[str], link: list[str]) -> str:
     def command(*words: str) -> str:
         return shlex.join(words).replace("$", "$$")
 
     def path(source: Path) -> str:
         return re.sub(r"([$ :])", r"$\1", str(source))
 
-    torch = _torch_directory()
-    binding = ["-O2", "-isystem", f"{torch}/include"]
-    shared = [
-        Object(f"bindings/{name}", SOURCES / f"bindings/{name}.cpp", binding)
-        for name in ("tensors", "plan", "run", "is_close", "tape")
-    ]
-    shared.append(Object("bindings/load_tape", SOURCES / "tape/load.cpp", binding))
-    device = [*(toolkit.command if toolkit else ["nvcc"]), "-Xcompiler=-fPIC,-fvisibility=hidden"]
-    libraries = command(f"-L{torch}/lib", "-ltorch_cpu")
-    if sys.platform == "darwin":  # where torch's libraries are named by @rpath
-        libraries += " -Wl,-rpath,@loader_path/../../torch/lib"
-    dependencies = "-MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  deps = gcc\n  description = $out"
+    device = [*nvcc, "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    rest = "-MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  deps = gcc\n  description = $out"
     lines = [
-        f"rule cpp\n  command = {command(*cxx, *COMMON, *HOST)} $flags {dependencies}",
-        f"rule cu\n  command = {command(*device, *COMMON, '--expt-relaxed-constexpr')} $flags {dependencies}",
-        f"rule link\n  command = $linker -shared $in -o $out {libraries}\n  description = $out",
+        f"rule cpp\n  command = {command(*cxx, *COMMON, *HOST)} $flags {command(*_words('CXXFLAGS'))} {rest}",
+        f"rule cu\n  command = {command(*device, *COMMON, '--expt-relaxed-constexpr')} $flags {rest}",
+        f"rule link\n  command = $linker $in -o $out {command(*link)} $flags\n  description = $out",
     ]
-    objects = list(shared)
-    for name, own in backends.items():
-        defines = [f"-DTLE_NAMESPACE=_torch_linalg_ext_{name}", *(["-DUSE_CUDA"] if name == "cuda" else [])]
-        own = [*own, Object(f"{name}/backend", SOURCES / "bindings/backend.cpp", binding + defines)]
-        objects += own
-        inputs = " ".join(f"{item.name}.o" for item in own + shared)
-        linker = command(*(device if name == "cuda" else cxx))
-        lines.append(f"build {name}.so: link {inputs}\n  linker = {linker}")
-    for item in objects:
-        rule = item.source.suffix[1:]
-        lines.append(f"build {item.name}.o: {rule} {path(item.source)}\n  flags = {command(*item.flags)}")
+    for name, units in targets.items():
+        lines.append(f"build {name}: link {' '.join(f'{unit.name}.o' for unit in units)}")
+        if name == "cuda.so":
+            lines.append(f"  linker = {command(*device)}")
+        else:
+            lines.append(f"  linker = {command(*cxx)}\n  flags = {command(*_words('LDFLAGS'))}")
+    for unit in {unit.name: unit for units in targets.values() for unit in units}.values():
+        rule = unit.source.suffix[1:]
+        lines.append(f"build {unit.name}.o: {rule} {path(unit.source)}\n  flags = {command(*unit.flags)}")
     return "\n".join(lines) + "\n"
 
 
-def build(scratch: Path, package: Path, only: Sequence[str] = ()) -> list[Path]:
-    """Builds in `scratch`, puts the libraries in `package`/_lib, and returns their paths. `only` names
-    the backends to build, if not all."""
+def compile_targets(
+    scratch: Path, targets: dict[str, list[Unit]], cxx: list[str], link: list[str], nvcc: Sequence[str] = ()
+) -> None:
+    """Compiles the units that are out of date, and links each target in `scratch`."""
+    import ninja
+
+    for unit in (unit for units in targets.values() for unit in units if unit.text):
+        source = scratch / unit.source
+        if not source.exists() or source.read_text() != unit.text:
+            source.parent.mkdir(parents=True, exist_ok=True)
+            source.write_text(unit.text)
+    (scratch / "build.ninja").write_text(_ninja_file(targets, cxx, list(nvcc), link))
+    jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
+    if subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", scratch, "-j", jobs], check=False).returncode:
+        raise BuildError("The kernels did not compile; the compiler's messages are above.")
+
+
+def build(scratch: Path, directory: Path, only: Sequence[str] = (), quick: bool = False) -> list[Path]:
+    """Builds in `scratch`, puts the libraries in `directory`, and returns their paths. `only` names the
+    backends to build, if not all. `quick` leaves out the code that is unrolled for the smallest sizes."""
     _check_platform()
     only = [_native_backend() if name == "native" else name for name in only]
     cxx = _find_compiler()
     toolkit = _find_toolkit(cxx, only)
-    version = subprocess.run([*cxx, "--version"], capture_output=True, text=True, check=True).stdout
-    backends = _backends(is_gcc="clang" not in version, toolkit=toolkit)
+    backends = _backends(_is_gcc(cxx), toolkit, quick)
     if unknown := set(only) - set(backends):
         raise BuildError(f"There is no backend {unknown.pop()!r}; this build has {', '.join(backends)}.")
-    libraries = [f"{name}.so" for name in only or backends]
-    scratch.mkdir(parents=True, exist_ok=True)
-    (scratch / "build.ninja").write_text(_ninja_file(backends, cxx, toolkit))
-
-    import ninja
+    libraries = _libraries({name: backends[name] for name in only or backends})
+    link = ["-shared", f"-L{_torch_directory()}/lib", "-ltorch_cpu"]
+    if sys.platform == "darwin":  # where torch's libraries are named by @rpath
+        link.append("-Wl,-rpath,@loader_path/../../torch/lib")
 
     _say(f"Compiling the kernels that are out of date, for {', '.join(only or backends)}.")
-    jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
-    command: list[str | Path] = [Path(ninja.BIN_DIR) / "ninja", "-C", scratch, "-j", jobs, *libraries]
-    if subprocess.run(command, check=False).returncode:
-        raise BuildError("The kernels did not compile; the compiler's messages are above.")
+    compile_targets(scratch, libraries, cxx, link, toolkit.command if toolkit else ())
+    directory.mkdir(parents=True, exist_ok=True)
+    for name in libraries:
+        (directory / name).unlink(missing_ok=True)  # a running process keeps the file that it has mapped
+        shutil.copy(scratch / name, directory)
+    return [directory / name for name in libraries]
 
-    (package / "_lib").mkdir(parents=True, exist_ok=True)
-    targets = [package / "_lib" / library for library in libraries]
-    for target in targets:
-        target.unlink(missing_ok=True)  # a running process keeps the file that it has mapped
-        shutil.copy(scratch / target.name, target)
-    return targets
+
+def _main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("backends", nargs="*", help="all by default; `native` stands for this processor's")
+    parser.add_argument("--quick", action="store_true", help="no unrolled code for the smallest sizes")
+    arguments = parser.parse_args()
+    scratch, directory = ROOT / "build/kernels", ROOT / "torch_linalg_ext/_lib"
+    if elsewhere := os.environ.get("TORCH_LINALG_EXT_LIBRARIES"):
+        scratch, directory = Path(elsewhere, "objects"), Path(elsewhere)
+    try:
+        build(scratch, directory, arguments.backends, arguments.quick)
+    except BuildError as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":
-    try:
-        build(ROOT / "build" / "kernels", ROOT / "torch_linalg_ext", sys.argv[1:])
-    except BuildError as error:
-        sys.exit(str(error))
+    _main()

@@ -15,7 +15,7 @@ class BuildKernels(build_ext):
     def run(self) -> None:
         root = build_kernels.ROOT if self.inplace or self.editable_mode else Path(self.build_lib)
         try:
-            self.libraries_built = build_kernels.build(Path(self.build_temp), root / "torch_linalg_ext")
+            self.libraries_built = build_kernels.build(Path(self.build_temp), root / "torch_linalg_ext/_lib")
         except build_kernels.BuildError as error:
             sys.exit(f"error: {error}")
 

@@ -33,6 +33,10 @@ struct Vector {
       : base(base), offset(offset), size(size), stride(stride) {}
   constexpr Vector(Workspace<Real<T>>& memory, int size)
       : Vector(memory.base, memory.take(size * words_in<T>), size, words_in<T>) {}
+#ifdef __clang__  // as for Matrix
+  constexpr Vector(const Vector& x) : Vector(x.base, x.offset, x.size, x.stride) {}
+  Vector& operator=(const Vector&) = default;
+#endif
 
   TLE_OP T& operator[](int i) const { return *reinterpret_cast<T*>(base + offset + i * stride); }
   constexpr Vector from(int i) const { return {base, offset + i * stride, size - i, stride}; }
@@ -54,6 +58,13 @@ struct Matrix {
   constexpr Matrix(Workspace<Real<T>>& memory, int rows, int cols)
       : Matrix(memory.base, memory.take(rows * pitch(cols)), rows, cols, pitch(cols), words_in<T>) {
   }
+#ifdef __clang__
+  // Clang elides a trivial copy into an argument. The kernel that holds the view must then stay in
+  // memory, where its sizes are no longer constants.
+  constexpr Matrix(const Matrix& a)
+      : Matrix(a.base, a.offset, a.rows, a.cols, a.row_stride, a.col_stride) {}
+  Matrix& operator=(const Matrix&) = default;
+#endif
 
   TLE_OP T& operator()(int i, int j) const {
     return *reinterpret_cast<T*>(base + offset + i * row_stride + j * col_stride);

@@ -15,14 +15,21 @@
 #define TLE_FN __host__ __device__ __forceinline__
 #define TLE_OP TLE_FN
 #else
-#define TLE_FN inline
 #define TLE_OP inline __attribute__((always_inline))
+// Clang's `flatten` (cpu/unrolled.h) inlines only one level of calls.
+#if defined(__clang__) && TLE_UNROLLED
+#define TLE_FN TLE_OP
+#else
+#define TLE_FN inline
+#endif
 #endif
 
 // Marks a loop that must vanish when its bounds are constants, so that a GPU thread can keep its
-// matrix in registers. Host compilers get the same effect from their flags.
-#ifdef __CUDA_ARCH__
+// matrix in registers. GCC gets the same effect from its flags.
+#if defined(__CUDA_ARCH__)
 #define TLE_UNROLL _Pragma("unroll")
+#elif defined(__clang__)
+#define TLE_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define TLE_UNROLL
 #endif

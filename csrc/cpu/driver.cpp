@@ -12,6 +12,7 @@
 namespace tle {
 namespace {
 
+#ifndef TLE_SANITIZED
 constexpr int kStackWords = 256;  // a workspace this small is not worth an allocation
 
 // This thread's memory for larger workspaces. It is kept, because fresh pages cost more than a
@@ -30,6 +31,7 @@ void* scratch(size_t bytes) {
   }
   return memory.get();
 }
+#endif
 
 // The fewest packs that repay waking another thread, which takes some 10,000 cycles.
 int64_t grain_of(Family family, const Launch& launch) {
@@ -71,10 +73,15 @@ bool run_packs(PackKernel<S> kernel, Family family, const Launch& launch,
   std::atomic<bool> any_failed = false;
   const int64_t packs = (launch.batch.count + W - 1) / W;
   executor.for_ranges(packs, grain_of(family, launch), [&](int64_t begin, int64_t end) {
+#ifdef TLE_SANITIZED  // exactly its size, so that a step outside it is seen
+    const std::unique_ptr<Pack<S>[]> exact(new Pack<S>[layout.words]);
+    Pack<S>* const workspace = exact.get();
+#else
     Pack<S> small[kStackWords];
     Pack<S>* const workspace = layout.words <= kStackWords
                                    ? small
                                    : static_cast<Pack<S>*>(scratch(layout.words * sizeof(Pack<S>)));
+#endif
     for (int64_t first = begin * W; first < end * W; first += W) {
       const int count = int(std::min<int64_t>(W, launch.batch.count - first));
       for (int i = 0; i < layout.inputs; ++i) operands[i].load(workspace, first, count);

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import private
 from .gpus import Gpus
 
-_LIBRARIES = Path(__file__).parents[1] / "_lib"
+_LIBRARIES = Path(os.environ.get("TORCH_LINALG_EXT_LIBRARIES") or Path(__file__).parents[1] / "_lib")
 _ISA_VARIABLE = "TORCH_LINALG_EXT_ISA"
 
 _KERNEL_BIT = 20  # where a request holds the kernel's place, as in csrc/bindings/ops.h

@@ -1,9 +1,10 @@
-// One kernel under the GPU's drivers, on the host. Compiled like cuda/kernel.cu.
+// A kernel under the GPU's drivers, on the host. The build uses this file as it does cpu/looped.h.
+#pragma once
+
 #include <algorithm>
 
 #include "cuda/drivers.h"
 #include "emulator/fibers.h"
-#include TLE_KERNEL_HEADER
 
 namespace tle {
 namespace {
@@ -33,7 +34,9 @@ struct Emulated {
   }
 };
 
-const Registration<TLE_KERNEL, GpuDriver<Emulated>::Of> registration(TLE_KERNEL_NAME);
-
 }  // namespace
+
+#define TLE_COMPILE(Kernel, name) \
+  const Registration<Kernel, GpuDriver<Emulated>::Of> registered_##name(#name)
+
 }  // namespace tle

@@ -1,0 +1,98 @@
+"""What each backend is made of: its translation units, and their compiler flags."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+SOURCES = Path(__file__).resolve().parent / "csrc"
+
+X86_FLAGS = {
+    "avx2": ["-mavx2", "-mfma"],
+    "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
+}
+# Kernels are vectorized by hand. Their loops must unroll completely where the sizes are constants.
+_KERNEL = ["-O2", "-ffp-contract=fast", "-fno-tree-vectorize"]
+# Unaligned, the same loops are a tenth faster or slower on Skylake as the linker happens to place them.
+_ALIGNED = ["-falign-functions=64", "-falign-loops=32"]
+_GCC = [
+    "-fpeel-loops",
+    "--param=max-completely-peeled-insns=4000",
+    "--param=max-peel-branches=256",
+    "-Wno-maybe-uninitialized",
+    "-Wno-uninitialized",  # GCC 12 warns about its own AVX-512 header
+]
+# Clang takes a pack's store to alias the sizes and strides, unless inlining has put those in registers.
+_CLANG = ["-fno-slp-vectorize", "-mllvm", "-inline-threshold=2000", "-mllvm", "-unroll-runtime=false"]
+_CLANG += ["-Wno-pass-failed"]  # TLE_UNROLL also marks loops whose bounds are not constants
+# isclose rounds as torch.isclose does, so its products must not be fused.
+_COMPARE = ["-O3", "-ffp-contract=off"]
+
+
+@dataclass
+class Unit:
+    name: str
+    source: Path  # if relative, `text` is written there, in the build's directory
+    flags: list[str]
+    text: str = ""
+
+
+def _kernel_units(name: str, header: str, size: int, flags: list[str], suffix: str = "cpp") -> list[Unit]:
+    """Units that compile all of csrc/kernels for a backend's header, `size` kernels to each. Kernels in
+    one unit share the code of their algorithms, which then compiles once."""
+    kernels = sorted(path.stem for path in (SOURCES / "kernels").glob("*.h"))
+    units = []
+    for group in (kernels[first : first + size] for first in range(0, len(kernels), size)):
+        lines = [
+            f'#include "{header}"',
+            *(f'#include "kernels/{kernel}.h"' for kernel in group),
+            "namespace tle {",
+            *(f"TLE_COMPILE({kernel.title().replace('_', '')}, {kernel});" for kernel in group),
+            "}\n",
+        ]
+        stem = f"{name}/{'-to-'.join(sorted({group[0], group[-1]}))}"
+        units.append(Unit(stem, Path(f"{stem}.{suffix}"), flags, "\n".join(lines)))
+    return units
+
+
+def matrix_units(name: str, *, is_gcc: bool, unrolled: bool) -> list[Unit]:
+    """The matrix kernels for an instruction set, and their driver. These need nothing of torch."""
+    plain = _KERNEL + _ALIGNED + X86_FLAGS.get(name, [])
+    flags = plain + (_GCC if is_gcc else _CLANG)
+    unrolling = [*flags, f"-DTLE_UNROLLED={unrolled:d}"]
+    return [
+        *_kernel_units(f"{name}/looped", "cpu/looped.h", 16, flags),
+        *_kernel_units(f"{name}/unrolled", "cpu/unrolled.h", 4 if unrolled else 1000, unrolling),
+        Unit(f"{name}/driver", SOURCES / "cpu/driver.cpp", flags),
+        Unit(f"{name}/transfer", SOURCES / "cpu/transfer.cpp", plain),
+    ]
+
+
+def cpu_units(name: str, *, is_gcc: bool, unrolled: bool) -> list[Unit]:
+    isa = X86_FLAGS.get(name, [])
+    return [
+        *matrix_units(name, is_gcc=is_gcc, unrolled=unrolled),
+        Unit(
+            f"{name}/tape", SOURCES / "tape/cpu.cpp", _KERNEL + _ALIGNED + (_GCC if is_gcc else _CLANG) + isa
+        ),
+        Unit(f"{name}/compare", SOURCES / "cpu/compare.cpp", _COMPARE + isa),
+    ]
+
+
+def emulator_units(*, is_gcc: bool) -> list[Unit]:
+    flags = ["-O1", *(["-Wno-maybe-uninitialized"] if is_gcc else ["-Wno-pass-failed"])]
+    return [
+        *_kernel_units("emulator", "emulator/kernel.h", 8, flags),
+        Unit("emulator/fibers", SOURCES / "emulator/fibers.cpp", ["-O2"]),
+        Unit("emulator/probe", SOURCES / "emulator/probe.cpp", ["-O1"]),
+        Unit("emulator/tape", SOURCES / "tape/emulator.cpp", ["-O1"]),
+        Unit("emulator/compare", SOURCES / "emulator/compare.cpp", ["-O1", "-ffp-contract=off"]),
+    ]
+
+
+def cuda_units(architectures: list[str]) -> list[Unit]:
+    flags = ["-O3", *architectures]
+    return [
+        *_kernel_units("cuda", "cuda/kernel.h", 2, flags, "cu"),
+        Unit("cuda/probe", SOURCES / "cuda/probe.cu", flags),
+        Unit("cuda/tape", SOURCES / "tape/cuda.cu", flags),
+        Unit("cuda/compare", SOURCES / "cuda/compare.cu", [*flags, "--fmad=false"]),
+    ]
