@@ -90,12 +90,15 @@ class _LuFactor(Fallible):
         LU, pivots = call.saved
         square, below, beside = _split(LU)
         g, g_below, g_beside = _split(gLU)
-        lower, upper = g + mm(H(square.tril(-1)), g.tril(-1)), mm(g.triu(), H(square.triu()))
+        # The adjoint is L^-H (tril(L^H gL, -1) + triu(gU U^H)) U^-H. With triu(X) = X - tril(X, -1), gU is
+        # spared the trip through U^H and back, whose derivative cancels where U's rows differ in scale.
+        gU = g.triu()
+        gF = (g + mm(H(square.tril(-1)), g.tril(-1)) - mm(gU, H(square.triu()))).tril(-1)
         if below is not None:
-            upper, g_below = upper - mm(H(below), g_below), divide_right(g_below, H(square), upper=False)
+            gF, g_below = gF - mm(H(below), g_below).triu(), divide_right(g_below, H(square), upper=False)
         if beside is not None:
-            lower, g_beside = lower - mm(g_beside, H(beside)), divide_by_lower(square, g_beside, True)
-        g = divide_right(divide_by_lower(square, lower.tril(-1) + upper.triu(), True), H(square), upper=False)
+            gF, g_beside = gF - mm(g_beside, H(beside)).tril(-1), divide_by_lower(square, g_beside, True)
+        g = divide_by_lower(square, divide_right(gF, H(square), upper=False) + gU, True)
         return (unpivoted(_join(g, g_below, g_beside), pivots),)
 
     def fused_vjp(self, call: Call, gLU: Tensor, _: None) -> Tensors | None:
