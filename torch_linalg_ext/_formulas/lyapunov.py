@@ -23,7 +23,7 @@ class _Lyapunov(Primitive):
     """
 
     schema = "_linalg_lyapunov(Tensor P, Tensor C, Tensor V, Tensor weights) -> Tensor"
-    ranks = (2, 2, 2, 2)
+    ranks: tuple[int, ...] = (2, 2, 2, 2)
     spares_unused = False
 
     def specs(self, P: Tensor, *_: Tensor) -> list[Spec]:
@@ -36,17 +36,32 @@ class _Lyapunov(Primitive):
         return operands[0], *operands[2:], *outputs
 
     def jvp(self, call: Call, dP: Tensor | None, dC: Tensor | None, *_: None) -> Tensors:
-        P, V, weights, Y = call.saved
-        return self(P, total(dC, mm(dP, -Y), mm(-Y, dP)), V, weights)
+        P, *method, Y = call.saved
+        return self(P, total(dC, mm(dP, -Y), mm(-Y, dP)), *method)
 
     def vjp(self, call: Call, gY: Tensor) -> Tensors:
-        P, V, weights, Y = call.saved
-        (gC,) = self(P, gY, V, weights)
+        P, *method, Y = call.saved
+        (gC,) = self(P, gY, *method)
         return -(mm(gC, H(Y)) + mm(H(Y), gC)) if call.needed[0] else None, gC
 
 
-_LYAPUNOV = _Lyapunov()
+class _DiagonalLyapunov(_Lyapunov):
+    """The same where P is diagonal, though its derivative need not be."""
+
+    schema = "_linalg_diagonal_lyapunov(Tensor P, Tensor C, Tensor weights) -> Tensor"
+    ranks = (2, 2, 2)
+
+    def compute(self, *args: Tensor) -> Tensors:
+        _, C, weights = args
+        return (weights * C.expand(*self.batch_shape(args), *C.shape[-2:]),)
+
+
+_LYAPUNOV, _DIAGONAL_LYAPUNOV = _Lyapunov(), _DiagonalLyapunov()
 
 
 def solve_lyapunov(P: Tensor, C: Tensor, V: Tensor, weights: Tensor) -> Any:
     return _LYAPUNOV(P, C, V.detach(), weights.detach())[0]
+
+
+def solve_diagonal_lyapunov(P: Tensor, C: Tensor, weights: Tensor) -> Any:
+    return _DIAGONAL_LYAPUNOV(P, C, weights.detach())[0]

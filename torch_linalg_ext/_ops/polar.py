@@ -11,10 +11,10 @@ from .._dispatch.failure import INFO_NON_FINITE, Fallible, Policy
 from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
-from .._formulas.algebra import H, eye, hermitian_part, mm, total
+from .._formulas.algebra import H, hermitian_part, mm
 from .._formulas.congruence import congruence
 from .._formulas.decomposition import first_info
-from .._formulas.lyapunov import solve_lyapunov
+from .._formulas.polar_frame import Frame, frame_of
 from .._formulas.ties import Ties, reciprocal_unless, shares_of, sums
 from .det import DET
 from .svd import SVD
@@ -23,17 +23,15 @@ from .sylvester import ResultEx
 _FORWARD, _BACKWARD = Kernel("polar_factors"), Kernel("polar_backward")
 
 
-def signed_values(U: Tensor, S: Tensor, Vh: Tensor, Q: Tensor) -> Tensor:
-    """The eigenvalues of Q^T A for a nearest rotation Q: S, with the last negated where det A < 0."""
-    return S * (mm(Q.detach(), Vh.mT) * U).sum(-2).sign()
+def signs_of_values(U: Tensor, Vh: Tensor, Q: Tensor) -> Any:
+    """Those of the eigenvalues of Q^T A for a nearest rotation Q: the last is negative where det A < 0."""
+    return (mm(Q.detach(), Vh.mT) * U).sum(-2).sign()
 
 
 class _Polar(Fallible):
     """Q = U Vh and P = V S Vh for A = U S Vh, differentiated whole, so that equal singular values do no harm.
 
-    With M = Q^H dA, the skew matrix K = Q^H dQ solves P K + K P = M - M^H. Then dP = M - K P, and
-    dQ = Q K + (I - Q Q^H) dA P^-1 (Higham, Functions of Matrices, section 8.2). Where two eigenvalues of P
-    sum to zero within rounding, Q is not unique, and its free part is held fixed.
+    Where two eigenvalues of P sum to zero within rounding, Q is not unique, and its free part is held fixed.
     """
 
     schema = (
@@ -59,38 +57,29 @@ class _Polar(Fallible):
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return *operands, outputs[0]
 
-    def _stretches(self, U: Tensor, S: Tensor, Vh: Tensor, Q: Tensor) -> Tensor:
-        """The eigenvalues of P."""
-        return S
+    def _signed(self, U: Tensor, S: Tensor, Vh: Tensor, Q: Tensor) -> Tensors:
+        """Q V, and the eigenvalues of P."""
+        return U, S
 
-    def _turn(self, call: Call, P: Tensor, M: Tensor, outward: Tensor | None) -> Tensors:
-        """K for this M, and (I - Q Q^H) outward P^-1."""
-        _, U, S, Vh, Q = call.saved
-        V, divisors = H(Vh), sums(self._stretches(U, S, Vh, Q))
-        weights = reciprocal_unless(Ties(S, shares_of(U), shares_of(V)).tied(divisors), divisors)
-        K = solve_lyapunov(P, M - H(M), V, weights)
-        K = (K - H(K)) * 0.5  # a small singular value magnifies K's rounding off the skew part
-        m, n = Q.shape[-2:]
-        if m == n or outward is None:
-            return K, None
-        return K, mm(outward - mm(Q, mm(H(Q), outward)), solve_lyapunov(P, 2 * eye(P, n), V, weights))
+    def _frame(self, call: Call) -> Frame:
+        A, U, S, Vh, Q = call.saved
+        Z, stretches = self._signed(U, S, Vh, Q)
+        divisors = sums(stretches)
+        tied = Ties(S, shares_of(U), shares_of(Vh.mT)).tied(divisors)
+        return frame_of(A, Z, stretches, Vh, reciprocal_unless(tied, divisors))
 
     def jvp(self, call: Call, dA: Tensor, *_: None) -> Tensors:
-        A, Q = call.saved[0], call.saved[-1]
-        P, M = mm(H(Q), A), mm(H(Q), dA)
-        K, outside = self._turn(call, P, M, dA)
-        dQ = total(mm(Q, K), outside)
-        return (dQ, hermitian_part(M - mm(K, P))) if len(self.output_ranks) == 2 else (dQ,)
+        Vh = call.saved[3]
+        dZ, dP = self._frame(call).tangents(dA, len(self.output_ranks) == 2)
+        return (mm(dZ, Vh),) if dP is None else (mm(dZ, Vh), hermitian_part(mm(H(Vh), dP, Vh)))
 
     def fused_vjp(self, call: Call, gQ: Tensor | None, gP: Tensor | None = None) -> Tensors | None:
         flags = _BACKWARD.bits[self.option] if gP is not None or self.option == "proper" else 0
         return _BACKWARD(flags, *call.saved[1:4], gQ, gP)
 
     def vjp(self, call: Call, gQ: Tensor | None, gP: Tensor | None = None) -> Tensors:
-        A, Q = call.saved[0], call.saved[-1]
-        P, G = mm(H(Q), A), None if gP is None else hermitian_part(gP)
-        K, outside = self._turn(call, P, total(mm(H(Q), gQ), mm(P, G)), gQ)
-        return (total(mm(Q, total(K, G)), outside),)
+        Vh = call.saved[3]
+        return (self._frame(call).gradient(mm(gQ, H(Vh)), mm(Vh, gP, H(Vh))),)
 
 
 class _NearestRotation(_Polar):
@@ -107,8 +96,9 @@ class _NearestRotation(_Polar):
         sign = DET(mm(U, Vh))[0].sign().unsqueeze(-1).unsqueeze(-1)
         return (mm(torch.cat([U[..., :-1], U[..., -1:] * sign], -1), Vh),)
 
-    def _stretches(self, U: Tensor, S: Tensor, Vh: Tensor, Q: Tensor) -> Tensor:
-        return signed_values(U, S, Vh, Q)
+    def _signed(self, U: Tensor, S: Tensor, Vh: Tensor, Q: Tensor) -> Tensors:
+        signs = signs_of_values(U, Vh, Q)
+        return U * signs.unsqueeze(-2), S * signs
 
 
 POLAR, NEAREST_ROTATION = _Polar(), _NearestRotation()

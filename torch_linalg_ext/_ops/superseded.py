@@ -13,7 +13,7 @@ from .._formulas.algebra import H, diagonal, hermitian_part, mm, total
 from .._formulas.congruence import checked_congruence, raise_outside
 from .._formulas.lyapunov import weighted_in_basis
 from .matrix_functions import HERMITIAN_FUNCTION
-from .polar import NEAREST_ROTATION, POLAR, signed_values
+from .polar import NEAREST_ROTATION, POLAR, signs_of_values
 from .spectral_map import DOMAIN
 
 
@@ -38,7 +38,7 @@ def _matrix_function(A: Tensor, L: Tensor, V: Tensor, function: str, p: float, c
 def _polar_factor(A: Tensor, U: Tensor, S: Tensor, Vh: Tensor, proper: bool) -> Tensors:
     U, S, Vh = U.detach(), S.detach(), Vh.detach()
     Q = (NEAREST_ROTATION if proper else POLAR)(A, U, S, Vh, *QUIET)[0]
-    return Q, signed_values(U, S, Vh, Q) if proper else S.clone()
+    return Q, S * signs_of_values(U, Vh, Q) if proper else S.clone()
 
 
 class _ApplySpectral(Primitive):
