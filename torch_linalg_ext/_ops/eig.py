@@ -22,7 +22,8 @@ from .._formulas import spectrum, ties
 from .._formulas.algebra import H, conj, diagonal, mm, total
 from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward
 from .._formulas.left_vectors import judge
-from .._formulas.ties import gaps, involving, reciprocal_unless, size_of_terms
+from .._formulas.refinement import newton_step
+from .._formulas.ties import Ties, gaps, involving, reciprocal_unless, size_of_terms
 from .eigh import EigenEx, EigenvaluesEx
 from .solve import invert_quietly
 
@@ -31,6 +32,12 @@ _BACKWARD = Kernel("eig_backward")
 
 def _real_inner_products(V: Tensor, X: Tensor) -> Tensor:
     return (conj(V) * X).real.sum(-2, keepdim=True)
+
+
+def _left_vectors(L: Tensor, V: Tensor) -> tuple[Tensor, Ties]:
+    """V^-1 and the ties. Sorting has shuffled V's columns, so elimination fills the inverse's zero blocks."""
+    inverse, rounding = judge(L, V, invert_quietly(V))
+    return inverse + newton_step(V, inverse), rounding
 
 
 @operator(
@@ -56,7 +63,7 @@ def _adjoint(check_phase: bool, gL: Tensor | None, gV: Tensor | None, L: Tensor,
         fused := fused_backward(_BACKWARD, 0, "linalg.eig" if check_phase else "", warning, (V, L), (gV, gL))
     ):
         return fused[0]
-    left, rounding = judge(L, V, invert_quietly(V))
+    left, rounding = _left_vectors(L, V)
     turning = None
     if gV is not None:
         free = gV - V * _real_inner_products(V, gV)
@@ -105,12 +112,12 @@ class _Eig(Decomposition):
 
     def values_jvp(self, call: Call, dA: Tensor) -> Tensor:
         L, V = call.saved
-        left, _ = judge(L, V, invert_quietly(V))
+        left, _ = _left_vectors(L, V)
         return involving(L, (left.mT * mm(dA.to(V.dtype), V)).sum(-2))
 
     def jvp(self, call: Call, dA: Tensor) -> Tensors:
         L, V = call.saved
-        left, rounding = judge(L, V, invert_quietly(V))
+        left, rounding = _left_vectors(L, V)
         P, gap = mm(left, dA.to(V.dtype), V), gaps(L)
         rounding.warn(ties.FORWARD["eig"], rounding.doubtful(gap))
         dV = mm(V, reciprocal_unless(rounding.tied(gap), gap) * P)
