@@ -67,6 +67,22 @@ def test_pinv_of_values_far_apart(backend, n):
     assert_entries(linalg.pinv(A, rtol=0), padded(torch.tensor([1e-20, 1e20, 0]).diag(), n))
 
 
+@pytest.mark.parametrize("hermitian", [False, True])
+def test_pinv_of_values_far_apart_through_aten(hermitian):
+    A = torch.stack([padded(torch.tensor([1e20, 1e-20, 0]).diag(), 150)] * 2)
+    X = linalg.pinv(A, rtol=torch.tensor([0, 1e-30]), hermitian=hermitian)
+    assert_entries(X[0], padded(torch.tensor([1e-20, 1e20, 0]).diag(), 150))
+    assert_entries(X[1], padded(torch.tensor([1e-20, 0, 0]).diag(), 150))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_pinv_of_columns_in_units_through_aten(dtype):
+    A, units = torch.randn(200, 90, dtype=dtype), torch.randint(-50, 50, (90,)).exp2()
+    expected = torch.linalg.pinv(A)
+    torch.testing.assert_close(linalg.pinv(A * units, rtol=0) * units[:, None], expected)
+    torch.testing.assert_close(linalg.pinv((A * units).mT, rtol=0) * units, expected.mT)
+
+
 def test_pinv_overflows_only_in_the_entries_that_do(backend):
     X = linalg.pinv(torch.tensor([1, 1e-40]).diag().to(backend.device), rtol=0)
     assert X.tolist() == [[1, 0], [0, math.inf]]

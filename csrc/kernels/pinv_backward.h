@@ -32,6 +32,7 @@ struct PinvBackward {
     const auto unused = is_unused(team, g);
     const bool hermitian = p.has(kHermitian) && m == n;
     if (hermitian) mirror_lower(team, a);
+    clear_noise(team);
     multiply(team, g, Adjoint<T>(x), pp);
     multiply(team, x, a, square);
     multiply(team, Adjoint<T>(pp), square, inner);
@@ -47,6 +48,32 @@ struct PinvBackward {
     });
     clear_where(team, unused, result);
     return R(0);
+  }
+
+  // `without_noise` of torch_linalg_ext/_formulas/refinement.py, for the matrices that have such
+  // small entries. A zero is no noise.
+  template <class Team>
+  TLE_FN void clear_noise(Team team) const {
+    const R noise = largest_entry(team, x) * R(16 * Limits<R>::ulp);
+    const auto is_small = [&](int i, int j) {
+      return peak(x(i, j)) < noise && peak(x(i, j)) > R(0);
+    };
+    R found = 0;
+    TLE_UNROLL for (int i : team.share(0, n)) {
+      TLE_UNROLL for (int j = 0; j < m; ++j) found = select(is_small(i, j), R(1), found);
+    }
+    found = team.largest(found);
+    team.sync();
+    if (!any(found > R(0))) return;
+    const Matrix<T> step = result.transposed();
+    multiply(team, x, a, square);
+    assign(team, square,
+           [&](int i, int j) { return (i == j ? one<T>() : zero<T>()) - square(i, j); });
+    multiply(team, square, x, step);
+    assign(team, x, [&](int i, int j) {
+      const auto stays_small = peak(x(i, j)) + peak(step(i, j)) < noise;
+      return select(is_small(i, j) && stays_small, x(i, j) + step(i, j), x(i, j));
+    });
   }
 };
 

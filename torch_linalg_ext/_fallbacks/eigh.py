@@ -5,18 +5,15 @@ from torch import Tensor
 
 from .._dispatch.kernel import Tensors
 from .._formulas import spectrum
-from .grading import Routine, can_widen, has_graded_variables, with_care_for
-from .handover import one_by_one_on_failure
-
-# LAPACK knows an eigenvalue to an ulp of the largest. In double precision that is 10 digits of this share.
-_RESOLVED = 1e-6
+from .grading import RESOLVED, Routine, can_widen, has_graded_variables, with_care_for
+from .handover import mirrored, one_by_one_on_failure
 
 
 def _level_by_level(A: Tensor) -> tuple[Tensor, Tensor]:
     """eigh of one Hermitian matrix. The values that LAPACK cannot resolve are found again, from A's
     projection on their vectors: the products keep the grading that a reduction destroys."""
     L, V = torch.linalg.eigh(A)
-    known = ~(L.abs() < _RESOLVED * L.abs().max())
+    known = ~(L.abs() < RESOLVED * L.abs().max())
     while not known.all():
         large, small = V[:, known], V[:, ~known]
         for _ in range(2):  # Each tiny rotation takes 16 digits of the large vectors out of the small ones.
@@ -24,14 +21,13 @@ def _level_by_level(A: Tensor) -> tuple[Tensor, Tensor]:
             large, small = large + small @ angles.mH, small - large @ angles
         values, W = torch.linalg.eigh(small.mH @ (A @ small))
         L, V = torch.cat([L[known], values]), torch.cat([large, small @ W], -1)
-        known = torch.cat([known[known], ~(values.abs() < _RESOLVED * values.abs().max())])
+        known = torch.cat([known[known], ~(values.abs() < RESOLVED * values.abs().max())])
     L, order = L.sort(stable=True)
     return L, V[:, order]
 
 
 def _graded_eigh(A: Tensor) -> Tensors:
-    A = A.tril(-1) + A.tril(-1).mH + A.diagonal(0, -2, -1).real.diag_embed()
-    L, V = zip(*map(_level_by_level, A), strict=True)
+    L, V = zip(*map(_level_by_level, mirrored(A)), strict=True)
     return torch.stack(L), torch.stack(V)
 
 

@@ -9,6 +9,9 @@ from .._dispatch.kernel import Tensors
 
 Routine = Callable[[Tensor], Tensors]
 
+# LAPACK knows a value to an ulp of the largest. In double precision that is 10 digits of this share.
+RESOLVED = 1e-6
+
 
 def widened(A: Tensor) -> Tensor:
     return A.to(torch.complex128 if A.is_complex() else torch.float64)

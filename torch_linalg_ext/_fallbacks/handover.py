@@ -17,6 +17,11 @@ def lower_hermitian(A: Tensor) -> Tensor:
     return A.tril(-1) + A.diagonal(0, -2, -1).real.diag_embed()
 
 
+def mirrored(A: Tensor) -> Tensor:
+    """The Hermitian matrix that this part stands for."""
+    return lower_hermitian(A) + A.tril(-1).mH
+
+
 def by_aten(
     function: Callable[[Tensor], Tensors], A: Tensor, read: Callable[[Tensor], Tensor] | None = None
 ) -> Tensors:

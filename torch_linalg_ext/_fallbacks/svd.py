@@ -1,4 +1,4 @@
-"""svd and pinv for the shapes that go to ATen, with our signs."""
+"""svd for the shapes that go to ATen, with our signs."""
 
 import torch
 from torch import Tensor
@@ -30,10 +30,3 @@ def large_svd(A: Tensor, full: bool, driver: str | None) -> Tensors:
 
 def large_svdvals(A: Tensor, driver: str | None) -> Tensors:
     return _solved(lambda A: (torch.linalg.svdvals(A, driver=driver),), A)
-
-
-def large_pinv(A: Tensor, atol: Tensor, rtol: Tensor, hermitian: bool) -> Tensors:
-    def pinv(A: Tensor, atol: Tensor, rtol: Tensor) -> Tensors:
-        return (torch.linalg.pinv(A, atol=atol, rtol=rtol, hermitian=hermitian),)
-
-    return one_by_one_on_failure(pinv, A, atol, rtol)

@@ -14,8 +14,9 @@ from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Operator, Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._fallbacks.handover import by_aten, lower_hermitian
-from .._fallbacks.svd import large_pinv
+from .._fallbacks.pinv import large_pinv
 from .._formulas.algebra import H, hermitian_part, mm
+from .._formulas.refinement import without_noise
 
 Tolerance = float | Tensor | None
 
@@ -27,9 +28,9 @@ def _derivative(A: Tensor, X: Tensor, dA: Tensor) -> Any:
     and Pereyra, "The differentiation of pseudo-inverses...", 1973). No product is larger than A."""
     if A.shape[-2] < A.shape[-1]:
         return _derivative(A.mT, X.mT, dA.mT).mT
+    X = without_noise(A, X)
     P = mm(X, dA)
-    off_range = H(dA) - mm(H(dA), A, X)
-    null = H(P) - mm(X, A, H(P))
+    off_range, null = H(dA - mm(A, P)), H(P - mm(P, mm(X, A)))
     return mm(X, H(X), off_range) + mm(null - P, X)
 
 
