@@ -3,6 +3,7 @@
 // of the right vectors, and the members meet as in a round-robin tournament.
 #pragma once
 
+#include "algorithms/grading.h"
 #include "algorithms/householder.h"
 #include "algorithms/one_sided_jacobi.h"
 #include "cuda/schemes/sorting.h"
@@ -82,6 +83,22 @@ struct RoundRobinJacobi {
     TLE_UNROLL for (int i = 0; i < N; ++i) column[i] = column[i] * inverse + R(0);
     return length * scale.up;
   }
+
+  // The rotations leave unit columns orthogonal to an ulp, which in the large rows of a graded
+  // matrix can be all that a short column has there. Second derivatives read those components, so
+  // a step of Gram and Schmidt removes what the far longer columns have left in them.
+  TLE_FN void purify(int n, R length, bool has_direction) {
+    const R far_longer = length * R(kMildSpread<R>), longest = team.largest(length);
+    if (!team.anywhere(has_direction && longest > far_longer)) return;
+    TLE_ROLLED for (int member = 0; member < n; ++member) {
+      Line<R, N> other = team.from(member, column);
+      const R theirs = team.from(member, length);
+      R inner = 0;
+      TLE_UNROLL for (int i = 0; i < N; ++i) inner += column[i] * other[i];
+      if (!has_direction || !(theirs > far_longer)) continue;
+      TLE_UNROLL for (int i = 0; i < N; ++i) column[i] -= inner * other[i];
+    }
+  }
 };
 
 // a = u diag(s) w^T with s descending, for a tall matrix whose norm is moderate
@@ -100,6 +117,7 @@ TLE_FN bool svd_in_registers(Lockstep<Warp, N> team, Matrix<R> a, Matrix<R> u, V
   const int position = sorted_position(team, n, -length);
   if (own < n) s[position] = length;
   if (vectors) {
+    jacobi.purify(n, length, own < n && !negligible);
     // A QR factorization supplies the columns that have no direction of their own.
     if (u.cols > n || team.anywhere(negligible)) {
       jacobi.column.store_as_row(a.transposed(), position);
