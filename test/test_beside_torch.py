@@ -16,7 +16,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_linalg_ext._dispatch import native, plan
+from torch_linalg_ext._dispatch import plan
 from torch_linalg_ext.testing import errors, matrices, op_db
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie")
@@ -28,27 +28,17 @@ KINDS = {"definite": "positive_definite", "triangular": "positive_definite"}
 
 # Where an op is still wrong more often than torch, as docs/differences.md says: the reading, and how the
 # families' names start. An empty reading stands for all of them.
-SECOND, IN_UNITS = "second derivative", ("rows_in_units", "columns_in_units", "changed_units")
 KNOWN = {
-    "eig": (SECOND, ("block_triangular", *IN_UNITS)),
-    "eigvals": (SECOND, ("block_triangular",)),
-    "polar": (SECOND, ("block_triangular", "units_", "companion_", *IN_UNITS)),
-    "nearest_rotation": (SECOND, ("block_triangular", "companion_")),
-    "lu": (SECOND, ("block_triangular", "companion_", "laplacian", "oscillators", *IN_UNITS)),
-    "lu_factor": (SECOND, ("block_triangular", "companion_", "laplacian", "oscillators", *IN_UNITS)),
-    "pinv": (SECOND, ("blocks",)),
     "lstsq": ("", ("blocks", "oscillators", "pose", "sparse")),
     **dict.fromkeys(
         ["matrix_sqrt", "matrix_log", "solve_sylvester", "solve_continuous_lyapunov"],
         ("", ("laplacian", "units_descending")),
     ),
 }
-KNOWN_ON_GPU = KNOWN | dict.fromkeys(["svd", "svdvals"], (SECOND, ("block_triangular",)))
 
 
-def is_known(name, family, key, device):
-    on_gpu = device != "cpu" or (native.for_cpu and native.for_cpu.name == "emulator")
-    reading, families = (KNOWN_ON_GPU if on_gpu else KNOWN).get(name.removeprefix("linalg."), ("", ()))
+def is_known(name, family, key):
+    reading, families = KNOWN.get(name.removeprefix("linalg."), ("", ()))
     return key.startswith(reading) and family.startswith(families)
 
 
@@ -172,7 +162,7 @@ def doubts(name, device, *arguments):
         (family, key): tally
         for key in truth
         for family, tally in errors.tally(families, our_errors[key], their_errors[key]).items()
-        if not tally.passed and not is_known(name, family, key, device)
+        if not tally.passed and not is_known(name, family, key)
     }
 
 
