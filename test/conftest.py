@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import dataclass
 
@@ -10,23 +11,28 @@ from torch_linalg_ext._dispatch import native, plan
 @dataclass(frozen=True)
 class CodePath:
     name: str
-    device: str = "cpu"
+
+    @property
+    def device(self):
+        return "cuda" if self.name == "cuda" else "cpu"
 
     @property
     def emulated(self):
         return self.name == "emulator"
 
 
-PATHS = [CodePath(name) for name in (*native.instruction_sets(), "emulator")]
-if torch.cuda.is_available():
-    PATHS.append(CodePath("cuda", "cuda"))
-if chosen := os.environ.get("TORCH_LINALG_EXT_TEST_BACKENDS"):
-    PATHS = [path for path in PATHS if path.name in chosen.split(",")]
+GROUPS = {
+    "native": [native.cpu.name],
+    "others": [name for name in native.instruction_sets() if name != native.cpu.name],
+    "cuda": ["cuda"] * torch.cuda.is_available(),
+}
+CHOSEN = os.environ.get("TORCH_LINALG_EXT_TEST_BACKENDS") or "native,emulator,cuda"
+PATHS = [CodePath(name) for word in CHOSEN.split(",") for name in GROUPS.get(word, [word])]
 
 
 @pytest.fixture(params=PATHS, ids=lambda path: path.name)
 def backend(request):
-    """Every code path of ours: each instruction set, the GPU's drivers on the host, and a GPU."""
+    """Our code paths: an instruction set, the GPU's drivers on the host, and a GPU."""
     path = request.param
     with plan.forced(path.name if path.device == "cpu" else None):
         yield path
@@ -35,3 +41,9 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    """Spares the collector the millions of objects that torch and the tests' parameters hold for good."""
+    gc.freeze()
+    gc.set_threshold(50_000)

@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import re
 import subprocess
 import sys
 import threading
@@ -57,12 +58,12 @@ def evaluate(call, dtype=torch.float64):
 
 
 def skip_if_torch_lacks(call):
-    try:
-        evaluate(call)
-    except (AttributeError, RuntimeError) as error:
-        if "has no attribute" in str(error) or "is now removed" in str(error):
-            pytest.skip("this torch does not have the function")
-        raise
+    """Only the functions that torch has deprecated may be gone."""
+    if name := re.search(r"(?<!linalg)\.(cholesky|qr|svd)\(", call):
+        try:
+            getattr(torch, name[1])(torch.eye(1))
+        except (AttributeError, RuntimeError):
+            pytest.skip(f"this torch has removed torch.{name[1]}")
 
 
 ROUTED = [

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from torch_linalg_ext import linalg
-from torch_linalg_ext._dispatch import plan
+from torch_linalg_ext._dispatch import native, plan
 from torch_linalg_ext.testing import accuracy, errors, matrices
 
 FLOAT, DOUBLE = torch.float32, torch.float64
@@ -38,7 +38,7 @@ def device(request, backend):
     """Each of our code paths, and once the one through ATen."""
     if request.param == "kernel":
         yield backend.device
-    elif backend.name != "baseline":
+    elif backend.name != native.cpu.name:
         pytest.skip("ATen does not depend on our backend")
     else:
         with plan.forced(plan.ATEN):

@@ -4,6 +4,10 @@
 
 #include "core/scaling.h"
 
+#ifdef __clang__  // Logical operators would branch, and the loops around these would not vectorize.
+#pragma clang diagnostic ignored "-Wbitwise-instead-of-logical"
+#endif
+
 namespace tle {
 
 // The 16-bit floats, which are compared in float.
