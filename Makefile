@@ -9,22 +9,30 @@ READY := $(if $(VENV),$(VENV)/ready)
 # Under a CPU-only torch the CUDA library could not be loaded, so it is not built.
 CUDA = $$($(PY) -c "import torch; print('' if torch.version.cuda else 0)")
 WITH_CUDA = TORCH_LINALG_EXT_CUDA=$${TORCH_LINALG_EXT_CUDA:-$(CUDA)}
-BUILD = $(WITH_CUDA) $(PY) build_kernels.py
+GPU = $$($(PY) -c "import torch; print('cuda' * torch.cuda.is_available())")
 # The tests run in one process for each core, where torch's own threads would only wait for each other.
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-.PHONY: demo test build lint benchmark cuda-compile gpu-build gpu sanitize install-check test-libraries test-torch clean
+.PHONY: demo test-build test test-others build lint benchmark cuda-compile gpu-build gpu sanitize test-clang test-arm \
+  wheel install-check test-libraries test-torch clean
 
-demo: $(READY)
-	$(PY) build_kernels.py native
+# It leaves out the unrolled code for the smallest sizes, unless another target has compiled that.
+demo: $(if $(VENV),$(VENV)/demo-ready)
+	$(PY) build_kernels.py native $(if $(wildcard build/kernels/*/unrolled),,--quick)
 	PYTHONPATH=. $(PY) examples/terrain_curvature.py
 
-test: $(READY)
-	TORCH_LINALG_EXT_EMULATOR=1 $(BUILD)
+test-build: $(READY)
+	TORCH_LINALG_EXT_EMULATOR=1 $(PY) build_kernels.py native emulator $(GPU)
+
+test: test-build
 	OMP_NUM_THREADS=1 $(PY) $(PYTEST)
 
+# The tests that run on each backend, for the instruction sets that this processor has but does not prefer.
+test-others: build
+	TORCH_LINALG_EXT_TEST_BACKENDS=others OMP_NUM_THREADS=1 $(PY) $(PYTEST) -k "avx512 or avx2 or baseline"
+
 build: $(READY)
-	$(BUILD)
+	$(WITH_CUDA) $(PY) build_kernels.py
 
 lint: $(READY)
 	$(BIN)ruff check .
@@ -56,41 +64,66 @@ sanitize: gpu-build
 	    $(PY) -m pytest -q test/test_isolation.py -k cuda $(ARGS) || exit 1; \
 	done
 
-# Installs the last commit from an sdist, a wheel and a git URL, each into a new environment.
-install-check: $(READY)
-	$(PY) tools/check_install.py $(ARGS)
+# Every kernel and the tape, compiled by Clang, under AddressSanitizer and UBSan.
+# Optimized, that code would take many times longer to compile than to run.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all -shared-libsan
+SANITIZED_TESTS := test/ops/test_kernels.py::test_kernels_agree_with_aten_and_the_formulas \
+  test/test_layouts.py::test_every_layout_gives_the_product test/test_layouts.py::test_any_number_of_right_hand_sides \
+  test/test_isclose.py test/fuse/test_tape.py test/fuse/test_programs.py::test_random_programs
+CLANG ?= clang++
+
+test-clang: export TORCH_LINALG_EXT_LIBRARIES = $(abspath build/sanitized)
+test-clang: $(READY)
+	CXX="$(CLANG) $(SANITIZERS)" CXXFLAGS="-O0 -g1 -DTLE_SANITIZED -Werror" $(PY) build_kernels.py native --quick
+	LD_PRELOAD="$$($(CLANG) -print-file-name=libclang_rt.asan-$$(uname -m).so) libstdc++.so.6" \
+	  ASAN_OPTIONS=detect_leaks=0 TORCH_LINALG_EXT_TEST_BACKENDS=native OMP_NUM_THREADS=1 \
+	  $(PY) $(PYTEST) --capture=sys $(SANITIZED_TESTS)
+
+test-arm: $(READY)
+	$(PY) build_kernels.py native
+	PYTHONPATH=. $(PY) tools/check_arm.py
+
+# A manylinux_2_28 wheel for x86-64, in dist/. micromamba fetches a compiler that targets that glibc.
+TOOLCHAIN := $(abspath build/manylinux)
+
+wheel: $(READY) $(TOOLCHAIN)
+	rm -rf build/wheel build/lib.* dist/*.whl
+	CXX=$(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++ LDFLAGS="-s -fPIC $(abspath csrc/bindings/old_runtime.cpp)" \
+	  TORCH_LINALG_EXT_EMULATOR=0 $(WITH_CUDA) $(PY) -m build --wheel --no-isolation --outdir build/wheel
+	PATH="$(TOOLCHAIN)/bin:$$PATH" $(PY) -m auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
+	  --exclude 'libtorch*' --wheel-dir dist build/wheel/*.whl
+
+$(TOOLCHAIN):
+	micromamba create -y -q -p $@ -c conda-forge gxx_impl_linux-64=12 sysroot_linux-64=2.28 patchelf
+
+install-check: wheel
+	$(PY) tools/check_install.py dist/*.whl
 
 # Other libraries' own tests, with and without enable(), as in `make test-libraries ARGS=roma`.
 test-libraries: build
 	$(PY) tools/check_libraries.py $(ARGS)
 
-# The tests against one wheel under another torch, as in `make test-torch TORCH=2.11.0`.
-# They run in a copy of the checkout that lacks the package, so they can import only the installed one.
+# The tests under another torch, as in `make test-torch TORCH=2.11.0`, with the same compiled libraries.
 TORCH_VENV ?= build/torch-$(or $(TORCH),newest)
-TORCH_PYTHON = $(abspath $(TORCH_VENV))/bin/python
-TEST_WHEEL := build/test-wheel
+TORCH_PIP = $(TORCH_VENV)/bin/python -m pip install -q --no-compile
 
-test-torch: $(TEST_WHEEL)/ready
-	test -x $(TORCH_PYTHON) || $(PYTHON) -m venv $(TORCH_VENV)
-	$(TORCH_PYTHON) -m pip install -q $(if $(TORCH),torch==$(TORCH),--upgrade torch)
-	$(TORCH_PYTHON) -m pip install -q $$(grep -v == requirements-dev.txt)
-	$(TORCH_PYTHON) -m pip install -q --force-reinstall --no-deps $(TEST_WHEEL)/*.whl
-	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
-	  git ls-files -z --cached --others --exclude-standard -- ':!torch_linalg_ext' | \
-	  tar -cf - --null -T - | tar -xf - -C "$$copy" && cd "$$copy" && unset PYTHONPATH && \
-	  $(TORCH_PYTHON) -m torch_linalg_ext && OMP_NUM_THREADS=1 $(TORCH_PYTHON) $(PYTEST)
-
-$(TEST_WHEEL)/ready: $(READY) setup.py build_cuda.py build_kernels.py pyproject.toml \
-    $(shell find csrc -type f) $(shell find torch_linalg_ext -name '*.py')
-	rm -rf $(TEST_WHEEL) build/lib.*
-	TORCH_LINALG_EXT_EMULATOR=1 $(WITH_CUDA) $(PY) -m build --wheel --no-isolation --outdir $(TEST_WHEEL)
-	touch $@
+test-torch: test-build
+	test -x $(TORCH_VENV)/bin/python || $(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_PIP) $(if $(TORCH),torch==$(TORCH),--upgrade torch)
+	$(TORCH_PIP) $$(grep -hv -e == -e '^-r' requirements-*.txt)
+	$(TORCH_VENV)/bin/python -m torch_linalg_ext
+	OMP_NUM_THREADS=1 $(TORCH_VENV)/bin/python $(PYTEST)
 
 clean:
 	rm -rf build dist *.egg-info torch_linalg_ext/_lib
 
-$(VENV)/ready: requirements-dev.txt
+$(VENV)/demo-ready: requirements-demo.txt
 	$(PYTHON) -m venv $(VENV)
-	@echo Installing torch and the tools into $(VENV), once.
-	$(PY) -m pip install -q -r requirements-dev.txt
+	@echo Installing torch into $(VENV), once.
+	$(PY) -m pip install -q -r $<
+	touch $@
+
+$(VENV)/ready: requirements-dev.txt $(VENV)/demo-ready
+	@echo Installing the tools into $(VENV), once.
+	$(PY) -m pip install -q -r $<
 	touch $@

@@ -58,9 +58,10 @@ def matrix_units(name: str, *, is_gcc: bool, unrolled: bool) -> list[Unit]:
     plain = _KERNEL + _ALIGNED + X86_FLAGS.get(name, [])
     flags = plain + (_GCC if is_gcc else _CLANG)
     unrolling = [*flags, f"-DTLE_UNROLLED={unrolled:d}"]
+    folder, size = ("unrolled", 4) if unrolled else ("not_unrolled", 1000)
     return [
         *_kernel_units(f"{name}/looped", "cpu/looped.h", 16, flags),
-        *_kernel_units(f"{name}/unrolled", "cpu/unrolled.h", 4 if unrolled else 1000, unrolling),
+        *_kernel_units(f"{name}/{folder}", "cpu/unrolled.h", size, unrolling),
         Unit(f"{name}/driver", SOURCES / "cpu/driver.cpp", flags),
         Unit(f"{name}/transfer", SOURCES / "cpu/transfer.cpp", plain),
     ]
