@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from .._dispatch import plan, private, routes
+from .._dispatch import routes
 from .._dispatch.checks import as_number, check_square
 from .._dispatch.dtypes import MATRIX_DTYPES
 from .._dispatch.failure import MASKED, Policy
-from .._dispatch.inspection import is_plain
 from .._dispatch.kernel import Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.primitive import on_batches
@@ -22,17 +20,8 @@ from .._formulas.masking import CHECK_FINITE, unless_failed
 from .solve import INV
 
 
-def _is_one_plain_matrix(A: Tensor) -> bool:
-    """Whether torch is to multiply it, which is faster, as in `matmul`."""
-    if is_compiling() or not is_plain(A) or private.is_any_autocast_enabled() or plan.record is not None:
-        return False
-    return A.ndim == 2 and A.is_cpu and A.dtype in MATRIX_DTYPES
-
-
 def _by_squaring(run: Run, n: int, A: Tensor) -> Any:
     """A^n for n > 0, from the binary digits of n (Higham, Functions of Matrices, algorithm 4.1)."""
-    if _is_one_plain_matrix(A):
-        return torch.linalg.matrix_power(A, n)
     result = None
     while True:
         if n % 2:
@@ -76,11 +65,6 @@ class MatrixPowerEx(NamedTuple):
 
 def matrix_power(input: Tensor, n: int, *, out: Out = None) -> Tensor:
     """A^n for a whole number n. If n is negative, a singular matrix raises `LinAlgError`."""
-    if type(n) is int and n > 1 and out is None and _is_one_plain_matrix(input):
-        try:
-            return torch.linalg.matrix_power(input, n)
-        except RuntimeError:
-            pass  # the op names the fault
     return deliver("linalg.matrix_power", _matrix_power(input, as_number(n)), out)
 
 
