@@ -65,10 +65,11 @@ def test_both_on_aten(dtype):
         check_singular_matrices(dtype, "cpu", 5)
 
 
-@pytest.mark.parametrize(("path", "count"), [(None, 300), (plan.ATEN, 30)], ids=["kernels", "aten"])
+@pytest.mark.parametrize("path", [None, plan.ATEN], ids=["kernels", "aten"])
 @pytest.mark.parametrize(("n", "samples"), [(3, 1), (6, 3)])
-def test_the_root_of_a_product_of_two_singular_covariances(n, samples, path, count, dtype):
+def test_the_root_of_a_product_of_two_singular_covariances(n, samples, path, dtype):
     """Nearly orthogonal ranges make the zeros so sensitive that rounding takes them well below zero."""
+    count = 500  # rounding decides which few of them each library gets wrong
     X, Y = torch.randn(2, count, n, samples, dtype=torch.promote_types(dtype, torch.float64))
     U, _, Vh = torch.linalg.svd(X.mH @ Y)
     truth, A = X @ U @ Vh @ Y.mH, (X @ X.mH).to(dtype) @ (Y @ Y.mH).to(dtype)

@@ -58,7 +58,9 @@ def evaluate(call, dtype=torch.float64):
 
 
 def skip_if_torch_lacks(call):
-    """Only the functions that torch has deprecated may be gone."""
+    """Only torch's newest functions may be missing, and only those that it has deprecated may be gone."""
+    if (name := re.search(r"linalg\.(polar|matrix_sqrth)\(", call)) and not hasattr(torch.linalg, name[1]):
+        pytest.skip(f"this torch has no linalg.{name[1]} yet")
     if name := re.search(r"(?<!linalg)\.(cholesky|qr|svd)\(", call):
         try:
             getattr(torch, name[1])(torch.eye(1))
