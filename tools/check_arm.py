@@ -16,7 +16,6 @@ from torch import Tensor
 
 import build_kernels
 import build_units
-from torch_linalg_ext import linalg
 from torch_linalg_ext._dispatch import native, plan
 from torch_linalg_ext._dispatch.dtypes import MATRIX_DTYPES
 from torch_linalg_ext._dispatch.kernel import OMIT_CLEAN_INFO, Kernel
@@ -66,7 +65,7 @@ def _exercise(op: Any, A: Tensor) -> None:
     results = op.op(*arguments, **op.traits.options)
     results = [y for y in (results if isinstance(results, tuple) else [results]) if y.requires_grad]
     if results:
-        sum((y.abs().square() * torch.rand(y.shape)).sum() for y in results).backward()
+        sum((y.abs() * torch.rand(y.shape)).sum() for y in results).backward()
 
 
 def _record() -> list[_Call]:
@@ -80,10 +79,10 @@ def _record() -> list[_Call]:
                 if op.traits and dtype in op.dtypes and not op.name.endswith("_ex"):
                     for shape in (shape for shape in _SHAPES if op.traits.takes(*shape)):
                         _exercise(op, op.traits.from_gaussian(torch.randn(_BATCH, *shape, dtype=dtype)))
-            # Only a large equation takes its triangular step alone.
-            linalg.solve_sylvester(
-                *(torch.randn(1, *shape, dtype=dtype) for shape in [(130, 130), (5, 5), (130, 5)])
-            )
+            if dtype.is_complex:  # On the CPU, no op of these sizes takes this step alone.
+                for m, n in _SHAPES:
+                    A, B = (torch.randn(_BATCH, k, k, dtype=dtype).triu() + 4 * torch.eye(k) for k in (m, n))
+                    Kernel("schur_sylvester")(0, A, B, torch.randn(_BATCH, m, n, dtype=dtype))
     return calls
 
 
@@ -105,18 +104,30 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return float(difference / size) / torch.finfo(actual.dtype).eps ** 0.5 if difference else 0
 
 
+def _comparable(kernel: str, outputs: list[Tensor]) -> list[Tensor]:
+    if kernel != "complex_schur":
+        return outputs
+    T, V, W = outputs  # Rounding decides the order of the eigenvalues, and the phases of the vectors.
+    return [V @ T @ W.mH, W.mH @ V, T.tril(-1), T.diagonal(0, -2, -1).abs().sort().values]
+
+
+def _take(answers: bytearray, like: Tensor) -> Tensor:
+    data = answers[: like.nbytes]
+    del answers[: like.nbytes]
+    return torch.frombuffer(data, dtype=like.dtype).view(like.shape)
+
+
 def _main() -> None:
     calls = _record()
     if missed := set(native.cpu.signatures) - {call.kernel for call in calls}:
         sys.exit(f"No op called {', '.join(sorted(missed))}.")
     answers, failures = _replay(calls), []
     for call in calls:
-        for place, expected in enumerate(call.outputs):
-            if expected.numel():
-                actual = torch.frombuffer(answers[: expected.nbytes], dtype=expected.dtype)
-                del answers[: expected.nbytes]
-                if (error := _error(actual.view(expected.shape), expected)) > 1:
-                    failures.append(f"{call.label}: output {place} is {error:.3g} times too far off")
+        here = [y for y in call.outputs if y.numel()]
+        there = [_take(answers, y) for y in here]
+        errors = map(_error, _comparable(call.kernel, there), _comparable(call.kernel, here))
+        if (error := max(errors, default=0)) > 1:
+            failures.append(f"{call.label}: {error:.3g} times too far off")
     if failures or answers:
         sys.exit("\n".join(failures) or "The driver wrote more than the outputs.")
     print(f"All {len(native.cpu.signatures)} kernels agree on aarch64, in {len(calls):,} calls.")

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from torch_linalg_ext._dispatch import native, plan
+from torch_linalg_ext._dispatch.kernel import Kernel
 
 from .harness import MATRIX_OPS, OPS, as_tuple, call_on, inexact, matrices_for, note, random_like
 
@@ -50,6 +51,26 @@ def test_kernels_agree_with_aten_and_the_formulas(backend, op):
             with note(dtype, shape, ran):
                 assert {call.backend for call in ran} == {backend.name}
                 assert_close(actual, expected, rtol=1e-7, atol=1e-7, check_device=False)
+
+
+@pytest.mark.parametrize(("m", "n"), SHAPES)
+@pytest.mark.parametrize(("discrete", "lower_a", "lower_b"), [(0, 0, 0), (0, 1, 0), (1, 0, 1), (1, 1, 1)])
+def test_the_triangular_sylvester_kernel_solves_the_kronecker_system(
+    backend, m, n, discrete, lower_a, lower_b
+):
+    """No op reaches it at these sizes."""
+    A, B, C = (torch.randn(19, *shape, dtype=torch.complex128) for shape in [(m, m), (n, n), (m, n)])
+    A, B = (X.triu() / 4 + 2 * torch.eye(X.shape[-1]) for X in (A, B))
+    A, B = A.mH if lower_a else A, B.mH if lower_b else B
+    left, right = (
+        torch.einsum("bik,lj->bijkl", A, torch.eye(n, dtype=A.dtype)).reshape(19, m * n, m * n),
+        torch.einsum("ik,blj->bijkl", torch.eye(m, dtype=A.dtype), B).reshape(19, m * n, m * n),
+    )
+    system = torch.eye(m * n) - left @ right if discrete else left + right
+    flags = discrete + 2 * lower_a + 4 * lower_b
+    Y, info = Kernel("schur_sylvester")(flags, *(X.to(backend.device) for X in (A, B, C)))
+    assert not info.any()
+    assert_close(Y.cpu().flatten(1), torch.linalg.solve(system, C.flatten(1)), rtol=1e-11, atol=1e-11)
 
 
 @pytest.mark.parametrize("n", [3, 9])
