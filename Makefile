@@ -68,6 +68,7 @@ sanitize: gpu-build
 # Optimized, that code would take many times longer to compile than to run.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all -shared-libsan
 SANITIZED_TESTS := test/ops/test_kernels.py::test_kernels_agree_with_aten_and_the_formulas \
+  test/ops/test_kernels.py::test_the_triangular_sylvester_kernel_solves_the_kronecker_system \
   test/test_layouts.py::test_every_layout_gives_the_product test/test_layouts.py::test_any_number_of_right_hand_sides \
   test/test_isclose.py test/fuse/test_tape.py test/fuse/test_programs.py::test_random_programs
 CLANG ?= clang++
@@ -85,10 +86,13 @@ test-arm: $(READY)
 
 # A manylinux_2_28 wheel for x86-64, in dist/. micromamba fetches a compiler that targets that glibc.
 TOOLCHAIN := $(abspath build/manylinux)
+OLD_RUNTIME := $(abspath build/old_runtime.o)
 
+wheel: export CXX = $(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++
 wheel: $(READY) $(TOOLCHAIN)
 	rm -rf build/wheel build/lib.* dist/*.whl
-	CXX=$(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++ LDFLAGS="-s -fPIC $(abspath csrc/bindings/old_runtime.cpp)" \
+	$(CXX) -O2 -fPIC -c csrc/bindings/old_runtime.cpp -o $(OLD_RUNTIME)
+	LDFLAGS="-s $(OLD_RUNTIME)" NVCC_APPEND_FLAGS="$$NVCC_APPEND_FLAGS -Xlinker=-s,$(OLD_RUNTIME)" \
 	  TORCH_LINALG_EXT_EMULATOR=0 $(WITH_CUDA) $(PY) -m build --wheel --no-isolation --outdir build/wheel
 	PATH="$(TOOLCHAIN)/bin:$$PATH" $(PY) -m auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
 	  --exclude 'libtorch*' --wheel-dir dist build/wheel/*.whl
@@ -97,7 +101,7 @@ $(TOOLCHAIN):
 	micromamba create -y -q -p $@ -c conda-forge gxx_impl_linux-64=12 sysroot_linux-64=2.28 patchelf
 
 install-check: wheel
-	$(PY) tools/check_install.py dist/*.whl
+	$(WITH_CUDA) $(PY) tools/check_install.py dist/*.whl
 
 # Other libraries' own tests, with and without enable(), as in `make test-libraries ARGS=roma`.
 test-libraries: build
