@@ -447,6 +447,22 @@ class Rerun(torch.autograd.Function):
         return None, g * torch.func.grad(ctx.function)(*ctx.saved_tensors)
 
 
+class DecoratedRerun(torch.autograd.Function):
+    """Only its arguments show that it runs code again."""
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, *args):
+        function, A = args
+        ctx.slope = lambda: torch.func.grad(function)(A)
+        return function(A)
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx, g):
+        return None, g * ctx.slope()
+
+
 class Recompute(torch.autograd.Function):
     @staticmethod
     def forward(ctx, A):
@@ -493,6 +509,7 @@ CHECKPOINTED = {
     "shared mode, reentrant": (lambda f: reentrant(within(override(), f)), False),
     "shared mode, not reentrant": (lambda f: not_reentrant(within(override(), f)), False),
     "another library's": (lambda f: lambda A: Rerun.apply(f, A), False),
+    "nested, a library's": (lambda f: reentrant(override()(lambda A: DecoratedRerun.apply(f, A))), False),
     "recomputed by hand": (lambda f: Recompute.apply, False),
     "compiled inside": (lambda f: reentrant(compiled_and_warm(f)), False),
 }

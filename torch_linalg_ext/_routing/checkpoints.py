@@ -4,14 +4,16 @@ Torch switches function modes off there. A checkpoint that began inside `overrid
 signs in its first run and torch's in its second, and with them a gradient of the wrong sign.
 """
 
+import functools
 import inspect
+from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from .._dispatch import private
 
-_APPLY = getattr(inspect.unwrap(getattr(torch.autograd.Function.apply, "__func__", len)), "__code__", None)
 # A backward that names one of these differentiates something anew.
 _DIFFERENTIATING = frozenset(("enable_grad", "set_grad_enabled", "vjp"))
 
@@ -27,6 +29,32 @@ class Position(NamedTuple):
 OUTSIDE = Position()
 
 
+def _code(function: Any) -> CodeType | None:
+    return getattr(inspect.unwrap(function), "__code__", None)
+
+
+def _descendants(base: Any) -> Iterator[Any]:
+    for child in base.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+@functools.lru_cache(4096)
+def _backward_names(forward: CodeType) -> frozenset[str] | None:
+    """If this is the code of an autograd.Function's forward, the names that its backward uses. `apply`
+    cannot tell us: from torch 2.14 on it has no Python frame."""
+    owners = [cls for cls in _descendants(torch.autograd.Function) if _code(cls.forward) == forward]
+    backwards = [_code(method) for cls in owners for method in (cls.backward, cls.vjp)]
+    return frozenset(name for code in backwards if code for name in code.co_names) if owners else None
+
+
+def _was_given_code(frame: FrameType) -> bool:
+    names, rest, _, values = inspect.getargvalues(frame)
+    extra = values.get(rest or "")
+    given = [*map(values.get, names), *(extra if isinstance(extra, tuple | list) else ())]
+    return any(map(callable, given))
+
+
 def _functions(op: str) -> list[bool]:
     """For each autograd.Function whose forward is running, innermost first, whether its backward may
     call `op` again: it was given code to run, as a reentrant checkpoint is, or it names the way to the op."""
@@ -35,12 +63,9 @@ def _functions(op: str) -> list[bool]:
     repeats, callers = [], {op}
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code is _APPLY:
-            function, args = frame.f_locals["cls"], frame.f_locals["args"]
-            code = getattr(inspect.unwrap(function.backward), "__code__", None)
-            names = set(code.co_names if code else ())
-            repeats.append(any(map(callable, args)) or bool(names & (callers | _DIFFERENTIATING)))
         callers.add(frame.f_code.co_name)
+        if (names := _backward_names(frame.f_code)) is not None:
+            repeats.append(_was_given_code(frame) or bool(names & (callers | _DIFFERENTIATING)))
         frame = frame.f_back
     return repeats if repeats or torch.is_inference_mode_enabled() else [True]
 
