@@ -125,11 +125,11 @@ def test_tangents_of_the_triangle_that_is_not_read_are_torchs(function, routed):
 
 
 @WAYS
-def test_gradient_of_cholesky_solve_is_full(routed):
+def test_gradient_of_cholesky_solve_is_full_where_torchs_is(routed):
     L = torch.eye(2, requires_grad=True)
     with routed(), torch_linalg_ext.report() as calls:
         torch.cholesky_solve(torch.ones(2, 1), L).sum().backward()
-    assert L.grad.tolist() == [[-2, -2], [-2, -2]]
+    assert L.grad.tolist() == [[-2, -2 if torch.__version__ < "2.16" else 0], [-2, -2]]
     assert [row.ours for row in calls.rows] == [1]
 
 

@@ -98,7 +98,7 @@ class _CholeskySolve(_Substitution):
 
 
 class _RoutedCholeskySolve(_CholeskySolve):
-    """Torch differentiates A = L L^H with respect to every entry of L, the zeros included."""
+    """Before 2.16, torch differentiates A = L L^H with respect to every entry of L, the zeros included."""
 
     schema = "_linalg_cholesky_solve_routed(Tensor L, Tensor B) -> Tensor"
 
@@ -128,7 +128,9 @@ def _without_upper_values(L: Tensor) -> Tensor:
 
 
 SOLVE_TRIANGULAR, _CHOLESKY_SOLVE = _SolveTriangular(), _CholeskySolve()
-routes.substitute(_CHOLESKY_SOLVE, _RoutedCholeskySolve())
+_ROUTED_CHOLESKY_SOLVE = _RoutedCholeskySolve()  # under every torch, for exported programs
+if torch.__version__ < "2.16":
+    routes.substitute(_CHOLESKY_SOLVE, _ROUTED_CHOLESKY_SOLVE)
 
 
 def divide_left(T: Tensor, B: Tensor, *, upper: bool) -> Any:
