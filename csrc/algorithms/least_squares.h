@@ -49,7 +49,8 @@ struct LeastSquares {
     qr_factor(team, a, tau);
     const Mask<R> doubtful = !is_well_conditioned(team, rcond);
     if (!any(doubtful)) return {R(n), doubtful, doubtful};
-    return decompose(team, rcond, doubtful);
+    // On a copy: once this object's address has escaped, Clang no longer knows its sizes.
+    return LeastSquares(*this).decompose(team, rcond, doubtful);
   }
 
   // Whether rcond |R| |R^-1| is well below 1 in the Frobenius norm, which bounds the 2-norm.
