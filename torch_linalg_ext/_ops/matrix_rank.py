@@ -8,6 +8,7 @@ from torch import Tensor
 from .._dispatch import routes
 from .._dispatch.checks import check_matrix, check_square
 from .._dispatch.failure import Policy
+from .._dispatch.inspection import are_unwatched
 from .._dispatch.kernel import Tensors
 from .._dispatch.operator import Operator, Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
@@ -29,6 +30,12 @@ def _count(
     else:
         largest = values.select(-1, 0)
     cut_off = torch.maximum(absolute, relative * largest)
+    # ATen sums short rows slowly, so a batch of full rank is spared that.
+    count = values.shape[-1]
+    if count and not hermitian and values.is_cpu and are_unwatched(values, cut_off):
+        is_full = values.select(-1, -1) > cut_off
+        if is_full.all():
+            return torch.full_like(is_full, count, dtype=torch.int64), info
     return (values > cut_off.unsqueeze(-1)).sum(-1), info
 
 
