@@ -91,6 +91,20 @@ def test_the_small_values_of_a_graded_matrix_are_not_tied(backend, name, n):
         assert slope.item() == pytest.approx(1 / 2e-12, rel=1e-5)
 
 
+@pytest.mark.filterwarnings("error::torch_linalg_ext.TieWarning")
+def test_the_slow_block_of_a_large_triangular_system_is_not_tied():
+    A, weights = torch.randn(4, 256, 256), torch.randn(256, 1)
+    A[:, 128:, :128] = 0
+    A[:, 128:, 128:] *= 1e-8
+
+    def loss(eig, A):
+        L, V = eig(A)
+        return (V.abs().square() * weights).sum() + L.abs().square().sum()
+
+    expected = gradient(lambda A: loss(torch.linalg.eig, A), A.double())
+    assert error(gradient(lambda A: loss(linalg.eig, A), A), expected) < 1e-2
+
+
 def test_the_polar_factor_of_a_large_uncentred_matrix():
     A, G = torch.rand(1024, 1024), torch.randn(1024, 1024)
     U, S, Vh = torch.linalg.svd(A.double())

@@ -35,9 +35,10 @@ def _real_inner_products(V: Tensor, X: Tensor) -> Tensor:
 
 
 def _left_vectors(L: Tensor, V: Tensor) -> tuple[Tensor, Ties]:
-    """V^-1 and the ties. Sorting has shuffled V's columns, so elimination fills the inverse's zero blocks."""
-    inverse, rounding = judge(L, V, invert_quietly(V))
-    return inverse + newton_step(V, inverse), rounding
+    """V^-1 and the ties. Sorting has shuffled V's columns, so elimination fills the inverse's zero blocks.
+    Left in, that noise would lend the large values' level to the small ones, and so tie them."""
+    inverse = invert_quietly(V)
+    return judge(L, V, inverse + newton_step(V, inverse))
 
 
 @operator(
