@@ -92,16 +92,17 @@ def test_the_small_values_of_a_graded_matrix_are_not_tied(backend, name, n):
 
 
 @pytest.mark.filterwarnings("error::torch_linalg_ext.TieWarning")
-def test_the_slow_block_of_a_large_triangular_system_is_not_tied():
-    A, weights = torch.randn(4, 256, 256), torch.randn(256, 1)
-    A[:, 128:, :128] = 0
-    A[:, 128:, 128:] *= 1e-8
+@pytest.mark.parametrize(("n", "count"), [(32, 40), (256, 4)])
+def test_the_slow_block_of_a_triangular_system_is_not_tied(backend, n, count):
+    A, weights = torch.randn(count, n, n).to(backend.device), torch.randn(n, 1).to(backend.device)
+    A[:, n // 2 :, : n // 2] = 0
+    A[:, n // 2 :, n // 2 :] *= 1e-12
 
     def loss(eig, A):
         L, V = eig(A)
         return (V.abs().square() * weights).sum() + L.abs().square().sum()
 
-    expected = gradient(lambda A: loss(torch.linalg.eig, A), A.double())
+    expected = gradient(lambda A: loss(torch.linalg.eig, A), A.double()).cpu()
     assert error(gradient(lambda A: loss(linalg.eig, A), A), expected) < 1e-2
 
 

@@ -22,7 +22,7 @@ struct EigBackward {
   Problem p;
   Matrix<T> v{memory, p.n, p.n}, inverse{memory, p.n, p.n}, g{memory, p.n, p.n};
   Matrix<T> work{memory, p.n, p.n};
-  Vector<T> values{memory, p.n}, g_values{memory, p.n};
+  Vector<T> values{memory, p.n}, g_values{memory, p.n}, step{memory, p.n};
   Vector<R> swaps{memory, p.n}, held{memory, 1};
   Ties<R> ties{memory, p.n, p.n};
 
@@ -46,8 +46,10 @@ struct EigBackward {
     lu_invert(team, work, swaps, inverse);
     Mask<R> dependent = is_ill_conditioned(team);
     const R bound = tie_tolerance(values);
-    const bool close = any(has_close_pair(team, bound));
+    const Mask<R> crowded = has_close_pair(team, bound);
+    const bool close = any(crowded);
     if (close) {
+      for (int pass = 0; pass < 2; ++pass) refine_inverse(team, crowded);
       ties.measure(team, values, [&](int k, int i) { return participation(k, i); });
       const auto defective = has_defective_tie(team, bound);
       dependent = dependent || defective;
@@ -66,6 +68,19 @@ struct EigBackward {
     assign(team, work,
            [&](int i, int j) { return select(largest == R(0), zero<T>(), work(i, j) * factor); });
     return select(depends, R(p.has(kCheckPhase)), R(0));
+  }
+
+  // Newton's step. The noise that elimination leaves in the inverse's zero blocks would lend the
+  // large values' level to the small ones, and so tie them.
+  template <class Team>
+  TLE_FN void refine_inverse(Team team, Mask<R> wanted) const {
+    multiply(team, inverse, v, work);
+    assign(team, work, [&](int i, int j) { return (i == j ? one<T>() : zero<T>()) - work(i, j); });
+    TLE_UNROLL for (int j = 0; j < p.n; ++j) {
+      multiply(team, work, inverse.col(j).as_column(), step.as_column());
+      assign(team, inverse.col(j).as_column(),
+             [&](int i, int) { return select(wanted, inverse(i, j) + step[i], inverse(i, j)); });
+    }
   }
 
   TLE_OP R participation(int k, int i) const { return sqrt(abs2(v(k, i) * inverse(i, k))); }

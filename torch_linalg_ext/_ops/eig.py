@@ -38,7 +38,8 @@ def _left_vectors(L: Tensor, V: Tensor) -> tuple[Tensor, Ties]:
     """V^-1 and the ties. Sorting has shuffled V's columns, so elimination fills the inverse's zero blocks.
     Left in, that noise would lend the large values' level to the small ones, and so tie them."""
     inverse = invert_quietly(V)
-    return judge(L, V, inverse + newton_step(V, inverse))
+    inverse = inverse + newton_step(V, inverse)
+    return judge(L, V, inverse + newton_step(V.detach(), inverse.detach()))
 
 
 @operator(
