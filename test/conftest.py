@@ -38,6 +38,11 @@ def backend(request):
         yield path
 
 
+@pytest.fixture(params=["cpu", *GROUPS["cuda"]])
+def device(request):
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._dispatch.kernel import Tensors
 from .._dispatch.shapes import broadcast_shapes, per_matrix
+from .._formulas.algebra import exact_product
 from .handover import no_failures, one_by_one_on_failure
 
 
@@ -36,7 +37,8 @@ def _divide(R: Tensor, C: Tensor, rcond: Tensor, adjoint: bool) -> Tensors:
     rank[doubtful] = count = torch.minimum(count, n - has_zero.int())
     inverse = torch.where(torch.arange(n, device=R.device) < count.unsqueeze(-1), 1 / S, 0).unsqueeze(-1)
     left, right = (U, Vh) if adjoint else (Vh.mH, U.mH)
-    X[doubtful] = torch.where(per_matrix(count < n, 2), left @ (inverse * (right @ C[doubtful])), X[doubtful])
+    shortest = exact_product(left, inverse * exact_product(right, C[doubtful]))
+    X[doubtful] = torch.where(per_matrix(count < n, 2), shortest, X[doubtful])
     return X, rank, info
 
 

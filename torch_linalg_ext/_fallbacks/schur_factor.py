@@ -9,7 +9,7 @@ from torch import Tensor
 from .._dispatch.failure import INFO_NON_FINITE, INFO_OUTSIDE_DOMAIN
 from .._dispatch.kernel import Tensors
 from .._dispatch.shapes import broadcast_shapes, per_matrix
-from .._formulas.algebra import diagonal, eye
+from .._formulas.algebra import diagonal, exact_product, eye
 
 _RADIUS, _NODES = 0.28, 8  # as in csrc/algorithms/triangular_log.h
 _MOST_ROOTS = 120
@@ -45,9 +45,10 @@ def _solve(A: Tensor, B: Tensor, C: Tensor, discrete: bool) -> Tensor:
     batch = broadcast_shapes(A.shape[:-2], B.shape[:-2], C.shape[:-2])
     A, Y = A.expand(*batch, *A.shape[-2:]), C.expand(*batch, *C.shape[-2:]).clone()
     for j in range(B.shape[-1]):
-        column, known, b = Y[..., j : j + 1], Y[..., :j] @ B[..., :j, j : j + 1], B[..., j, j : j + 1]
+        column, b = Y[..., j : j + 1], B[..., j, j : j + 1]
+        known = exact_product(Y[..., :j], B[..., :j, j : j + 1])
         if discrete:
-            column.copy_(_divide(_shifted(A * -b.unsqueeze(-1), 1), column + A @ known))
+            column.copy_(_divide(_shifted(A * -b.unsqueeze(-1), 1), column + exact_product(A, known)))
         else:
             column.copy_(_divide(_shifted(A, b), column - known))
     return Y
@@ -74,7 +75,7 @@ def _root(T: Tensor) -> Tensor:
         if singular:
             free = zeros[..., :j, None]
             z = _divide(torch.where(free, eye(T, j), T[..., :j, :j]), torch.where(free, 0, above))
-            column = torch.where(per_matrix(zeros[..., j], 2), U[..., :j, :j] @ z, column)
+            column = torch.where(per_matrix(zeros[..., j], 2), exact_product(U[..., :j, :j], z), column)
         U[..., :j, j : j + 1] = column
     return U
 
@@ -91,7 +92,7 @@ def sqrt(T: Tensor) -> Tensors:
     values.masked_fill_((values.real < 0) & (values.abs() <= noise), 0)
     U = _root(T)
     between_zeros = (values == 0).unsqueeze(-1) & (values == 0).unsqueeze(-2)
-    residual = ((U @ U - T).abs() * between_zeros).amax((-2, -1))
+    residual = ((exact_product(U, U) - T).abs() * between_zeros).amax((-2, -1))
     defective = residual > 4 * torch.maximum(error, (noise * (values == 0)).amax(-1))
     return _reported(U, _with_domain(info, ((values.imag == 0) & (values.real < 0)).any(-1) | defective))
 
@@ -122,5 +123,6 @@ def log(T: Tensor, E: Tensor | None) -> Tensors:
     X = torch.zeros_like(T)
     for position, weight in _gauss_rule():
         inverse = _divide(identity + position * S, identity)
-        X = X + weight * (inverse @ S * power if E is None else inverse @ E @ inverse)
+        left = exact_product(inverse, S if E is None else E)
+        X = X + weight * (left * power if E is None else exact_product(left, inverse))
     return _reported(X, torch.where(info == 0, far[..., 0, 0].int(), info))
