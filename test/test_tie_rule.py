@@ -92,11 +92,11 @@ def test_the_small_values_of_a_graded_matrix_are_not_tied(backend, name, n):
 
 
 @pytest.mark.filterwarnings("error::torch_linalg_ext.TieWarning")
-@pytest.mark.parametrize(("n", "count"), [(32, 40), (256, 4)])
-def test_the_slow_block_of_a_triangular_system_is_not_tied(backend, n, count):
+@pytest.mark.parametrize(("n", "count", "scale"), [(8, 100, 1e-24), (32, 40, 1e-20), (256, 4, 1e-20)])
+def test_the_slow_block_of_a_triangular_system_is_not_tied(backend, n, count, scale):
     A, weights = torch.randn(count, n, n).to(backend.device), torch.randn(n, 1).to(backend.device)
     A[:, n // 2 :, : n // 2] = 0
-    A[:, n // 2 :, n // 2 :] *= 1e-12
+    A[:, n // 2 :, n // 2 :] *= scale
 
     def loss(eig, A):
         L, V = eig(A)

@@ -49,7 +49,7 @@ struct EigBackward {
     const Mask<R> crowded = has_close_pair(team, bound);
     const bool close = any(crowded);
     if (close) {
-      for (int pass = 0; pass < 2; ++pass) refine_inverse(team, crowded);
+      for (int pass = 0; pass < 2; ++pass) refine_inverse(team, crowded, pass == 1);
       ties.measure(team, values, [&](int k, int i) { return participation(k, i); });
       const auto defective = has_defective_tie(team, bound);
       dependent = dependent || defective;
@@ -71,15 +71,19 @@ struct EigBackward {
   }
 
   // Newton's step. The noise that elimination leaves in the inverse's zero blocks would lend the
-  // large values' level to the small ones, and so tie them.
+  // large values' level to the small ones, and so tie them. What still shrinks in the last step is
+  // such noise, and becomes zero.
   template <class Team>
-  TLE_FN void refine_inverse(Team team, Mask<R> wanted) const {
+  TLE_FN void refine_inverse(Team team, Mask<R> wanted, bool last) const {
     multiply(team, inverse, v, work);
     assign(team, work, [&](int i, int j) { return (i == j ? one<T>() : zero<T>()) - work(i, j); });
     TLE_UNROLL for (int j = 0; j < p.n; ++j) {
       multiply(team, work, inverse.col(j).as_column(), step.as_column());
-      assign(team, inverse.col(j).as_column(),
-             [&](int i, int) { return select(wanted, inverse(i, j) + step[i], inverse(i, j)); });
+      assign(team, inverse.col(j).as_column(), [&](int i, int) {
+        const T known = inverse(i, j), refined = known + step[i];
+        const auto is_noise = peak(refined) < peak(known) * R(last ? 0.5 : 0);
+        return select(wanted, select(is_noise, zero<T>(), refined), known);
+      });
     }
   }
 

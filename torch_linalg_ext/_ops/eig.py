@@ -36,10 +36,13 @@ def _real_inner_products(V: Tensor, X: Tensor) -> Tensor:
 
 def _left_vectors(L: Tensor, V: Tensor) -> tuple[Tensor, Ties]:
     """V^-1 and the ties. Sorting has shuffled V's columns, so elimination fills the inverse's zero blocks.
-    Left in, that noise would lend the large values' level to the small ones, and so tie them."""
+    Left in, that noise would lend the large values' level to the small ones, and so tie them. No number of
+    Newton's steps removes it, but only noise still shrinks in the second."""
     inverse = invert_quietly(V)
     inverse = inverse + newton_step(V, inverse)
-    return judge(L, V, inverse + newton_step(V.detach(), inverse.detach()))
+    known = inverse.detach()
+    step = newton_step(V.detach(), known)
+    return judge(L, V, inverse + torch.where(2 * (known + step).abs() < known.abs(), -known, step))
 
 
 @operator(
