@@ -16,17 +16,17 @@ def is_right(op, A, expected):
 
 
 @pytest.mark.parametrize(
-    ("op", "n", "barrier"),
+    ("op", "n", "dtype", "barrier"),
     [
-        (linalg.inv_ex, 9, 1),  # between loading the matrix and reading it
-        (linalg.inv_ex, 9, 4),  # between the search for the first pivot and the exchange of rows
-        (linalg.inv_ex, 9, 5),  # between that exchange and the elimination
-        (linalg.svd_ex, 9, 3),  # teams in lockstep: between scaling the rows and reading the columns
-        (linalg.inv_ex, 3, 1),  # one thread for each matrix: between staging and reading
+        (linalg.lu_factor_ex, 9, torch.cfloat, 1),  # between loading the matrix and reading it
+        (linalg.lu_factor_ex, 9, torch.cfloat, 3),  # between the search for a pivot and the exchange of rows
+        (linalg.lu_factor_ex, 9, torch.cfloat, 4),  # between that exchange and the elimination
+        (linalg.svd_ex, 9, torch.float, 3),  # in lockstep: between scaling the rows and reading the columns
+        (linalg.inv_ex, 3, torch.float, 1),  # one thread for each matrix: between staging and reading
     ],
 )
-def test_a_missing_barrier_is_exposed(monkeypatch, op, n, barrier):
-    A = torch.randn(8, n, n)
+def test_a_missing_barrier_is_exposed(monkeypatch, op, n, dtype, barrier):
+    A = torch.randn(8, n, n, dtype=dtype)
     A[:, 0, 0] *= 1e-3
     A[:, 1, -1] *= 1e3
     with plan.forced("emulator"):

@@ -48,7 +48,8 @@ struct ScaledLu {
     const R ceiling = Limits<R>::max / Scalar<R>(2 << (n < 23 ? n : 23));
     const auto tiny = largest < R(Limits<R>::root_min);
     assign(team, exponents.as_column(), [](int, int) { return R(0); });
-    if (any(tiny || largest > ceiling)) scale_extreme_columns(team, a, tiny, ceiling, exponents);
+    if (anywhere(team, tiny || largest > ceiling))
+      scale_extreme_columns(team, a, tiny, ceiling, exponents);
     lu_factor(team, a, swaps);
     return is_finite(largest);
   }

@@ -38,12 +38,37 @@ __attribute__((noinline)) void substitute_by_halves(Matrix<T> l, Matrix<T> b, Di
   substitute_by_halves(l.from(h, h), b.from(h, 0), diagonal);
 }
 
+// The same for a GPU's members, which take a column each. A block of rows shares what it loads.
+template <class Team, class T>
+TLE_FN void substitute_by_rows(Team team, Matrix<T> l, Matrix<T> b, Diagonal diagonal) {
+  for (int j : team.share(0, b.cols)) {
+    share_in_blocks<T>(Solo(), l.rows, [&](int i, auto height) {
+      T x[height];
+      TLE_UNROLL for (int r = 0; r < height; ++r) x[r] = b(i + r, j);
+      for (int k = 0; k < i; ++k) {
+        TLE_UNROLL for (int r = 0; r < height; ++r) x[r] =
+            minus_product(x[r], l(i + r, k), b(k, j));
+      }
+      TLE_UNROLL for (int r = 0; r < height; ++r) {
+        TLE_UNROLL for (int k = 0; k < r; ++k) x[r] = minus_product(x[r], l(i + r, i + k), x[k]);
+        if (diagonal == Diagonal::kStored) x[r] = x[r] / Divisor<T>(l(i + r, i + r));
+      }
+      TLE_UNROLL for (int r = 0; r < height; ++r) b(i + r, j) = x[r];
+    });
+  }
+  team.sync();
+}
+
 template <class Team, class T>
 TLE_FN void solve_lower(Team team, Matrix<T> l, Matrix<T> b, Diagonal diagonal) {
   if constexpr (is_packed<T>) {
     if (l.rows > kMostUnhalved) return substitute_by_halves(l, b, diagonal);
   }
-  substitute_forward(team, l, b, diagonal);
+  if constexpr (is_solo<Team>) {
+    substitute_forward(team, l, b, diagonal);
+  } else {
+    substitute_by_rows(team, l, b, diagonal);
+  }
 }
 
 // b <- U^-1 b, U being the upper triangle of u.

@@ -12,7 +12,7 @@ TLE_FN Mask<Real<T>> is_unused(Team team, Matrix<T> cotangent) {
 
 template <class Team, class T>
 TLE_FN void clear_where(Team team, Mask<Real<T>> unused, Matrix<T> gradient) {
-  if (!any(unused)) return;
+  if (!anywhere(team, unused)) return;
   assign(team, gradient, [&](int i, int j) { return select(unused, zero<T>(), gradient(i, j)); });
 }
 

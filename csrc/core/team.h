@@ -42,6 +42,12 @@ struct Solo {
 template <class Team>
 inline constexpr bool is_solo = std::is_same_v<Team, Solo>;
 
+// Whether to take a branch with a barrier in it, which must do nothing where the mask is false.
+template <class Team, class M>
+TLE_OP bool anywhere(Team, M mask) {
+  return any(mask);
+}
+
 template <int N>
 using Width = std::integral_constant<int, N>;
 

@@ -6,7 +6,9 @@
 
 #include "cuda/by_team.h"
 #include "cuda/by_thread.h"
+#include "cuda/schemes/cholesky.h"
 #include "cuda/schemes/hermitian_jacobi.h"
+#include "cuda/schemes/householder.h"
 #include "cuda/schemes/lu.h"
 #include "cuda/schemes/one_sided_jacobi.h"
 #include "cuda/tuning.h"

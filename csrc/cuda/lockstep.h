@@ -70,11 +70,9 @@ struct Lockstep {
 template <class Warp, int N>
 inline constexpr bool in_registers<Lockstep<Warp, N>> = true;
 
-// algorithms/unused.h's, with a barrier that every team meets.
-template <class Warp, int N, class T>
-TLE_FN void clear_where(Lockstep<Warp, N> team, Mask<Real<T>> unused, Matrix<T> gradient) {
-  if (!team.anywhere(unused)) return;
-  assign(team, gradient, [&](int i, int j) { return unused ? zero<T>() : gradient(i, j); });
+template <class Warp, int N>
+TLE_FN bool anywhere(Lockstep<Warp, N> team, bool condition) {
+  return team.anywhere(condition);
 }
 
 // A row or a column, padded with zeros. It stays in registers while every index is a constant.

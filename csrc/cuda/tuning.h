@@ -40,12 +40,30 @@ inline constexpr int kRealLockstep = is_complex<T> ? 0 : 32;
 // clang-format off
 template <class T> struct Solve;
 template <class T> struct SolveBackward;
+template <class T> struct Inv;
+template <class T> struct Det;
+template <class T> struct Adjugate;
+template <class T> struct Cholesky;
+template <class T> struct Qr;
+template <class T> struct LuFactor;
+template <class T> struct LuSolve;
+template <class T> struct SolveTriangular;
+template <class T> struct SolveTriangularBackward;
 template <class T> struct Eigh;
 template <class T> struct Svd;
 template <class T> struct Pinv;
 
 template <class T> inline constexpr GpuSizes gpu_sizes<Solve<T>> = {32};
 template <class T> inline constexpr GpuSizes gpu_sizes<SolveBackward<T>> = {kRealLockstep<T>};
+template <class T> inline constexpr GpuSizes gpu_sizes<Inv<T>> = {32};
+template <class T> inline constexpr GpuSizes gpu_sizes<Det<T>> = {32};
+template <class T> inline constexpr GpuSizes gpu_sizes<Adjugate<T>> = {kRealLockstep<T>};
+template <class T> inline constexpr GpuSizes gpu_sizes<Cholesky<T>> = {32};
+template <class T> inline constexpr GpuSizes gpu_sizes<Qr<T>> = {32};
+template <class T> inline constexpr GpuSizes gpu_sizes<LuFactor<T>> = {kRealLockstep<T>};
+template <class T> inline constexpr GpuSizes gpu_sizes<LuSolve<T>> = {kRealLockstep<T>};
+template <class T> inline constexpr GpuSizes gpu_sizes<SolveTriangular<T>> = {kRealLockstep<T>};
+template <class T> inline constexpr GpuSizes gpu_sizes<SolveTriangularBackward<T>> = {kRealLockstep<T>};
 template <> inline constexpr GpuSizes gpu_sizes<Eigh<float>> = {32, 8};
 template <> inline constexpr GpuSizes gpu_sizes<Eigh<double>> = {16};  // 32 would spill registers
 template <class T> inline constexpr GpuSizes gpu_sizes<Svd<T>> = {kRealLockstep<T>, 0, sizeof(T) == 4 ? 3 : 0, Svd<T>::kFull};

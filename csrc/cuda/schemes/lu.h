@@ -44,11 +44,12 @@ TLE_FN PivotRow find_pivot(Team team, bool candidate, R size, int position) {
   return {int(first % kWarp), int(first / kWarp)};
 }
 
-// For a square matrix. Rows stay in their members' registers, and only their positions are
+// A square matrix's rows stay in their members' registers, and only their positions are
 // exchanged. Each step shifts the rows by one entry, so the pivot column is always the first and
 // the loop needs no unrolling.
 template <class Warp, int N, class T>
 TLE_FN void lu_factor(Lockstep<Warp, N> team, Matrix<T> a, Vector<Real<T>> swaps) {
+  if (a.rows != a.cols) return eliminate(team, a, swaps, 0, a.cols);
   const bool has_row = team.rank < a.rows;
   auto row = Line<T, N>::row_of(a, team.rank);
   int position = team.rank, partner = 0;
@@ -109,6 +110,15 @@ TLE_FN void permute_rows(Lockstep<Warp, N> team, Matrix<T> a, Vector<Real<T>> sw
     if (has_row) a(position, j) = x;
   }
   team.sync();
+}
+
+template <class Warp, int N, class T>
+TLE_FN void lu_invert(Lockstep<Warp, N> team, Matrix<T> lu, Vector<Real<T>> swaps, Matrix<T> x) {
+  set_identity(team, x);
+  substitute_by_rows(team, lu.transposed(), x.transposed(), Diagonal::kStored);
+  substitute_by_rows(team, lu.transposed().reversed(), x.transposed().upside_down(),
+                     Diagonal::kUnit);
+  unpermute_rows(team, x.transposed(), swaps);
 }
 
 // Each member tests its own pivot.
