@@ -61,8 +61,10 @@ class Fallible(Primitive):
         return outputs
 
     def _raise_for(self, info: Tensor, A: Tensor, caller: str, mode: int) -> None:
+        if is_capturing(info) or not info.any():
+            return
         failed = info if self.raises_on_non_finite or mode == MASKED else info % INFO_NON_FINITE
-        if not is_capturing(failed) and failed.any():
+        if failed.any():
             prefix, index = first_failure(caller, failed)
             code = int(info[index])
             non_finite = "the input matrix has non-finite values (NaN or infinity)"
