@@ -52,7 +52,7 @@ def _sample(call: Call) -> float:
     return elapsed / calls
 
 
-def _check(answers: Sequence[Any], expected: Sequence[Tensor]) -> None:
+def check_answers(answers: Sequence[Any], expected: Sequence[Tensor]) -> None:
     """The typical entry must agree: torch's own gradients are noise where singular values nearly meet."""
     for answer, wanted in zip(answers, expected, strict=True):
         error = (torch.from_dlpack(answer.detach() if isinstance(answer, Tensor) else answer) - wanted).abs()
@@ -66,7 +66,7 @@ def race(calls: Sequence[Call]) -> list[float]:
     expected = calls[0]()
     rounds = SLOW_ROUNDS if time.process_time() - start > SLOW_SECONDS else ROUNDS
     for call in calls[1:]:
-        _check(call(), expected)
+        check_answers(call(), expected)
     samples = [[_sample(call) for call in calls] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 

@@ -1,6 +1,7 @@
 """What the same whole programs gain from each way in: the import, `enable()` and `fuse`."""
 
 import types
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -18,13 +19,18 @@ BATCH = 8192
 _WITH_OUR_LINALG = types.SimpleNamespace(**vars(torch) | {"linalg": linalg})
 
 
+def with_our_import() -> AbstractContextManager[object]:
+    """The workloads call our `linalg` where they name torch's."""
+    return mock.patch.object(workloads, "torch", _WITH_OUR_LINALG)
+
+
 def _speed_ups(workload: workloads.Workload) -> list[str]:
     inputs = workload.inputs(BATCH)
     step = partial(workloads.forward_and_backward, workload, inputs)
     fused = replace(workload, function=fuse(workload.function, workload.in_dims, strict=True))
 
     def imported() -> object:
-        with mock.patch.object(workloads, "torch", _WITH_OUR_LINALG):
+        with with_our_import():
             return step()
 
     ways = [(imported, False), (step, True), (partial(workloads.forward_and_backward, fused, inputs), False)]

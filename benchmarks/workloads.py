@@ -21,6 +21,9 @@ class Workload:
     inputs: Callable[[int], tuple[Tensor, ...]]  # for a batch size; those to be learned require grad
     in_dims: tuple[int | None, ...]  # as for vmap: None marks an input that the batch shares
 
+    def on(self, device: str, batch: int) -> tuple[Tensor, ...]:
+        return tuple(x.detach().to(device).requires_grad_(x.requires_grad) for x in self.inputs(batch))
+
 
 def _learned(x: Tensor) -> Tensor:
     return x.requires_grad_()
@@ -43,7 +46,7 @@ def kalman_update(x: Tensor, P: Tensor, z: Tensor, H: Tensor, R: Tensor) -> tupl
     """In Joseph's form, which keeps P positive definite."""
     HP = H @ P
     K = torch.linalg.solve(HP @ H.mT + R, HP).mT
-    J = torch.eye(STATES) - K @ H
+    J = torch.eye(STATES, device=P.device) - K @ H
     return x + _apply(K, z - _apply(H, x)), J @ P @ J.mT + K @ R @ K.mT
 
 
@@ -122,7 +125,7 @@ def splat_projection(
     u, v, zero = across / depth, up / depth, torch.zeros_like(depth)
     J = torch.stack([1 / depth, zero, -u / depth, zero, 1 / depth, -v / depth], -1).unflatten(-1, (2, 3))
     T = J @ camera
-    covariance = T @ (M @ M.mT) @ T.mT + 0.3 * torch.eye(2)
+    covariance = T @ (M @ M.mT) @ T.mT + 0.3 * torch.eye(2, device=T.device)
     radius = 3 * torch.linalg.eigvalsh(covariance)[..., 1].sqrt()
     return torch.stack([u, v], -1), torch.linalg.inv(covariance), radius
 

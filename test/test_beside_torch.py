@@ -194,11 +194,11 @@ def test_our_kernels_at_larger_sizes(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_shapes_that_go_to_aten(name):
+def test_the_shapes_that_go_to_aten(name, device):
     with plan.forced(plan.ATEN):
         samples = [
             ((33, 33), FLOAT, 1, 100, 2),
             ((33, 33), COMPLEX, 1, 100, 6),
             ((128, 128), FLOAT, 1, 16, 30),
         ]
-        check(name, samples + [((256, 256), FLOAT, 1, 4, 30)] * LONG)
+        check(name, samples + [((256, 256), FLOAT, 1, 4, 30)] * LONG, device)

@@ -103,10 +103,10 @@ CALLERS = {
 
 
 @pytest.mark.parametrize("name", CALLERS)
-def test_reaches(name):
+def test_reaches(name, device):
     if name == "TorchScript" and not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no TorchScript")
-    A = matrices()
+    A = matrices() if device == "cpu" else matrices().to(device).repeat(30, 1, 1)  # for our matmul
     expected = CALLERS["autograd" if name == "compile" else name](A)
     enable()
     with plan.forced() as ran:
@@ -232,9 +232,9 @@ def test_autocast_and_dispatch_modes_see_torchs_product():
 
 
 @pytest.mark.parametrize("name", ["KALMAN", "FEM", "SPLATS", "LQR", "NORMAL", "TRANSFORMER"])
-def test_programs_of_the_benchmark_give_torchs_results(name):
+def test_programs_of_the_benchmark_give_torchs_results(name, device):
     workload = getattr(workloads, name)
-    inputs = workload.inputs(2 if name == "TRANSFORMER" else 200)
+    inputs = workload.on(device, 2 if name == "TRANSFORMER" else 200 if device == "cpu" else 10_000)
     expected = workloads.forward_and_backward(workload, inputs)
     enable()
     for actual, wanted in zip(workloads.forward_and_backward(workload, inputs), expected, strict=True):

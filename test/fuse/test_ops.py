@@ -16,9 +16,9 @@ from .oracle import assert_agree, check
 @pytest.mark.filterwarnings("ignore:.*tie")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
 @pytest.mark.parametrize("op", DISTINCT, ids=lambda op: op.full_name)
-def test_our_op(op, dtype):
+def test_our_op(op, dtype, device):
     dtype = next(x for x in (dtype, dtype.to_real(), dtype.to_complex()) if x in op.dtypes)
-    for sample in samples(op, "cpu", dtype, op.supports_autograd, small=True):
+    for sample in samples(op, device, dtype, op.supports_autograd, small=True):
         # The wrapper makes the outputs free of phases, which only the reference would check.
         wrapped = op.gradcheck_wrapper
         item, tensors = bind(lambda *args, **kwargs: wrapped(function(op, sample), *args, **kwargs), sample)  # noqa: B023
