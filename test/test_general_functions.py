@@ -235,6 +235,22 @@ def test_roots_of_singular_matrices(either_path, dtype):
         assert error(linalg.matrix_sqrt(A.to(dtype)), truth).max() < 30 * ulp**0.5
 
 
+@pytest.mark.parametrize(("n", "rank", "count"), [(8, 1, 1000), (16, 1, 500), (32, 16, 300)])
+def test_noise_beside_a_zero_is_not_divided_by_a_tiny_eigenvalue(either_path, n, rank, count):
+    """A singular covariance times a regular one, in mixed units."""
+    units = 10 ** (4 * torch.rand(count, n, 1, dtype=torch.float64))
+    X, Y = (torch.randn(count, n, k, dtype=torch.float64) * units for k in (rank, 2 * n))
+    right = X.mT @ Y @ Y.mT
+    values, V = torch.linalg.eigh(right @ X)
+    truth = X @ (V * values.abs().rsqrt()[:, None]) @ V.mT @ right
+    assert error(linalg.matrix_sqrt((X @ right).float()), truth).max() < 0.01
+
+
+def test_an_exact_zero_beside_a_tiny_eigenvalue(either_path):
+    X = torch.tensor([[1, 0, 0], [0, 0, 0.5], [0, 0, 2.0**-30]])
+    assert_close(linalg.matrix_sqrt(X @ X), X, rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_outside_the_domain(either_path, name, dtype):

@@ -37,7 +37,7 @@ struct TriangularLog {
       distance = distance_from_identity(team, t);
       const auto far = valid && distance > R(kRadius);
       if (!any(far) || roots == Limits<R>::bias - 8) break;
-      triangular_root<false>(team, t, far);
+      triangular_root(team, t, far);
       assign(team, offsets.as_column(), [&](int i, int) {
         return select(far, offsets[i] / Divisor<T>(t(i, i) + R(1)), offsets[i]);
       });

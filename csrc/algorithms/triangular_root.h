@@ -33,13 +33,18 @@ TLE_FN Mask<Real<T>> meets_branch_cut(Matrix<T> t, bool with_zero) {
 
 // Overwrites t with its root U in the lanes that are wanted, one superdiagonal at a time.
 //
-// Between two zero eigenvalues U U = T does not determine the entry. If kSingular, it is the one
-// that gives U the null space of T, as a polynomial in T has: row j of the lower triangle receives
-// the z for which (-z, 1) is the null vector of a zero at (j, j). Returns the largest residual of
-// those entries, which is more than rounding only if zero is a defective eigenvalue.
-template <bool kSingular, class Team, class T>
-TLE_FN Real<T> triangular_root(Team team, Matrix<T> t, Mask<Real<T>> wanted) {
+// A t that may be singular comes with `floors`: for each zero eigenvalue, the root of the noise
+// that it stands for. In its row and column, a remainder below `error` is divided by no less.
+// Between two zeros U U = T does not determine the entry. It is then the one that gives U the null
+// space of T, as a polynomial in T has: row j of the lower triangle receives the z for which
+// (-z, 1) is the null vector of a zero at (j, j). Returns the largest residual of those entries,
+// which is more than rounding only if zero is a defective eigenvalue.
+template <class Team, class T, class Floors = std::nullptr_t>
+TLE_FN Real<T> triangular_root(Team team, Matrix<T> t, Mask<Real<T>> wanted,
+                               [[maybe_unused]] Floors floors = {},
+                               [[maybe_unused]] Real<T> error = 0) {
   using R = Real<T>;
+  constexpr bool kSingular = !std::is_null_pointer_v<Floors>;
   const int n = t.rows;
   TLE_UNROLL for (int i : team.share(0, n)) {
     t(i, i) = select(wanted, principal_root(t(i, i)), t(i, i));
@@ -51,14 +56,19 @@ TLE_FN Real<T> triangular_root(Team team, Matrix<T> t, Mask<Real<T>> wanted) {
       const int j = i + distance;
       T rest = t(i, j);
       TLE_UNROLL for (int k = i + 1; k < j; ++k) rest = minus_product(rest, t(i, k), t(k, j));
-      T entry = rest / Divisor<T>(t(i, i) + t(j, j));
+      T sum = t(i, i) + t(j, j);
+      if constexpr (kSingular) {
+        const R floor = max(floors[i], floors[j]);
+        sum = select(peak(sum) < floor && peak(rest) < error, T(floor), sum);
+      }
+      T entry = rest / Divisor<T>(sum);
       if (kSingular && any(is_zero(t(j, j)))) {
         T image = zero<T>();
         TLE_UNROLL for (int k = i + 1; k < j; ++k) image = plus_product(image, t(i, k), t(j, k));
         const auto free = is_zero(t(i, i)) && is_zero(t(j, j));
         entry = select(free, image, entry);
         residual = max(residual, select(free, peak(rest), R(0)));
-        t(j, i) = (entry - image) / Divisor<T>(nonzero(t(i, i)));
+        t(j, i) = (entry - image) / Divisor<T>(nonzero(sum));
       }
       t(i, j) = select(wanted, entry, t(i, j));
     }

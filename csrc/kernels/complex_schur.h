@@ -60,6 +60,7 @@ struct ComplexSchur {
                              p.has(kAsGiven));
     assign(team, values.as_column(),
            [&](int k, int) { return without_noise(values[k] * up + center, noise[k] * up); });
+    if (p.has(kAsGiven)) show_noise_of_zeros(team, up);
     assign(team, t, [&](int i, int j) {
       const C below = i == p.n - 1 && j == 0 ? select(open, one<C>(), zero<C>()) : zero<C>();
       return i > j ? below : (i == j ? values[i] : t(i, j) * up) * input.scale.up;
@@ -134,6 +135,17 @@ struct ComplexSchur {
   static TLE_OP C without_noise(C value, R noise) {
     const R re = select(abs(value.re) <= noise, R(0), value.re);
     return {re, select(abs(value.im) <= noise && re <= R(0), R(0), value.im)};
+  }
+
+  // The square root has to know how well a zero is known, so it gets minus its noise: no more than
+  // an ulp of the largest value, which kernels/schur_sqrt.h is sure to take as zero again.
+  template <class Team>
+  TLE_FN void show_noise_of_zeros(Team team, R up) const {
+    const R most = largest_entry(team, values.as_column()) * R(Limits<R>::ulp);
+    team.sync();
+    assign(team, values.as_column(), [&](int k, int) {
+      return select(is_zero(values[k]), C(-min(noise[k] * up, most)), values[k]);
+    });
   }
 
   // The complex Schur form shares the memory of a complex matrix's own.

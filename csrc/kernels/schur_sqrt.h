@@ -27,7 +27,7 @@ struct SchurSqrt {
     const R magnified = zero_negligible_negatives(team, rounding, rounding * largest);
     const Mask<R> negative = meets_branch_cut(t, false);
     team.sync();
-    const R residual = triangular_root<true>(team, t, !negative);
+    const R residual = triangular_root(team, t, !negative, noise, rounding * largest);
     assign(team, t, [&](int i, int j) { return i > j ? zero<T>() : t(i, j); });
     const Mask<R> defective = residual > R(4) * max(rounding * largest, magnified);
     return first_code(info, select(negative || defective, R(kInfoOutsideDomain), R(0)));
@@ -36,7 +36,8 @@ struct SchurSqrt {
   // An eigenvalue left of the origin is taken as zero if that is within its noise: a share
   // `rounding` of the largest, or what a change of `error` in the entry opposite t(i, j) does to
   // it, which is error t(i, j) / t(j, j) if that is well below t(j, j). A product of two singular
-  // covariances needs the second. Returns the most noise of any zero.
+  // covariances needs the second. Returns the most noise of any zero, and leaves triangular_root's
+  // floors in `noise`.
   template <class Team>
   TLE_FN R zero_negligible_negatives(Team team, R rounding, R error) const {
     TLE_UNROLL for (int i : team.share(0, p.n)) {
@@ -52,8 +53,9 @@ struct SchurSqrt {
     R most = 0;
     TLE_UNROLL for (int i : team.share(0, p.n)) {
       const auto negligible = real(t(i, i)) < R(0) && peak(t(i, i)) <= noise[i];
+      most = select(negligible || is_zero(t(i, i)), max(most, noise[i]), most);
+      noise[i] = sqrt(select(negligible, peak(t(i, i)), R(0)));
       t(i, i) = select(negligible, zero<T>(), t(i, i));
-      most = select(is_zero(t(i, i)), max(most, noise[i]), most);
     }
     most = team.largest(most);
     team.sync();

@@ -51,6 +51,7 @@ def form_of(
     """Balancing is safe only down to the size of what stands beside A in the problem: A itself, or I too.
 
     An eigenvalue that the rounding of A's entries could account for is zero, unless they count `as_given`.
+    Then the kernel gives a zero as minus its noise, for the square root.
     """
     return Form(*run(_COMPLEX_SCHUR, A.detach(), balanced, beside_identity, as_given))
 
