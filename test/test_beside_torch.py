@@ -4,7 +4,8 @@ That is asked of each output, of the gradient and of a second derivative, in sin
 double precision as the truth. test_small_values.py has double precision against mpmath.
 
 A small sample screens every family, and a large one decides for those that it puts in doubt. With
-TORCH_LINALG_EXT_LONG=1 every family gets the large sample, at every size.
+TORCH_LINALG_EXT_LONG=1 the large sample screens every family at every size, and ten times as many decide:
+among thousands of tallies, some of 32 matrices are 1 to 0 by chance.
 """
 
 import contextlib
@@ -163,11 +164,13 @@ def check(name, samples, device="cpu"):
     for shape, dtype, few, many, step in samples:
         if dtype not in entry.dtypes or not entry.traits.takes(*shape):
             continue
-        screened = (
-            () if LONG else doubts(name, device, shape, dtype, few, every[2::step] if step > 1 else every)
-        )
-        for family in every if LONG else sorted({family for family, _ in screened}):
-            for (_, key), tally in doubts(name, device, shape, dtype, many, (family,)).items():
+        failing = functools.partial(doubts, name, device, shape, dtype)
+        if LONG:
+            doubtful, many = [family for family in every if failing(many, (family,))], 10 * many
+        else:
+            doubtful = sorted({family for family, _ in failing(few, every[2::step] if step > 1 else every)})
+        for family in doubtful:
+            for (_, key), tally in failing(many, (family,)).items():
                 failures.append(f"{shape} {dtype} {family}, {key}: {tally}")
     assert not failures, "\n".join(failures)
 
