@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
+from .._formulas.algebra import has_lossy_products
 from .grading import RESOLVED, can_widen, has_graded_rows_or_columns, narrowed, widened
 from .handover import mirrored, one_by_one_on_failure
 
@@ -36,7 +37,8 @@ def _level_by_level(A: Tensor, atol: float, rtol: float) -> Tensor:
 
 def large_pinv(A: Tensor, atol: Tensor, rtol: Tensor, hermitian: bool) -> Tensors:
     def pinv(A: Tensor, atol: Tensor, rtol: Tensor) -> Tensors:
-        X: Tensor = torch.linalg.pinv(A, atol=atol, rtol=rtol, hermitian=hermitian)
+        given = widened(A) if has_lossy_products(A) else A
+        X: Tensor = torch.linalg.pinv(given, atol=atol, rtol=rtol, hermitian=hermitian).to(A.dtype)
         ulp = torch.finfo(A.dtype).eps
         if can_widen(A) and (rtol < ulp).any():  # else the cut-off hides what LAPACK cannot resolve
             A = mirrored(A) if hermitian else A
