@@ -120,15 +120,18 @@ def _libraries(backends: dict[str, list[Unit]]) -> dict[str, list[Unit]]:
     flags = ["-O2", "-isystem", f"{_torch_directory()}/include"]
     shared = [
         Unit(f"bindings/{name}", SOURCES / f"bindings/{name}.cpp", flags)
-        for name in ("tensors", "plan", "run", "is_close", "tape")
+        for name in ("tensors", "plan", "run", "is_close")
     ]
-    shared.append(Unit("bindings/load_tape", SOURCES / "tape/load.cpp", flags))
 
-    def own(name: str) -> Unit:
+    def own(name: str) -> list[Unit]:
         defines = [f"-DTLE_NAMESPACE=_torch_linalg_ext_{name}", *(["-DUSE_CUDA"] if name == "cuda" else [])]
-        return Unit(f"{name}/backend", SOURCES / "bindings/backend.cpp", flags + defines)
+        units = [Unit(f"{name}/backend", SOURCES / "bindings/backend.cpp", flags + defines)]
+        if name in ("baseline", *X86_FLAGS):
+            units.append(Unit(f"{name}/tape_ops", SOURCES / "bindings/tape.cpp", flags + defines))
+            units.append(Unit("bindings/load_tape", SOURCES / "tape/load.cpp", flags))
+        return units
 
-    return {f"{name}.so": [*units, own(name), *shared] for name, units in backends.items()}
+    return {f"{name}.so": [*units, *own(name), *shared] for name, units in backends.items()}
 
 
 def _ninja_file(targets: dict[str, list[Unit]], cxx: list[str], nvcc: list[str], link: list[str]) -> str:

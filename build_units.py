@@ -84,7 +84,6 @@ def emulator_units(*, is_gcc: bool) -> list[Unit]:
         *_kernel_units("emulator", "emulator/kernel.h", 8, flags),
         Unit("emulator/fibers", SOURCES / "emulator/fibers.cpp", ["-O2"]),
         Unit("emulator/probe", SOURCES / "emulator/probe.cpp", ["-O1"]),
-        Unit("emulator/tape", SOURCES / "tape/emulator.cpp", ["-O1"]),
         Unit("emulator/compare", SOURCES / "emulator/compare.cpp", ["-O1", "-ffp-contract=off"]),
     ]
 
@@ -94,6 +93,5 @@ def cuda_units(architectures: list[str]) -> list[Unit]:
     return [
         *_kernel_units("cuda", "cuda/kernel.h", 2, flags, "cu"),
         Unit("cuda/probe", SOURCES / "cuda/probe.cu", flags),
-        Unit("cuda/tape", SOURCES / "tape/cuda.cu", flags),
         Unit("cuda/compare", SOURCES / "cuda/compare.cu", [*flags, "--fmad=false"]),
     ]

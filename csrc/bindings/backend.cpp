@@ -1,11 +1,10 @@
 // What differs between our libraries: the namespace of their ops (TLE_NAMESPACE), and whether they
 // run on torch's CPU threads or, with USE_CUDA, on its current stream.
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include "bindings/library.h"
 #include "bindings/ops.h"
 #include "bindings/plan.h"
-#include "bindings/tape.h"
 #ifdef USE_CUDA
 #include "cuda/torch_device.h"
 #endif
@@ -32,12 +31,6 @@ void with_executor(const Tensor&, const std::function<void(const Executor&)>& us
   use(executor);
 }
 #endif
-
-// One more expansion, so that torch's macros see the values of ours.
-#define TLE_LIBRARY(name, library) STABLE_TORCH_LIBRARY(name, library)
-#define TLE_LIBRARY_IMPL(name, key, library) STABLE_TORCH_LIBRARY_IMPL(name, key, library)
-#define TLE_QUOTED(word) #word
-#define TLE_TEXT(word) TLE_QUOTED(word)
 
 // TORCH_BOX for any number of operands.
 static void boxed_run(StableIValue* stack, uint64_t arguments, uint64_t results) {
@@ -82,27 +75,15 @@ TLE_LIBRARY(TLE_NAMESPACE, library) {
   library.def(
       "is_close(Tensor a, Tensor b, Tensor? rtols, Tensor? atols, float rtol, float atol,"
       " int flags) -> Tensor");
-  library.def("find_instruction(str name) -> int");
-  library.def("runs_whole_tapes() -> bool");
-  library.def("load_tape(Tensor words) -> int");
-  library.def("free_tape(int tape) -> ()");
-  library.def("run_tape(int tape, int count, Tensor[] inputs) -> Tensor[]");
-  library.def("run_segment(int tape, Tensor code, Tensor(a!) registers) -> ()");
 }
 
 TLE_LIBRARY_IMPL(TLE_NAMESPACE, CompositeExplicitAutograd, library) {
   library.impl("define_kernels", TORCH_BOX(&define_kernels));
   library.impl("scheme", TORCH_BOX(&scheme_for));
-  library.impl("find_instruction", TORCH_BOX(&find_instruction));
-  library.impl("runs_whole_tapes", TORCH_BOX(&runs_whole_tapes));
-  library.impl("load_tape", TORCH_BOX(&load_tape));
-  library.impl("free_tape", TORCH_BOX(&free_tape));
 }
 
 TLE_LIBRARY_IMPL(TLE_NAMESPACE, TLE_DISPATCH_KEY, library) {
   library.impl("is_close", TORCH_BOX(&compare_tensors));
-  library.impl("run_tape", TORCH_BOX(&run_tape));
-  library.impl("run_segment", TORCH_BOX(&run_segment));
 }
 
 }  // namespace tle

@@ -1,11 +1,13 @@
-#include "bindings/tape.h"
+// The ops that load and run tapes (tape/tape.h). Python knows a loaded tape by a number.
+#include "tape/tape.h"
 
 #include <algorithm>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
 
-#include "tape/tape.h"
+#include "bindings/library.h"
+#include "bindings/tensors.h"
 
 namespace tle {
 namespace {
@@ -76,8 +78,6 @@ int64_t find_instruction(std::string name) {
   return opcode;
 }
 
-bool runs_whole_tapes() { return tape::runners().run_job != nullptr; }
-
 int64_t load_tape(Tensor words) {
   STD_TORCH_CHECK(
       words.is_cpu() && words.scalar_type() == ScalarType::Long && words.is_contiguous(),
@@ -89,9 +89,8 @@ void free_tape(int64_t tape) { shelf.remove(tape); }
 
 std::vector<Tensor> run_tape(int64_t number, int64_t count, std::vector<Tensor> inputs) {
   const auto tape = shelf.find(number);
-  STD_TORCH_CHECK(
-      runs_whole_tapes() && count >= 0 && !inputs.empty() && inputs.size() == tape->inputs.size(),
-      "torch_linalg_ext: the tape does not take these inputs");
+  STD_TORCH_CHECK(count >= 0 && !inputs.empty() && inputs.size() == tape->inputs.size(),
+                  "torch_linalg_ext: the tape does not take these inputs");
   tape::Job job{*tape, count, {}, {}};
   for (size_t i = 0; i < inputs.size(); ++i) {
     job.inputs.push_back(items_of(inputs[i], *tape, tape->inputs[i], count));
@@ -105,8 +104,7 @@ std::vector<Tensor> run_tape(int64_t number, int64_t count, std::vector<Tensor> 
   }
 
   std::vector<tape::Flag> flags;
-  with_executor(inputs[0],
-                [&](const Executor& executor) { flags = tape::runners().run_job(job, executor); });
+  with_executor(inputs[0], [&](const Executor& executor) { flags = tape::run(job, executor); });
   if (!flags.empty()) {
     outputs.push_back(allocate({count}, ScalarType::Byte, inputs[0]));
     uint8_t* const statuses = static_cast<uint8_t*>(outputs.back().data_ptr());
@@ -116,22 +114,19 @@ std::vector<Tensor> run_tape(int64_t number, int64_t count, std::vector<Tensor> 
   return outputs;
 }
 
-void run_segment(int64_t number, Tensor code, Tensor registers) {
-  const auto tape = shelf.find(number);
-  STD_TORCH_CHECK(!runs_whole_tapes() && tape->sites.empty(),
-                  "torch_linalg_ext: not a segment of a tape");
-  STD_TORCH_CHECK(code.scalar_type() == ScalarType::Int && code.is_contiguous() &&
-                      size_t(code.numel()) == tape->body.size() &&
-                      code.device() == registers.device(),
-                  "torch_linalg_ext: this is not the segment's code");
-  STD_TORCH_CHECK(registers.scalar_type() == dtype_of(*tape, false) && registers.is_contiguous() &&
-                      registers.dim() == 2 && registers.size(0) == tape->registers &&
-                      registers.size(1) > 0,
-                  "torch_linalg_ext: these are not the segment's registers");
-  const tape::Segment segment{tape->wide, static_cast<const int32_t*>(code.const_data_ptr()),
-                              registers.data_ptr(), registers.size(1)};
-  with_executor(registers,
-                [&](const Executor& executor) { tape::runners().run_segment(segment, executor); });
+TLE_LIBRARY(TLE_NAMESPACE, library) {
+  library.def("find_instruction(str name) -> int");
+  library.def("load_tape(Tensor words) -> int");
+  library.def("free_tape(int tape) -> ()");
+  library.def("run_tape(int tape, int count, Tensor[] inputs) -> Tensor[]");
 }
+
+TLE_LIBRARY_IMPL(TLE_NAMESPACE, CompositeExplicitAutograd, library) {
+  library.impl("find_instruction", TORCH_BOX(&find_instruction));
+  library.impl("load_tape", TORCH_BOX(&load_tape));
+  library.impl("free_tape", TORCH_BOX(&free_tape));
+}
+
+TLE_LIBRARY_IMPL(TLE_NAMESPACE, CPU, library) { library.impl("run_tape", TORCH_BOX(&run_tape)); }
 
 }  // namespace tle

@@ -214,12 +214,10 @@ std::vector<Flag> run_typed(const Job& job, const Executor& executor) {
   return Driver<S, 1>(job).run(executor);
 }
 
-std::vector<Flag> run_job(const Job& job, const Executor& executor) {
-  return (job.tape.wide ? run_typed<double> : run_typed<float>)(job, executor);
-}
-
 }  // namespace
 
-Runners runners() { return {run_job, nullptr}; }
+std::vector<Flag> run(const Job& job, const Executor& executor) {
+  return (job.tape.wide ? run_typed<double> : run_typed<float>)(job, executor);
+}
 
 }  // namespace tle::tape

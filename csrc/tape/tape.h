@@ -69,20 +69,7 @@ struct Job {
   std::vector<void*> outputs;  // contiguous
 };
 
-// The instructions between two kernels, on a GPU. `registers` has a row of `items` for each.
-struct Segment {
-  bool wide;
-  const int32_t* code;
-  void* registers;
-  int64_t items;
-};
-
-// A backend has one of the two: the CPU runs whole tapes, and the GPU's drivers run segments.
-struct Runners {
-  std::vector<Flag> (*run_job)(const Job&, const Executor&);
-  void (*run_segment)(const Segment&, const Executor&);
-};
-Runners runners();
+std::vector<Flag> run(const Job& job, const Executor& executor);
 
 // The opcode of a name in instructions.h, or -1.
 int find_instruction(std::string_view name);

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from torch_linalg_ext import fuse, linalg
-from torch_linalg_ext._fuse import execution, tapes
+from torch_linalg_ext._fuse import execution
 
 from .oracle import assert_agree, check, definite, gradients, randn
 
@@ -256,7 +256,6 @@ def test_an_empty_batch(backend):
 
 
 def test_a_batch_of_several_chunks(backend, monkeypatch):
-    monkeypatch.setattr(tapes, "_SCRATCH_BYTES", 4000)
     monkeypatch.setattr(execution, "_EAGER_CHUNK", 2)
     counts = (torch.arange(23) % 4 * 2**54 + 1).to(backend.device)
     A, x = definite(3).to(backend.device), randn(23, 3).to(backend.device)

@@ -16,7 +16,7 @@ from .isolation import isolated
 from .limits import Unsupported
 from .program import Lowered, Program
 from .scalars import REDO
-from .tapes import SegmentedTape, Tape, WholeTape
+from .tapes import Tape, WholeTape
 
 _EAGER_CHUNK = 4096  # items at a time, which bounds the memory of eager mode's temporaries
 
@@ -36,11 +36,13 @@ def build(
     backend: native.Backend,
     shared: tuple[bool, ...],
     summed: tuple[int, ...],
-) -> Tape:
+) -> Tape | None:
     """Makes and keeps the program's tape for one way to call it. It must be called in isolation."""
     assembled = assemble(lowered, program.inputs, shared, summed)
-    kind = WholeTape if backend.ops.runs_whole_tapes() else SegmentedTape
-    tape = kind(backend, assembled, (program.inputs, program.outputs), shared, summed)
+    if backend.name not in native.instruction_sets():
+        program.tapes[backend, shared, summed] = None
+        return None
+    tape = WholeTape(backend, assembled, (program.inputs, program.outputs), shared, summed)
     program.tapes[backend, shared, summed] = tape
     return tape
 

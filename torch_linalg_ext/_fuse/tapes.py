@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import struct
 import weakref
 from collections.abc import Sequence
@@ -14,11 +13,7 @@ from torch import Tensor
 from .._dispatch import native, private
 from .assembly import MOST_COLS, Assembled, Instruction
 from .graph import Slot
-from .limits import Unsupported
-from .lowering import kernel_named
 from .scalars import Site
-
-_SCRATCH_BYTES = 256 << 20  # for the registers of a chunk of the batch, on a GPU
 
 # Tapes to free at the next load. A garbage collection may run under a tracer, where no op must be called.
 _unwanted: list[tuple[native.Backend, int]] = []
@@ -136,105 +131,3 @@ class WholeTape(Tape):
         if self._converts_back:
             outputs = [y.to(slot.dtype) for y, slot in zip(outputs, self.outputs, strict=True)]
         return outputs, statuses
-
-
-class SegmentedTape(Tape):
-    """Under the GPU's drivers: a launch for each kernel and for each stretch of instructions between two,
-    on a chunk of the batch whose registers are the rows of a matrix."""
-
-    def load(self, assembled: Assembled) -> None:
-        self._assembled = assembled._replace(setup=[], body=[])
-        self._stages: list[tuple[Any, ...]] = []
-        self._on_device: dict[torch.device, list[Any]] = {}
-        for is_call, some in itertools.groupby(
-            [*assembled.setup, *assembled.body], lambda x: x.name == "call"
-        ):
-            if is_call:
-                for _, results, operands, site in some:
-                    self._check(site)
-                    # Results that nothing reads share a register, which must be written only once.
-                    places = list({register: place for place, register in enumerate(results)}.items())
-                    self._stages.append((site, *map(_indices, (operands, *zip(*places, strict=True)))))
-            else:
-                code = _code(self.backend, list(some), {})
-                head = [assembled.wide, assembled.registers, assembled.status, 0, 0, 0, 0]
-                number = self.loaded([*head, _opcode(self.backend, "end"), *code])
-                self._stages.append((number, torch.tensor(code, dtype=torch.int32)))
-        values = torch.tensor(list(assembled.constants.values()), dtype=self.dtype)
-        self._stages.insert(0, (None, _indices(list(assembled.constants)), values[:, None]))
-
-    def _check(self, site: Site) -> None:
-        dtype = self.dtype.to_complex() if site.is_complex else self.dtype
-        shapes = [x and torch.empty(x[0], device="meta") for x in site.inputs]
-        kernel = kernel_named(site.kernel)
-        if not kernel.scheme_of(self.backend, site.flags, dtype, batch=1, **kernel.sizes(shapes)):
-            raise Unsupported(f"the kernel {site.kernel} does not take these sizes on this device")
-
-    def __call__(self, operands: Sequence[Tensor], count: int) -> tuple[list[Tensor], Tensor | None]:
-        assembled, device = self._assembled, operands[0].device
-        if device not in self._on_device:
-            self._on_device[device] = [(what, *(x.to(device) for x in rest)) for what, *rest in self._stages]
-        outputs = [
-            torch.zeros(y.shape, dtype=y.dtype, device=device)
-            if i in self.summed
-            else torch.empty((count, *y.shape), dtype=y.dtype, device=device)
-            for i, y in enumerate(self.outputs)
-        ]
-        statuses = torch.empty(count, dtype=torch.uint8, device=device)
-        chunk = max(1, _SCRATCH_BYTES // (assembled.registers * self.dtype.itemsize))
-        for start in range(0, count, chunk):
-            items = slice(start, start + chunk)
-            registers = torch.empty(
-                assembled.registers, min(chunk, count - start), dtype=self.dtype, device=device
-            )
-            for x, (first, words, _), shared in zip(operands, assembled.inputs, self.shared, strict=True):
-                registers[first : first + words] = _rows(x[None] if shared else x[items])
-            for stage in self._on_device[device]:
-                self._run_stage(registers, *stage)
-            for i, (y, slot, (first, words, _)) in enumerate(
-                zip(outputs, self.outputs, assembled.outputs, strict=True)
-            ):
-                made = _items(registers[first : first + words], slot.shape, slot.dtype.is_complex)
-                y.add_(made.sum(0)) if i in self.summed else y[items].copy_(made)
-            statuses[items] = registers[assembled.status]
-        is_readable = assembled.has_status and not (
-            statuses.is_cuda and torch.cuda.is_current_stream_capturing()
-        )
-        return outputs, statuses if is_readable and statuses.any() else None
-
-    def _run_stage(self, registers: Tensor, what: Any, *tensors: Tensor) -> None:
-        if what is None:
-            registers[tensors[0]] = tensors[1]
-        elif isinstance(what, int):
-            self.backend.ops.run_segment(what, tensors[0], registers)
-        else:
-            sources, targets, places = tensors
-            registers[targets] = self._launch(what, registers[sources])[places]
-
-    def _launch(self, site: Site, rows: Tensor) -> Tensor:
-        kernel, operands = kernel_named(site.kernel), list[Tensor | None]()
-        for described, declared in zip(site.inputs, kernel.inputs, strict=True):
-            if described is None:
-                operands.append(None)
-                continue
-            words = math.prod(described[0]) * (1 + described[1])
-            x, rows = _items(rows[:words], *described), rows[words:]
-            operands.append(x.int() if declared.kind == "int" else x)
-        op, request = self.backend.kernels[site.kernel]
-        results = [_rows(y).to(self.dtype) for y in op(request | site.flags, *operands) if y is not None]
-        return torch.cat(results if kernel.has_info else [*results, rows.new_zeros(1, rows.shape[1])])
-
-
-def _indices(numbers: Sequence[int]) -> Tensor:
-    return torch.tensor(numbers, dtype=torch.int64)
-
-
-def _rows(x: Tensor) -> Tensor:
-    """A batch as a matrix with a row for each real number of an item."""
-    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-    return x.reshape(len(x), math.prod(x.shape[1:])).T
-
-
-def _items(rows: Tensor, shape: Sequence[int], is_complex: bool) -> Tensor:
-    entries = torch.complex(rows[::2], rows[1::2]) if is_complex else rows
-    return entries.T.reshape(rows.shape[1], *shape)
