@@ -16,7 +16,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import build_cuda
 import build_units
 from build_units import SOURCES, X86_FLAGS, Unit
 
@@ -25,6 +24,10 @@ ROOT = Path(__file__).resolve().parent
 # The libraries use only what torch 2.10's stable ABI has, so they load under every later torch.
 COMMON = ["-std=c++17", "-DTORCH_TARGET_VERSION=0x020a000000000000", f"-I{SOURCES}"]
 HOST = ["-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math", "-Wall", "-Wno-psabi"]
+
+# The libraries that compile their kernels when they run, and the folders of the headers that they need then.
+_LAUNCHING = ("cuda", "simulator")
+_DEVICE_FOLDERS = ("core", "algorithms", "kernels", "compare", "cuda")
 
 
 class BuildError(Exception):
@@ -72,21 +75,6 @@ def _say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def _find_toolkit(cxx: list[str], only: Sequence[str]) -> build_cuda.Toolkit | None:
-    wanted = _switch("TORCH_LINALG_EXT_CUDA")
-    if only:
-        wanted = "cuda" in only
-    if wanted is False:
-        return None
-    try:
-        return build_cuda.find_toolkit(cxx, _say)
-    except build_cuda.Unusable as reason:
-        if wanted:
-            raise BuildError(f"The CUDA kernels are required, but {reason}") from None
-        _say(f"Leaving out the CUDA kernels, because {reason}")
-        return None
-
-
 def _native_backend() -> str:
     """The library that an import on this machine loads."""
     import torch
@@ -100,7 +88,7 @@ def _is_gcc(cxx: list[str]) -> bool:
     return "clang" not in version
 
 
-def _backends(is_gcc: bool, toolkit: build_cuda.Toolkit | None, quick: bool) -> dict[str, list[Unit]]:
+def _backends(is_gcc: bool, quick: bool) -> dict[str, list[Unit]]:
     is_x86 = platform.machine() == "x86_64"
     # The x86 baseline only serves processors without AVX2, so it is not worth the time to unroll.
     unrolled = dict.fromkeys(X86_FLAGS if is_x86 else (), True) | {"baseline": not is_x86}
@@ -108,10 +96,12 @@ def _backends(is_gcc: bool, toolkit: build_cuda.Toolkit | None, quick: bool) -> 
         name: build_units.cpu_units(name, is_gcc=is_gcc, unrolled=unrolled[name] and not quick)
         for name in unrolled
     }
+    if sys.platform == "linux":
+        backends["cuda"] = build_units.launcher_units(simulated=False)
     if _switch("TORCH_LINALG_EXT_EMULATOR"):
         backends["emulator"] = build_units.emulator_units(is_gcc=is_gcc)
-    if toolkit:
-        backends["cuda"] = build_units.cuda_units(toolkit.architectures)
+        if "cuda" in backends:
+            backends["simulator"] = build_units.launcher_units(simulated=True)
     return backends
 
 
@@ -124,8 +114,14 @@ def _libraries(backends: dict[str, list[Unit]]) -> dict[str, list[Unit]]:
     ]
 
     def own(name: str) -> list[Unit]:
-        defines = [f"-DTLE_NAMESPACE=_torch_linalg_ext_{name}", *(["-DUSE_CUDA"] if name == "cuda" else [])]
+        key = "CUDA" if name == "cuda" else "CPU"
+        defines = [f"-DTLE_NAMESPACE=_torch_linalg_ext_{name}", f"-DTLE_DISPATCH_KEY={key}"]
         units = [Unit(f"{name}/backend", SOURCES / "bindings/backend.cpp", flags + defines)]
+        if name in _LAUNCHING:
+            units.append(Unit(f"{name}/on_stream", SOURCES / "bindings/on_stream.cpp", flags + defines))
+            units.append(Unit("bindings/first_use", SOURCES / "bindings/first_use.cpp", flags))
+        else:
+            units.append(Unit("bindings/on_threads", SOURCES / "bindings/on_threads.cpp", flags))
         if name in ("baseline", *X86_FLAGS):
             units.append(Unit(f"{name}/tape_ops", SOURCES / "bindings/tape.cpp", flags + defines))
             units.append(Unit("bindings/load_tape", SOURCES / "tape/load.cpp", flags))
@@ -134,35 +130,27 @@ def _libraries(backends: dict[str, list[Unit]]) -> dict[str, list[Unit]]:
     return {f"{name}.so": [*units, *own(name), *shared] for name, units in backends.items()}
 
 
-def _ninja_file(targets: dict[str, list[Unit]], cxx: list[str], nvcc: list[str], link: list[str]) -> str:
+def _ninja_file(targets: dict[str, list[Unit]], cxx: list[str], link: list[str]) -> str:
     def command(*words: str) -> str:
         return shlex.join(words).replace("$", "$$")
 
     def path(source: Path) -> str:
         return re.sub(r"([$ :])", r"$\1", str(source))
 
-    device = [*nvcc, "-Xcompiler=-fPIC,-fvisibility=hidden"]
     rest = "-MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  deps = gcc\n  description = $out"
     lines = [
         f"rule cpp\n  command = {command(*cxx, *COMMON, *HOST)} $flags {command(*_words('CXXFLAGS'))} {rest}",
-        f"rule cu\n  command = {command(*device, *COMMON, '--expt-relaxed-constexpr')} $flags {rest}",
-        f"rule link\n  command = $linker $in -o $out {command(*link)} $flags\n  description = $out",
+        f"rule link\n  command = {command(*cxx)} $in -o $out {command(*link, *_words('LDFLAGS'))}",
+        "  description = $out",
     ]
     for name, units in targets.items():
         lines.append(f"build {name}: link {' '.join(f'{unit.name}.o' for unit in units)}")
-        if name == "cuda.so":
-            lines.append(f"  linker = {command(*device)}")
-        else:
-            lines.append(f"  linker = {command(*cxx)}\n  flags = {command(*_words('LDFLAGS'))}")
     for unit in {unit.name: unit for units in targets.values() for unit in units}.values():
-        rule = unit.source.suffix[1:]
-        lines.append(f"build {unit.name}.o: {rule} {path(unit.source)}\n  flags = {command(*unit.flags)}")
+        lines.append(f"build {unit.name}.o: cpp {path(unit.source)}\n  flags = {command(*unit.flags)}")
     return "\n".join(lines) + "\n"
 
 
-def compile_targets(
-    scratch: Path, targets: dict[str, list[Unit]], cxx: list[str], link: list[str], nvcc: Sequence[str] = ()
-) -> None:
+def compile_targets(scratch: Path, targets: dict[str, list[Unit]], cxx: list[str], link: list[str]) -> None:
     """Compiles the units that are out of date, and links each target in `scratch`."""
     import ninja
 
@@ -171,34 +159,46 @@ def compile_targets(
         if not source.exists() or source.read_text() != unit.text:
             source.parent.mkdir(parents=True, exist_ok=True)
             source.write_text(unit.text)
-    (scratch / "build.ninja").write_text(_ninja_file(targets, cxx, list(nvcc), link))
+    (scratch / "build.ninja").write_text(_ninja_file(targets, cxx, link))
     jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
     if subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", scratch, "-j", jobs], check=False).returncode:
         raise BuildError("The kernels did not compile; the compiler's messages are above.")
 
 
+def _copy_headers(directory: Path, simulated: bool) -> list[Path]:
+    """The GPU's kernels are compiled from this copy, so that they always match the library that starts them."""
+    shutil.rmtree(directory, ignore_errors=True)
+    for folder in (*_DEVICE_FOLDERS, *["simulator"] * simulated):
+        shutil.copytree(SOURCES / folder, directory / folder, ignore=shutil.ignore_patterns("*.cpp"))
+    return sorted(directory.rglob("*.h"))
+
+
 def build(scratch: Path, directory: Path, only: Sequence[str] = (), quick: bool = False) -> list[Path]:
-    """Builds in `scratch`, puts the libraries in `directory`, and returns their paths. `only` names the
-    backends to build, if not all. `quick` leaves out the code that is unrolled for the smallest sizes."""
+    """Builds in `scratch`, puts the libraries and headers in `directory`, and returns their paths. `only`
+    names the backends to build, if not all. `quick` leaves out the code unrolled for the smallest sizes."""
     _check_platform()
     only = [_native_backend() if name == "native" else name for name in only]
     cxx = _find_compiler()
-    toolkit = _find_toolkit(cxx, only)
-    backends = _backends(_is_gcc(cxx), toolkit, quick)
+    backends = _backends(_is_gcc(cxx), quick)
     if unknown := set(only) - set(backends):
         raise BuildError(f"There is no backend {unknown.pop()!r}; this build has {', '.join(backends)}.")
+    if {"emulator", *_LAUNCHING} & set(only):  # these two share their headers, so they change together
+        only += [name for name in _LAUNCHING if name in backends and name not in only]
     libraries = _libraries({name: backends[name] for name in only or backends})
-    link = ["-shared", f"-L{_torch_directory()}/lib", "-ltorch_cpu"]
+    link = ["-shared", f"-L{_torch_directory()}/lib", "-ltorch_cpu", "-ldl"]
     if sys.platform == "darwin":  # where torch's libraries are named by @rpath
         link.append("-Wl,-rpath,@loader_path/../../torch/lib")
 
     _say(f"Compiling the kernels that are out of date, for {', '.join(only or backends)}.")
-    compile_targets(scratch, libraries, cxx, link, toolkit.command if toolkit else ())
+    compile_targets(scratch, libraries, cxx, link)
     directory.mkdir(parents=True, exist_ok=True)
     for name in libraries:
         (directory / name).unlink(missing_ok=True)  # a running process keeps the file that it has mapped
         shutil.copy(scratch / name, directory)
-    return [directory / name for name in libraries]
+    headers = (
+        _copy_headers(directory / "include", "simulator.so" in libraries) if "cuda.so" in libraries else []
+    )
+    return [*(directory / name for name in libraries), *headers]
 
 
 def _main() -> None:

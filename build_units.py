@@ -35,7 +35,10 @@ class Unit:
     text: str = ""
 
 
-def _kernel_units(name: str, header: str, size: int, flags: list[str], suffix: str = "cpp") -> list[Unit]:
+_FIBER = Unit("emulator/fiber", SOURCES / "emulator/fiber.cpp", ["-O2"])
+
+
+def _kernel_units(name: str, header: str, size: int, flags: list[str]) -> list[Unit]:
     """Units that compile all of csrc/kernels for a backend's header, `size` kernels to each. Kernels in
     one unit share the code of their algorithms, which then compiles once."""
     kernels = sorted(path.stem for path in (SOURCES / "kernels").glob("*.h"))
@@ -49,7 +52,7 @@ def _kernel_units(name: str, header: str, size: int, flags: list[str], suffix: s
             "}\n",
         ]
         stem = f"{name}/{'-to-'.join(sorted({group[0], group[-1]}))}"
-        units.append(Unit(stem, Path(f"{stem}.{suffix}"), flags, "\n".join(lines)))
+        units.append(Unit(stem, Path(f"{stem}.cpp"), flags, "\n".join(lines)))
     return units
 
 
@@ -83,15 +86,19 @@ def emulator_units(*, is_gcc: bool) -> list[Unit]:
     return [
         *_kernel_units("emulator", "emulator/kernel.h", 8, flags),
         Unit("emulator/fibers", SOURCES / "emulator/fibers.cpp", ["-O2"]),
-        Unit("emulator/probe", SOURCES / "emulator/probe.cpp", ["-O1"]),
+        _FIBER,
         Unit("emulator/compare", SOURCES / "emulator/compare.cpp", ["-O1", "-ffp-contract=off"]),
     ]
 
 
-def cuda_units(architectures: list[str]) -> list[Unit]:
-    flags = ["-O3", *architectures]
+def launcher_units(*, simulated: bool) -> list[Unit]:
+    """The host's side of the GPU's kernels, over NVIDIA's driver or over the simulator's."""
+    files = [f"launcher/{name}" for name in ("context", "driver", "functions", "recipes", "trial")]
+    files += (
+        ["simulator/driver", "simulator/grid", "simulator/platform"] if simulated else ["launcher/platform"]
+    )
     return [
-        *_kernel_units("cuda", "cuda/kernel.h", 2, flags, "cu"),
-        Unit("cuda/probe", SOURCES / "cuda/probe.cu", flags),
-        Unit("cuda/compare", SOURCES / "cuda/compare.cu", [*flags, "--fmad=false"]),
+        *_kernel_units("launcher", "launcher/kernel.h", 1000, ["-O2"]),
+        *(Unit(name, SOURCES / f"{name}.cpp", ["-O2"]) for name in files),
+        *[_FIBER] * simulated,
     ]

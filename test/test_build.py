@@ -18,7 +18,7 @@ def build(monkeypatch, tmp_path):
     """Starts a build with the given variables, and with Python standing in for the compiler."""
 
     def start(**variables):
-        for name, value in {"CXX": sys.executable, "TORCH_LINALG_EXT_CUDA": "0", **variables}.items():
+        for name, value in {"CXX": sys.executable, **variables}.items():
             monkeypatch.setenv(name, value)
         build_kernels.build(tmp_path / "scratch", tmp_path / "package")
 
@@ -40,14 +40,9 @@ def test_setup_reports_a_missing_compiler_without_a_traceback(monkeypatch, tmp_p
     assert "Traceback" not in result.stderr
 
 
-def test_missing_nvcc(build, tmp_path):
-    with pytest.raises(BuildError, match=r"nvcc was not found.*CUDA_HOME"):
-        build(TORCH_LINALG_EXT_CUDA="1", CUDA_HOME=str(tmp_path))
-
-
 def test_bad_switch(build):
-    with pytest.raises(BuildError, match="TORCH_LINALG_EXT_CUDA must be 0 or 1, but it is 'yes'"):
-        build(TORCH_LINALG_EXT_CUDA="yes")
+    with pytest.raises(BuildError, match="TORCH_LINALG_EXT_EMULATOR must be 0 or 1, but it is 'yes'"):
+        build(TORCH_LINALG_EXT_EMULATOR="yes")
 
 
 def test_unsupported_platform(build, monkeypatch, tmp_path):

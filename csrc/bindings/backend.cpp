@@ -1,36 +1,12 @@
-// What differs between our libraries: the namespace of their ops (TLE_NAMESPACE), and whether they
-// run on torch's CPU threads or, with USE_CUDA, on its current stream.
+// What differs between our libraries: the namespace of their ops (TLE_NAMESPACE), and the device
+// whose tensors they take (TLE_DISPATCH_KEY).
 #include <torch/csrc/stable/ops.h>
 
 #include "bindings/library.h"
 #include "bindings/ops.h"
 #include "bindings/plan.h"
-#ifdef USE_CUDA
-#include "cuda/torch_device.h"
-#endif
 
 namespace tle {
-
-#ifdef USE_CUDA
-#define TLE_DISPATCH_KEY CUDA
-
-void with_executor(const Tensor& tensor, const std::function<void(const Executor&)>& use) {
-  const TorchDevice device(tensor.get_device_index());
-  Executor executor;
-  executor.stream = device.current_stream();
-  use(executor);
-}
-#else
-#define TLE_DISPATCH_KEY CPU
-
-void with_executor(const Tensor&, const std::function<void(const Executor&)>& use) {
-  Executor executor;
-  executor.parallel_for = [](int64_t count, int64_t grain, Executor::Task task, void* context) {
-    TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, grain, task, context));
-  };
-  use(executor);
-}
-#endif
 
 // TORCH_BOX for any number of operands.
 static void boxed_run(StableIValue* stack, uint64_t arguments, uint64_t results) {

@@ -80,6 +80,7 @@ Plan::Plan(int64_t request, int dtype, int64_t m, int64_t n, int64_t k, int64_t 
   problem = {int(m), int(n), int(widest), int(request & ((1 << kMaxOptions) - 1))};
   if (!(request >> kInsistBit & 1) && is_product_for_torch(kernel, dtype, problem, k, batch))
     return;
+  if (is_product(kernel)) problem.flags = 0;  // they are for the plan alone
   layout = typed.layout(problem);
   const int64_t entries = std::max({most_entries(layout), m, n});
   const bool wanted = entries <= kOwnedEntries ||

@@ -21,12 +21,16 @@ inline int64_t saving_on_cpu(int dtype, Problem p, int64_t k) {
   return work <= (dtype == 0 ? 4096 : 2200) && k <= 32 && !has_long_dots ? 200 : 0;
 }
 
+inline bool is_product(const CompiledKernel& kernel) {
+  return std::strcmp(kernel.name, "matmul") == 0;
+}
+
 // Whether this is such a product, and torch is the faster. `p.k` may be that of a group of columns.
 inline bool is_product_for_torch(const CompiledKernel& kernel, int dtype, Problem p, int64_t k,
                                  int64_t batch) {
   constexpr Signature signature = Matmul<float>::signature;
   constexpr int kIfFaster = signature.flag("if_faster"), kFolded = signature.flag("folded");
-  if (!p.has(kIfFaster) || std::strcmp(kernel.name, "matmul") != 0) return false;
+  if (!p.has(kIfFaster) || !is_product(kernel)) return false;
   if (int64_t(p.m) * p.n * k == 0) return true;
   // On a GPU, ATen's cost for each item hardly falls below 8x8, and ours does.
   if (!kernel.on_packs) return p.has(kFolded) || p.longer() > 8 || k > 8 || batch < 8192;

@@ -62,7 +62,7 @@ class Loop {
   int count_ = 0;
 };
 
-// What differs between the libraries; see backend.cpp.
+// Where a tensor's kernels run: see on_threads.cpp and on_stream.cpp.
 void with_executor(const Tensor& tensor, const std::function<void(const Executor&)>& use);
 
 }  // namespace tle

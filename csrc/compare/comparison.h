@@ -2,7 +2,7 @@
 #pragma once
 
 #include "algorithms/closeness.h"
-#include "core/launch.h"
+#include "core/batch.h"
 
 namespace tle {
 
@@ -56,6 +56,7 @@ struct Comparison {
   }
 };
 
+struct Executor;
 void compare(const Comparison& comparison, const Executor& executor);
 
 }  // namespace tle

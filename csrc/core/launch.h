@@ -3,66 +3,16 @@
 
 #include <vector>
 
-#include "core/kernel.h"
+#include "core/batch.h"
 
 namespace tle {
-
-inline constexpr int kMaxBatchDims = 5;
-
-// The dimensions that a launch loops over, innermost first.
-struct Batch {
-  int dims = 0;
-  int64_t sizes[kMaxBatchDims] = {};
-  int64_t count = 1;
-};
-
-// A tensor's memory. Strides count real numbers for the matrix kernels and elements for isclose.
-struct Strided {
-  void* data = nullptr;  // null for an input of zeros, and for an output that is not wanted
-  int64_t batch_strides[kMaxBatchDims] = {};
-  int64_t row_stride = 0, col_stride = 0;
-  bool conjugate = false;
-  bool linear = true;  // one stride steps through the whole batch
-
-  TLE_FN int64_t offset(const Batch& batch, int64_t index) const {
-    if (linear) return index * batch_strides[0];
-    int64_t total = 0;
-    TLE_UNROLL for (int d = 0; d < kMaxBatchDims; ++d) {
-      if (d >= batch.dims) break;
-      total += index % batch.sizes[d] * batch_strides[d];
-      index /= batch.sizes[d];
-    }
-    return total;
-  }
-
-  // Whether a matrix fills one run of memory, row by row or column by column.
-  TLE_FN bool row_major(const Operand& a) const {
-    return (a.cols == 1 || col_stride == a.parts) &&
-           (a.rows == 1 || row_stride == a.cols * a.parts);
-  }
-  TLE_FN bool column_major(const Operand& a) const {
-    return (a.rows == 1 || row_stride == a.parts) &&
-           (a.cols == 1 || col_stride == a.rows * a.parts);
-  }
-  // Whether the whole batch does.
-  TLE_FN bool dense(const Operand& a) const {
-    return linear && batch_strides[0] == a.words() && (row_major(a) || column_major(a));
-  }
-};
-
-struct Launch {
-  Problem problem;
-  Layout layout;
-  Batch batch;
-  Strided tensors[kMaxOperands];
-  int32_t* info = nullptr;  // contiguous; null if not wanted
-};
 
 // Where a launch runs: the bindings supply torch's thread pool or CUDA stream.
 struct Executor {
   using Task = void (*)(int64_t begin, int64_t end, void* context);
   void (*parallel_for)(int64_t count, int64_t grain, Task task, void* context) = nullptr;
   void* stream = nullptr;
+  int device = 0;
 
   template <class Body>
   void for_ranges(int64_t count, int64_t grain, Body body) const {
@@ -72,6 +22,8 @@ struct Executor {
     parallel_for(count, grain, task, &body);
   }
 };
+
+struct Choice;
 
 // A kernel as compiled for one backend.
 struct CompiledKernel {
@@ -83,6 +35,8 @@ struct CompiledKernel {
     bool (*run)(const Launch&, const Executor&);
     // On the CPU, the PackKernel (cpu/driver.h) that runs a problem on one pack.
     void* (*routine)(Problem) = nullptr;
+    // On a GPU, how its threads run a problem (launcher/choice.h).
+    Choice (*choose)(Problem, const Layout&) = nullptr;
   };
   const char* name;
   Signature signature;

@@ -5,14 +5,10 @@
 // Comparisons give a Mask<R>, and data-dependent choices are made with `select` and `any`.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <limits>
-#include <type_traits>
+#include "core/standard.h"
 
 #ifdef __CUDACC__
-#define TLE_FN __host__ __device__ __forceinline__
+#define TLE_FN __device__ __forceinline__
 #define TLE_OP TLE_FN
 #else
 #define TLE_OP inline __attribute__((always_inline))
@@ -26,7 +22,9 @@
 
 // Marks a loop that must vanish when its bounds are constants, so that a GPU thread can keep its
 // matrix in registers. GCC gets the same effect from its flags.
-#if defined(__CUDA_ARCH__)
+#if defined(TLE_LOOPS_STAY)  // in the text of a kernel whose matrix is in shared memory
+#define TLE_UNROLL
+#elif defined(__CUDA_ARCH__)
 #define TLE_UNROLL _Pragma("unroll")
 #elif defined(__clang__)
 #define TLE_UNROLL _Pragma("clang loop unroll(full)")

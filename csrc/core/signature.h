@@ -15,7 +15,7 @@
 // Any input but the first may be None, which stands for zeros.
 #pragma once
 
-#include <string_view>
+#include "core/standard.h"
 
 namespace tle {
 

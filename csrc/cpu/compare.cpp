@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "compare/comparison.h"
+#include "core/launch.h"
 
 namespace tle {
 namespace {

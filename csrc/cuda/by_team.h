@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/lockstep.h"
+#include "cuda/sizes.h"
 #include "cuda/tuning.h"
 #include "cuda/words.h"
 
@@ -55,11 +56,7 @@ struct Walk {
 };
 
 template <class Team, class S>
-TLE_FN void load_operand(Team team, S* workspace, const Launch& launch, int operand,
-                         int64_t index) {
-  const Operand& a = launch.layout.operands[operand];
-  const Strided& tensor = launch.tensors[operand];
-  const int64_t start = tensor.offset(launch.batch, index);
+TLE_FN void load_operand(Team team, S* workspace, Operand a, const Strided& tensor, int64_t start) {
   const Walk<Team> first(team, a, tensor);
   TLE_ROLLED for (int part = 0; part < a.parts; ++part) {
     Walk<Team> walk = first;
@@ -88,11 +85,8 @@ TLE_FN void load_operand(Team team, S* workspace, const Launch& launch, int oper
 }
 
 template <class Team, class S>
-TLE_FN void store_operand(Team team, const S* workspace, const Launch& launch, int operand,
-                          int64_t index, S info) {
-  const Operand& a = launch.layout.operands[operand];
-  const Strided& tensor = launch.tensors[operand];
-  const int64_t start = tensor.offset(launch.batch, index);
+TLE_FN void store_operand(Team team, const S* workspace, Operand a, const Strided& tensor,
+                          int64_t start, S info) {
   const int parts = a.parts;
   const bool integer = a.integer;
   void* const data = tensor.data;
@@ -108,17 +102,22 @@ TLE_FN void store_operand(Team team, const S* workspace, const Launch& launch, i
 }
 
 // A team runs matrix `index`, with layout.words of shared memory as its workspace.
-template <template <class> class Kernel, class T, class Team>
-TLE_FN void run_by_team(Team team, Real<T>* workspace, const Launch& launch, int64_t index,
-                        bool publishes = true) {
-  const Layout& layout = launch.layout;
-  TLE_ROLLED for (int k = 0; k < layout.inputs; ++k)
-      load_operand(team, workspace, launch, k, index);
+template <class Sized, class Team>
+TLE_FN void run_by_team(Team team, typename Sized::S* workspace, const Launch& launch,
+                        int64_t index, bool publishes = true) {
+  TLE_ROLLED for (int k = 0; k < Sized::kInputs; ++k) {
+    const Strided& tensor = launch.tensors[k];
+    load_operand(team, workspace, launch.layout.operands[k], tensor,
+                 tensor.offset(launch.batch, index));
+  }
   team.sync();
-  const Real<T> info = run_kernel<Kernel, T>(team, workspace, launch.problem);
+  const auto info = Sized::run(team, workspace, launch.problem);
   if (publishes) {
-    TLE_ROLLED for (int k = layout.inputs; k < layout.count; ++k) {
-      if (layout.operands[k].wanted) store_operand(team, workspace, launch, k, index, info);
+    TLE_ROLLED for (int k = Sized::kInputs; k < Sized::kOperands; ++k) {
+      const Strided& tensor = launch.tensors[k];
+      if (!tensor.data) continue;
+      store_operand(team, workspace, launch.layout.operands[k], tensor,
+                    tensor.offset(launch.batch, index), info);
     }
     if (launch.info && team.leader()) launch.info[index] = int32_t(info);
   }
@@ -144,38 +143,24 @@ TLE_FN bool is_bidiagonal(Team team, const Launch& launch, int64_t index) {
   return team.largest(worst) == 1;
 }
 
-// Which matrices of a batch the plain teams run.
-enum class Chosen { kAll, kBidiagonal };
-
-template <template <class> class Kernel, class T, class Team>
-TLE_FN void run_if_chosen(Chosen chosen, Team team, Real<T>* workspace, const Launch& launch,
-                          int64_t index) {
-  if constexpr (redoes_bidiagonal<Kernel<T>>) {
-    if (chosen == Chosen::kBidiagonal && !is_bidiagonal<T>(team, launch, index)) return;
-  }
-  run_by_team<Kernel, T>(team, workspace, launch, index);
-}
-
 // A team's share of shared memory. Teams of one warp start a team's width of banks apart.
-constexpr int team_words(const Layout& layout, int team_size) {
-  return (layout.words + kWarp - 1) / kWarp * kWarp + team_size;
+constexpr int team_words(int workspace_words, int team_size) {
+  return (workspace_words + kWarp - 1) / kWarp * kWarp + team_size;
 }
 
 // A warp runs a matrix in each of its Lockstep teams of N.
-template <template <class> class Kernel, class T, int N>
+template <class Sized, int N>
 struct ByLockstep {
-  using S = Real<T>;
+  using S = typename Sized::S;
   static constexpr int kMatrices = kWarp / N;
-
-  static int shared_words(const Layout& layout) { return kMatrices * team_words(layout, N); }
 
   // Spare teams repeat the last matrix of the batch.
   template <class Warp>
   static TLE_FN void run(Warp warp, S* shared, const Launch& launch, int64_t first) {
     const int team = unsigned(warp.rank) / N;
     const bool spare = first + team >= launch.batch.count;
-    run_by_team<Kernel, T>(Lockstep<Warp, N>{warp}, shared + team * team_words(launch.layout, N),
-                           launch, spare ? launch.batch.count - 1 : first + team, !spare);
+    run_by_team<Sized>(Lockstep<Warp, N>{warp}, shared + team * team_words(Sized::words(launch), N),
+                       launch, spare ? launch.batch.count - 1 : first + team, !spare);
   }
 };
 

@@ -39,4 +39,15 @@ TLE_FN void compare_elements(const Comparison& c, int64_t first) {
   }
 }
 
+#ifdef __CUDACC__
+// The body of the generated kernel.
+template <class E>
+TLE_FN void compare_all(const Comparison& c) {
+  for (int64_t first = int64_t(blockIdx.x) * kCompareBlock; first < c.batch.count;
+       first += int64_t(gridDim.x) * kCompareBlock) {
+    compare_elements<E>(c, first + threadIdx.x);
+  }
+}
+#endif
+
 }  // namespace tle

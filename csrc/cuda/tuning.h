@@ -1,5 +1,5 @@
 // The sizes at which the GPU changes scheme. They follow from counts of registers and instructions
-// in nvcc's output, and have not been timed.
+// in the compiler's output, and have not been timed.
 #pragma once
 
 #include "core/complex.h"
@@ -7,31 +7,24 @@
 
 namespace tle {
 
-// A GPU gives square matrices from 2x2 to this size one thread each, and all others a team.
-// The limit is where the workspace stops fitting in a thread's registers.
-constexpr int cuda_thread_max(Family family, int element_bytes) {
-  if (family == Family::kSchur || family == Family::kCompound) return 3;
-  if (family == Family::kSpectral) return element_bytes <= 8 ? 4 : 3;
-  return element_bytes == 4 ? 8 : element_bytes == 8 ? 5 : 3;
+// A problem gets one thread if its workspace has no more bytes than this, and so fits the
+// registers.
+constexpr int cuda_thread_bytes(Family family) {
+  return family == Family::kDirect ? 896 : family == Family::kSchur ? 420 : 768;
 }
+inline constexpr int kMostThreadBytes = 896;
+
+inline constexpr int kBlockThreads = 128;  // at most
 
 // A team has a thread for each row or column, up to a warp.
 constexpr int cuda_team_size(int extent) {
   return extent <= 4 ? 4 : extent <= 8 ? 8 : extent <= 16 ? 16 : 32;
 }
 
-// The kernels that get more than that. Each size adds to the time that nvcc takes.
-struct GpuSizes {
-  int lockstep = 0;  // problems with no dimension above this get a Lockstep team
-  int thread = 0;    // but squares to this size get one thread
-  int skinny = 0;    // as do matrices that fit this x kSkinnyLength, either way round,
-  int unwanted = 0;  // unless they have one of these options
-};
-
-inline constexpr int kSkinnyLength = 8;
-
+// A larger problem gets a Lockstep team if it has no dimension above this. Only the kernels below
+// keep the rules of cuda/lockstep.h.
 template <class Kernel>
-inline constexpr GpuSizes gpu_sizes = {};
+inline constexpr int lockstep_max = 0;
 
 // For complex matrices, Jacobi's methods take about as many instructions as the QR iterations.
 template <class T>
@@ -53,24 +46,25 @@ template <class T> struct Eigh;
 template <class T> struct Svd;
 template <class T> struct Pinv;
 
-template <class T> inline constexpr GpuSizes gpu_sizes<Solve<T>> = {32};
-template <class T> inline constexpr GpuSizes gpu_sizes<SolveBackward<T>> = {kRealLockstep<T>};
-template <class T> inline constexpr GpuSizes gpu_sizes<Inv<T>> = {32};
-template <class T> inline constexpr GpuSizes gpu_sizes<Det<T>> = {32};
-template <class T> inline constexpr GpuSizes gpu_sizes<Adjugate<T>> = {kRealLockstep<T>};
-template <class T> inline constexpr GpuSizes gpu_sizes<Cholesky<T>> = {32};
-template <class T> inline constexpr GpuSizes gpu_sizes<Qr<T>> = {32};
-template <class T> inline constexpr GpuSizes gpu_sizes<LuFactor<T>> = {kRealLockstep<T>};
-template <class T> inline constexpr GpuSizes gpu_sizes<LuSolve<T>> = {kRealLockstep<T>};
-template <class T> inline constexpr GpuSizes gpu_sizes<SolveTriangular<T>> = {kRealLockstep<T>};
-template <class T> inline constexpr GpuSizes gpu_sizes<SolveTriangularBackward<T>> = {kRealLockstep<T>};
-template <> inline constexpr GpuSizes gpu_sizes<Eigh<float>> = {32, 8};
-template <> inline constexpr GpuSizes gpu_sizes<Eigh<double>> = {16};  // 32 would spill registers
-template <class T> inline constexpr GpuSizes gpu_sizes<Svd<T>> = {kRealLockstep<T>, 0, sizeof(T) == 4 ? 3 : 0, Svd<T>::kFull};
-template <class T> inline constexpr GpuSizes gpu_sizes<Pinv<T>> = {kRealLockstep<T>};
+template <class T> inline constexpr int lockstep_max<Solve<T>> = 32;
+template <class T> inline constexpr int lockstep_max<SolveBackward<T>> = kRealLockstep<T>;
+template <class T> inline constexpr int lockstep_max<Inv<T>> = 32;
+template <class T> inline constexpr int lockstep_max<Det<T>> = 32;
+template <class T> inline constexpr int lockstep_max<Adjugate<T>> = kRealLockstep<T>;
+template <class T> inline constexpr int lockstep_max<Cholesky<T>> = 32;
+template <class T> inline constexpr int lockstep_max<Qr<T>> = 32;
+template <class T> inline constexpr int lockstep_max<LuFactor<T>> = kRealLockstep<T>;
+template <class T> inline constexpr int lockstep_max<LuSolve<T>> = kRealLockstep<T>;
+template <class T> inline constexpr int lockstep_max<SolveTriangular<T>> = kRealLockstep<T>;
+template <class T> inline constexpr int lockstep_max<SolveTriangularBackward<T>> = kRealLockstep<T>;
+template <> inline constexpr int lockstep_max<Eigh<float>> = 32;
+template <> inline constexpr int lockstep_max<Eigh<double>> = 16;  // 32 would spill registers
+template <class T> inline constexpr int lockstep_max<Svd<T>> = kRealLockstep<T>;
+template <class T> inline constexpr int lockstep_max<Pinv<T>> = kRealLockstep<T>;
 
 // Golub and Kahan's iteration finds every singular value of a bidiagonal matrix to a few ulps, and
-// Jacobi's does not. So after these kernels' Lockstep teams, plain teams redo any such matrix.
+// Jacobi's does not. So after these kernels' threads or Lockstep teams, plain
+// teams redo any such matrix.
 template <class Kernel> inline constexpr bool redoes_bidiagonal = false;
 template <class T> inline constexpr bool redoes_bidiagonal<Svd<T>> = !is_complex<T>;
 template <class T> inline constexpr bool redoes_bidiagonal<Pinv<T>> = !is_complex<T>;

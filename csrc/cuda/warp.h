@@ -1,22 +1,16 @@
 // What the threads of a warp do together.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include <stdexcept>
-#include <string>
-
 #include "core/team.h"
 
 namespace tle {
 
 // A team (core/team.h): an aligned group of 4 to 32 threads in one warp.
-// Its functions are compiled for the host too, because the algorithms are, but never run there.
 struct WarpTeam {
   int rank, size;
   unsigned members;
 
-  __device__ explicit WarpTeam(int team_size)
+  TLE_FN explicit WarpTeam(int team_size)
       : rank(threadIdx.x & (team_size - 1)),
         size(team_size),
         members((0xffffffffu >> (32 - team_size)) << ((threadIdx.x & 31) - rank)) {}
@@ -24,19 +18,13 @@ struct WarpTeam {
   TLE_FN Range share(int first, int last) const { return {first + rank, last, size}; }
   TLE_FN bool leader() const { return rank == 0; }
 
-  TLE_FN void sync() const {
-#ifdef __CUDA_ARCH__
-    __syncwarp(members);
-#endif
-  }
+  TLE_FN void sync() const { __syncwarp(members); }
 
   template <class S>
   TLE_FN S largest(S value) const {
-#ifdef __CUDA_ARCH__
     for (int distance = size / 2; distance > 0; distance /= 2) {
       value = max_or_nan(value, __shfl_xor_sync(members, value, distance));
     }
-#endif
     return value;
   }
 };
@@ -45,47 +33,29 @@ struct WarpTeam {
 struct WholeWarp {
   int rank;
 
-  __device__ WholeWarp() : rank(threadIdx.x & 31) {}
+  TLE_FN WholeWarp() : rank(threadIdx.x & 31) {}
 
   TLE_FN void expect(bool) const {}
 
-  TLE_FN void sync() const {
-#ifdef __CUDA_ARCH__
-    __syncwarp();
-#endif
-  }
+  TLE_FN void sync() const { __syncwarp(); }
 
-  TLE_FN unsigned ballot(bool condition) const {
-#ifdef __CUDA_ARCH__
-    return __ballot_sync(~0u, condition);
-#else
-    return condition;
-#endif
-  }
+  TLE_FN unsigned ballot(bool condition) const { return __ballot_sync(~0u, condition); }
 
   // The value of a member of this thread's group of N.
   template <int N, class V>
   TLE_FN V from(int member, V value) const {
-#ifdef __CUDA_ARCH__
     return by_words(value, [&](int word) { return __shfl_sync(~0u, word, member, N); });
-#else
-    return value;
-#endif
   }
 
   // The value of thread rank ^ distance.
   template <class V>
   TLE_FN V across(int distance, V value) const {
-#ifdef __CUDA_ARCH__
     return by_words(value, [&](int word) { return __shfl_xor_sync(~0u, word, distance); });
-#else
-    return value;
-#endif
   }
 
  private:
   template <class V, class Shuffle>
-  static __device__ __forceinline__ V by_words(V value, Shuffle shuffle) {
+  static TLE_FN V by_words(V value, Shuffle shuffle) {
     if constexpr (std::is_same_v<V, double> || std::is_same_v<V, int64_t>) {
       const uint64_t bits = reinterpret<uint64_t>(value);
       const uint64_t low = unsigned(shuffle(int(bits))), high = unsigned(shuffle(int(bits >> 32)));
@@ -101,22 +71,12 @@ struct WholeWarp {
   }
 };
 
-struct CudaError : std::runtime_error {
-  cudaError_t status;
+extern __shared__ double dynamic_shared[];
 
-  explicit CudaError(cudaError_t status)
-      : runtime_error(std::string("torch_linalg_ext: CUDA error: ") + cudaGetErrorString(status)),
-        status(status) {}
-};
-
-inline void check_cuda(cudaError_t status) {
-  if (status != cudaSuccess) throw CudaError(status);
-}
-
-// Kernels stride over their grid, so a batch may need more blocks than a grid can have.
-inline unsigned blocks_for(int64_t count, int per_block) {
-  const int64_t blocks = (count + per_block - 1) / per_block;
-  return unsigned(blocks < INT32_MAX ? blocks : INT32_MAX);
+// The block's dynamic shared memory.
+template <class S>
+TLE_FN S* shared_memory() {
+  return reinterpret_cast<S*>(dynamic_shared);
 }
 
 }  // namespace tle

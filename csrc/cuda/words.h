@@ -1,7 +1,7 @@
-// How the GPU's drivers read and write one word of a tensor.
+// How the GPU's drivers read and write the words of a tensor.
 #pragma once
 
-#include "core/launch.h"
+#include "core/batch.h"
 
 namespace tle {
 
@@ -25,13 +25,18 @@ TLE_FN S published(S x, S info) {
   return x + (info == 0 ? S(0) : Limits<S>::nan);
 }
 
-template <class S>
-TLE_FN void write_word(const Operand& a, const Strided& tensor, int64_t at, S x, S info) {
-  if (a.integer) {
-    static_cast<int32_t*>(tensor.data)[at] = int32_t(x);
-  } else {
-    static_cast<S*>(tensor.data)[at] = published(x, info);
+// Visits an operand row by row, a real part before its imaginary part.
+template <class Visit>
+TLE_FN void for_each_word(Operand a, Visit visit) {
+  TLE_UNROLL for (int i = 0; i < a.rows; ++i) {
+    TLE_UNROLL for (int j = 0; j < a.cols; ++j) {
+      TLE_UNROLL for (int part = 0; part < a.parts; ++part) visit(i, j, part);
+    }
   }
 }
+
+// A thread's share of the shared memory through which an operand passes. It is odd, which avoids
+// bank conflicts.
+constexpr int staged_words(Operand a) { return a.words() | 1; }
 
 }  // namespace tle

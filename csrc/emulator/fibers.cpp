@@ -1,30 +1,14 @@
-// A fortified longjmp refuses to change stacks.
-#undef _FORTIFY_SOURCE
-
 #include "emulator/fibers.h"
-
-#include <setjmp.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <memory>
 #include <stdexcept>
 
+#include "emulator/fiber.h"
+
 namespace tle {
 
-// Calls a function that never returns, on the stack that ends at `top`.
-[[noreturn]] static void start_on_stack(char* top, void (*function)()) {
-#if defined(__x86_64__)
-  asm volatile("mov %0, %%rsp\n\tcall *%1" : : "r"(top), "r"(function) : "memory");
-#elif defined(__aarch64__)
-  asm volatile("mov sp, %0\n\tblr %1" : : "r"(top), "r"(function) : "memory", "x30");
-#else
-#error "The emulator runs on x86-64 and arm64 only"
-#endif
-  __builtin_unreachable();
-}
-
-// Fibers are switched with _longjmp, which makes no system call.
 class Fibers {
  public:
   void run(int size, bool reversed, const std::function<void(FiberTeam)>& body) {
@@ -40,14 +24,14 @@ class Fibers {
     do {
       for (int turn = 0; turn < size; ++turn) {
         current_ = reversed ? size - 1 - turn : turn;
-        resume();
+        members_[current_].fiber.resume(member_main);
       }
       // Without the skipped barrier the members may read different values, and so part ways.
       const bool together = std::all_of(members_, members_ + size, [&](const Member& member) {
         return member.done == members_[0].done && member.shuffles == members_[0].shuffles;
       });
       if (!together || broken_) {
-        for (Member& member : members_) member.started = false;
+        for (Member& member : members_) member.fiber.restart();
         throw std::runtime_error(together
                                      ? "torch_linalg_ext: an index lies outside its team"
                                      : "torch_linalg_ext: a team's members met different barriers");
@@ -83,10 +67,9 @@ class Fibers {
 
  private:
   struct Member {
-    jmp_buf state;
-    bool started = false, done = false;
+    Fiber fiber;
+    bool done = false;
     int barriers = 0, shuffles = 0;
-    alignas(16) char stack[64 * 1024];
   };
 
   static void member_main() {
@@ -98,22 +81,11 @@ class Fibers {
     }
   }
 
-  __attribute__((noinline)) void yield() {
-    if (!_setjmp(members_[current_].state)) _longjmp(scheduler_, 1);
-  }
-
-  __attribute__((noinline)) void resume() {
-    if (_setjmp(scheduler_)) return;
-    Member& member = members_[current_];
-    if (member.started) _longjmp(member.state, 1);
-    member.started = true;
-    start_on_stack(member.stack + sizeof member.stack, member_main);
-  }
+  void yield() { members_[current_].fiber.yield(); }
 
   Member members_[32];
   double offers_[2][32][FiberWarp::kMostBytes / sizeof(double)];
   bool broken_ = false;
-  jmp_buf scheduler_;
   const std::function<void(FiberTeam)>* body_ = nullptr;
   int size_ = 0, current_ = 0, skipped_ = 0;
 };

@@ -63,6 +63,10 @@ class Kernel:
         """Those before `info`."""
         return [y for y in self._outputs if not y.needs or (flags | self.fixed_flags) & self.bits[y.needs]]
 
+    def has_outputs(self, flags: int) -> list[bool]:
+        """Whether each of the signature's outputs before `info` exists."""
+        return [y in self.outputs(flags) for y in self._outputs]
+
     def sizes(self, operands: Sequence[Tensor | None]) -> dict[str, Any]:
         """The values of the signature's letters."""
         sizes = {"k": 0} | {
@@ -73,13 +77,18 @@ class Kernel:
         }
         return {"m": sizes["n"]} | sizes
 
+    def _specs(
+        self, operands: list[_Operand], flags: int, dtype: torch.dtype, sizes: dict[str, Any]
+    ) -> list[Spec]:
+        names = sizes | {option: (flags | self.fixed_flags) & bit for option, bit in self.bits.items()}
+        return [([eval(_compiled(dim), names) for dim in x.dims], x.dtype(dtype)) for x in operands]
+
+    def input_specs(self, flags: int, dtype: torch.dtype, m: int, n: int, k: int) -> list[Spec]:
+        return self._specs(self.inputs, flags, dtype, {"m": m, "n": n, "k": k})
+
     def specs(self, flags: int, *operands: Tensor) -> list[Spec]:
         """Of the outputs, `info` included."""
-        options = {option: (flags | self.fixed_flags) & bit for option, bit in self.bits.items()}
-        names, dtype = self.sizes(operands) | options, operands[0].dtype
-        specs: list[Spec] = [
-            ([eval(_compiled(dim), names) for dim in y.dims], y.dtype(dtype)) for y in self.outputs(flags)
-        ]
+        specs = self._specs(self.outputs(flags), flags, operands[0].dtype, self.sizes(operands))
         return [*specs, ((), torch.int32)] if self.has_info else specs
 
     def scheme(self, flags: int, *operands: Tensor | None) -> str:
@@ -115,10 +124,13 @@ class Kernel:
             for place, x in enumerate(operands):
                 if x is not None and native.reads_conjugated(x):
                     request |= _FIRST_CONJUGATE << place
+        request |= self.fixed_flags | flags
         try:
-            outputs: Tensors = op(request | self.fixed_flags | flags, *operands)
+            outputs: Tensors = op(request, *operands)
         except RuntimeError as error:
-            raise native.translated(error) from None
+            outputs = backend.recover(error, op, request, *operands) or (None,)
+            if outputs[0] is None and plan.record:
+                plan.record[-1] = plan.Ran(self.name, plan.ATEN, "")
         return None if outputs[0] is None else outputs[: self._counts[flags % _FIRST_CONJUGATE]]
 
 

@@ -1,15 +1,19 @@
 """Loads the compiled libraries."""
 
-import ctypes
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from . import private
 from .gpus import Gpus
+
+if TYPE_CHECKING:
+    from .._cuda.runtime import Runtime
 
 _LIBRARIES = Path(os.environ.get("TORCH_LINALG_EXT_LIBRARIES") or Path(__file__).parents[1] / "_lib")
 _ISA_VARIABLE = "TORCH_LINALG_EXT_ISA"
@@ -18,12 +22,12 @@ _KERNEL_BIT = 20  # where a request holds the kernel's place, as in csrc/binding
 
 
 class Backend:
-    """One library: the kernels for an instruction set, for CUDA, or for its emulation on the host."""
+    """One library: the kernels for an instruction set, for CUDA, or for its emulator or simulator."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.path = name, _LIBRARIES / f"{name}.so"
         namespace = f"_torch_linalg_ext_{name}"
-        torch.ops.load_library(str(_LIBRARIES / f"{name}.so"))
+        torch.ops.load_library(str(self.path))
         ops = self.ops = getattr(torch.ops, namespace)
         lines = [line.split(";") for line in ops.define_kernels().splitlines()]
         self.signatures = {kernel: (operands, options) for kernel, operands, options in lines}
@@ -39,12 +43,25 @@ class Backend:
         }
         self.scheme = functools.lru_cache(maxsize=4096)(private.unwrapped(ops.scheme.default))
         self.is_close = private.unwrapped(ops.is_close.default)
+        self.runtime: Runtime | None = None  # of a library that compiles its kernels when it needs them
+        if name in ("cuda", "simulator"):
+            from .._cuda import runtime
+
+            for key in ("Conjugate", "Negative", "Autograd"):
+                self._library.impl("launch", torch.library.fallthrough_kernel, key)
+            self.runtime = runtime.Runtime(self)
 
     def probe(self, device: int) -> str:
-        """Why the GPU's kernels must not run on this device, from csrc/cuda/probe.cu. Empty if they may."""
-        probe = ctypes.CDLL(str(_LIBRARIES / f"{self.name}.so")).torch_linalg_ext_probe
-        probe.restype = ctypes.c_char_p
-        return str(probe(device).decode())
+        """Why the GPU's kernels must not run on this device. Empty if they may."""
+        assert self.runtime
+        return self.runtime.probe(device)
+
+    def recover(self, error: RuntimeError, op: Callable[..., Any], *args: Any) -> Any:
+        """The result of op(*args), which has raised, if it only lacked a kernel. None if that kernel cannot
+        be had, so that torch must serve."""
+        if self.runtime is None:
+            raise translated(error) from None
+        return self.runtime.retry(error, op, *args)
 
 
 load = functools.cache(Backend)
@@ -76,9 +93,9 @@ for_cpu: Backend | None = cpu  # unless the tests force another plan
 def load_cuda() -> Backend | str:
     """The CUDA library, or the reason why there is none."""
     if torch.version.cuda is None:
-        return "this build of torch has no CUDA"
+        return "ours do not run on ROCm" if torch.version.hip else "this build of torch has no CUDA"
     if not (_LIBRARIES / "cuda.so").exists():
-        return "torch_linalg_ext was built without ours; install it again with TORCH_LINALG_EXT_CUDA=1"
+        return "torch_linalg_ext was built without ours; install it again, on Linux"
     try:
         return load("cuda")
     except (OSError, RuntimeError) as error:

@@ -48,17 +48,23 @@ class _IsClose(Primitive):
 
     def compute(self, a: Tensor, b: Tensor, rtol: Any, atol: Any, equal_nan: bool) -> Tensors:
         backend = native.backend_for(a)
-        if backend is None:
-            close = isclose_by_aten(a, b, rtol, atol, equal_nan)
-            return (close.all() if self.reduces else close,)
+        close = None if backend is None else self._by_kernel(backend, a, b, rtol, atol, equal_nan)
+        if close is not None:
+            return (close,)
+        close = isclose_by_aten(a, b, rtol, atol, equal_nan)
+        return (close.all() if self.reduces else close,)
+
+    def _by_kernel(
+        self, backend: native.Backend, a: Tensor, b: Tensor, rtol: Any, atol: Any, equal_nan: bool
+    ) -> Any:
         # Conjugating both sides changes nothing, so only their difference in that counts.
         conjugate = native.reads_conjugated(a) != native.reads_conjugated(b)
         flags = _EQUAL_NAN * equal_nan | _CONJUGATE * conjugate | _REDUCE * self.reduces
         tolerances = (rtol, atol, 0.0, 0.0) if isinstance(rtol, Tensor) else (None, None, rtol, atol)
         try:
-            return (backend.is_close(a, b, *tolerances, flags),)
+            return backend.is_close(a, b, *tolerances, flags)
         except RuntimeError as error:
-            raise native.translated(error) from None
+            return backend.recover(error, backend.is_close, a, b, *tolerances, flags)
 
 
 class _AllClose(_IsClose):

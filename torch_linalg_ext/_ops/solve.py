@@ -59,13 +59,15 @@ class _Solve(_ByLu):
         if B.shape[-1] == 1 and LU.shape[:-2].numel() == 1:
             # As columns of one system, the vectors share each load of the factors.
             n = B.shape[-2]
-            (X,) = (
-                _SUBSTITUTE(INSIST | COLUMN_MAJOR, LU.reshape(n, n), pivots.view(n), B.reshape(-1, n).mT)
-                or ()
+            outputs = _SUBSTITUTE(
+                INSIST | COLUMN_MAJOR, LU.reshape(n, n), pivots.view(n), B.reshape(-1, n).mT
             )
-            X = X.mT.view(B.shape).detach()
+            outputs = outputs and (outputs[0].mT.view(B.shape).detach(),)
         else:
-            (X,) = _SUBSTITUTE(INSIST, LU, pivots, B) or ()
+            outputs = _SUBSTITUTE(INSIST, LU, pivots, B)
+        if not outputs:  # a GPU's kernel did not compile
+            return None
+        (X,) = outputs
         if not is_free_to_read(info) or info.any():
             X.masked_fill_(per_matrix(info != 0, 2), nan_of(X))
         return X, info.expand(batch).contiguous()
