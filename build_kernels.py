@@ -175,7 +175,8 @@ def _copy_headers(directory: Path, simulated: bool) -> list[Path]:
 
 def build(scratch: Path, directory: Path, only: Sequence[str] = (), quick: bool = False) -> list[Path]:
     """Builds in `scratch`, puts the libraries and headers in `directory`, and returns their paths. `only`
-    names the backends to build, if not all. `quick` leaves out the code unrolled for the smallest sizes."""
+    names the backends to build, if not all. `quick` leaves out the code that is unrolled for
+    the smallest sizes."""
     _check_platform()
     only = [_native_backend() if name == "native" else name for name in only]
     cxx = _find_compiler()

@@ -1,11 +1,14 @@
 import gc
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
 
 from torch_linalg_ext._dispatch import native, plan
+
+os.environ.setdefault("TORCH_LINALG_EXT_CACHE", str(Path(__file__).parents[1] / "build/cache"))
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class CodePath:
 
     @property
     def emulated(self):
-        return self.name == "emulator"
+        return self.name in ("emulator", "simulator")
 
 
 GROUPS = {

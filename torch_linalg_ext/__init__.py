@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from . import linalg
+from ._cuda.precompile import precompile
 from ._dispatch import compile_cache as _compile_cache
 from ._dispatch import native as _native
 from ._formulas.ties import TieWarning
@@ -29,6 +30,7 @@ __all__ = [
     "linalg",
     "override",
     "polar",
+    "precompile",
     "report",
 ]
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "algorithms/blocked.h"
+#include "algorithms/registers.h"
 #include "core/scaling.h"
 
 namespace tle {
@@ -40,7 +41,7 @@ TLE_FN void swap_chosen_rows(Matrix<T> a, int k, Real<T> partner) {
 template <class Team, class T>
 TLE_FN void swap_rows(Team team, Matrix<T> a, int k, Real<T> partner) {
   if constexpr (is_solo<Team>) {
-    if (a.rows > 8) return swap_chosen_rows(a, k, partner);
+    if (!in_registers<Team> && a.rows > 8) return swap_chosen_rows(a, k, partner);
     TLE_UNROLL for (int j = 0; j < a.cols; ++j) {
       T held = a(k, j);
       TLE_UNROLL for (int i = k + 1; i < a.rows; ++i)

@@ -236,7 +236,7 @@ struct Schur {
   TLE_FN void step(Team team, const Window<R>& window, const T* start, int k, bool vectors) const {
     const auto starts = window.starts_at(k), moves = window.rotates(k) && !starts;
     T bulge[N];
-    TLE_UNROLL for (int r = 0; r < N; ++r) {
+    for (int r = 0; r < N; ++r) {
       bulge[r] =
           select(starts, start[r], k > 0 ? select(moves, h(k + r, k - 1), zero<T>()) : zero<T>());
     }
@@ -244,7 +244,7 @@ struct Schur {
     team.sync();
 
     if (k > 0 && team.leader()) {
-      TLE_UNROLL for (int r = 0; r < N; ++r) {
+      for (int r = 0; r < N; ++r) {
         h(k + r, k - 1) = select(moves, r == 0 ? g.head : zero<T>(), h(k + r, k - 1));
       }
     }

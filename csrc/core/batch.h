@@ -25,8 +25,7 @@ struct Strided {
   TLE_FN int64_t offset(const Batch& batch, int64_t index) const {
     if (linear) return index * batch_strides[0];
     int64_t total = 0;
-    TLE_UNROLL for (int d = 0; d < kMaxBatchDims; ++d) {
-      if (d >= batch.dims) break;
+    TLE_ROLLED for (int d = 0; d < batch.dims; ++d) {
       total += index % batch.sizes[d] * batch_strides[d];
       index /= batch.sizes[d];
     }

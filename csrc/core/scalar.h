@@ -22,14 +22,19 @@
 
 // Marks a loop that must vanish when its bounds are constants, so that a GPU thread can keep its
 // matrix in registers. GCC gets the same effect from its flags.
-#if defined(TLE_LOOPS_STAY)  // in the text of a kernel whose matrix is in shared memory
-#define TLE_UNROLL
-#elif defined(__CUDA_ARCH__)
+#if defined(__CUDA_ARCH__)
 #define TLE_UNROLL _Pragma("unroll")
 #elif defined(__clang__)
 #define TLE_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define TLE_UNROLL
+#endif
+
+// Marks a loop whose body is long enough as it is.
+#ifdef __CUDA_ARCH__
+#define TLE_ROLLED _Pragma("unroll 1")
+#else
+#define TLE_ROLLED
 #endif
 
 namespace tle {

@@ -105,20 +105,18 @@ TLE_FN void store_operand(Team team, const S* workspace, Operand a, const Stride
 template <class Sized, class Team>
 TLE_FN void run_by_team(Team team, typename Sized::S* workspace, const Launch& launch,
                         int64_t index, bool publishes = true) {
-  TLE_ROLLED for (int k = 0; k < Sized::kInputs; ++k) {
-    const Strided& tensor = launch.tensors[k];
-    load_operand(team, workspace, launch.layout.operands[k], tensor,
-                 tensor.offset(launch.batch, index));
-  }
+  for_each_operand<Sized, 0, Sized::kInputs>(
+      launch, [&](Operand a, const Strided& tensor) TLE_INLINED {
+        load_operand(team, workspace, a, tensor, tensor.offset(launch.batch, index));
+      });
   team.sync();
-  const auto info = Sized::run(team, workspace, launch.problem);
+  const auto info = Sized::run(team, workspace, Sized::problem(launch));
   if (publishes) {
-    TLE_ROLLED for (int k = Sized::kInputs; k < Sized::kOperands; ++k) {
-      const Strided& tensor = launch.tensors[k];
-      if (!tensor.data) continue;
-      store_operand(team, workspace, launch.layout.operands[k], tensor,
-                    tensor.offset(launch.batch, index), info);
-    }
+    for_each_operand<Sized, Sized::kInputs, Sized::kOperands>(
+        launch, [&](Operand a, const Strided& tensor) TLE_INLINED {
+          if (!a.wanted || !tensor.data) return;
+          store_operand(team, workspace, a, tensor, tensor.offset(launch.batch, index), info);
+        });
     if (launch.info && team.leader()) launch.info[index] = int32_t(info);
   }
   team.sync();

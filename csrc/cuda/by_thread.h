@@ -92,28 +92,14 @@ struct ByThread {
     const int count = launch.batch.count - first < kWarp ? int(launch.batch.count - first) : kWarp;
     const WarpTransfer<Warp, S> transfer{warp, staging, launch.batch, first, count};
     typename Sized::Registers workspace;
-    load<0>(transfer, launch, workspace.words);
-    const S info = Sized::run(OneThread(), workspace.words, launch.problem);
-    store<Sized::kInputs>(transfer, launch, workspace.words, info);
+    for_each_operand<Sized, 0, Sized::kInputs>(
+        launch, [&](Operand a, const Strided& tensor)
+                    TLE_INLINED { transfer.load(a, tensor, workspace.words); });
+    const S info = Sized::run(OneThread(), workspace.words, Sized::problem(launch));
+    for_each_operand<Sized, Sized::kInputs, Sized::kOperands>(
+        launch, [&](Operand a, const Strided& tensor)
+                    TLE_INLINED { transfer.store(a, tensor, workspace.words, info); });
     if (launch.info && warp.rank < count) launch.info[first + warp.rank] = int32_t(info);
-  }
-
- private:
-  template <int I, class Transfer>
-  static TLE_FN void load(const Transfer& transfer, const Launch& launch, S* workspace) {
-    if constexpr (I < Sized::kInputs) {
-      transfer.load(Sized::template operand<I>(launch), launch.tensors[I], workspace);
-      load<I + 1>(transfer, launch, workspace);
-    }
-  }
-
-  template <int I, class Transfer>
-  static TLE_FN void store(const Transfer& transfer, const Launch& launch, const S* workspace,
-                           S info) {
-    if constexpr (I < Sized::kOperands) {
-      transfer.store(Sized::template operand<I>(launch), launch.tensors[I], workspace, info);
-      store<I + 1>(transfer, launch, workspace, info);
-    }
   }
 };
 

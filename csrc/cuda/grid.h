@@ -19,8 +19,9 @@ TLE_FN void run_warps(const Launch& launch, int words) {
 
 // Each team takes one matrix at a time; with kBidiagonalOnly, only to redo such a matrix.
 template <class Sized, bool kBidiagonalOnly>
-TLE_FN void run_teams(const Launch& launch, int team_size) {
+TLE_FN void run_teams(const Launch& launch) {
   using S = typename Sized::S;
+  const int team_size = cuda_team_size(Sized::problem(launch).longer());
   const int teams = blockDim.x / team_size, own = threadIdx.x / team_size;
   S* const workspace = shared_memory<S>() + own * team_words(Sized::words(launch), team_size);
   const WarpTeam team(team_size);

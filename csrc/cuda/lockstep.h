@@ -105,10 +105,3 @@ struct Line {
 };
 
 }  // namespace tle
-
-// Marks a loop whose body is long enough as it is.
-#ifdef __CUDA_ARCH__
-#define TLE_ROLLED _Pragma("unroll 1")
-#else
-#define TLE_ROLLED
-#endif

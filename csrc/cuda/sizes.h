@@ -16,6 +16,7 @@ struct Fixed {
     S words[kWords];
   };
 
+  static TLE_FN Problem problem(const Launch&) { return {M, N, K, kFlags}; }
   static TLE_FN int words(const Launch&) { return kWords; }
 
   template <int I>
@@ -37,6 +38,10 @@ struct AnySize {
   static constexpr int kInputs = Kernel<T>::signature.inputs,
                        kOperands = Kernel<T>::signature.count;
 
+  static TLE_FN Problem problem(const Launch& launch) {
+    const Problem p = launch.problem;
+    return {p.m, p.n, p.k, kFlags < 0 ? p.flags : kFlags};
+  }
   static TLE_FN int words(const Launch& launch) { return launch.layout.words; }
 
   template <int I>
@@ -46,8 +51,24 @@ struct AnySize {
 
   template <class Team>
   static TLE_FN S run(Team team, S* workspace, Problem p) {
-    return run_kernel<Kernel, T>(team, workspace, {p.m, p.n, p.k, kFlags < 0 ? p.flags : kFlags});
+    return run_kernel<Kernel, T>(team, workspace, p);
   }
 };
 
+// Calls move(operand, its tensor) for operands I to kEnd, in code that has no loop.
+template <class Sized, int I, int kEnd, class Move>
+TLE_FN void for_each_operand(const Launch& launch, const Move& move) {
+  if constexpr (I < kEnd) {
+    move(Sized::template operand<I>(launch), launch.tensors[I]);
+    for_each_operand<Sized, I + 1, kEnd>(launch, move);
+  }
+}
+
 }  // namespace tle
+
+// Marks a lambda that must be inlined, so that the constants which it is given stay constants.
+#ifdef __CUDACC__
+#define TLE_INLINED __attribute__((always_inline))
+#else
+#define TLE_INLINED
+#endif

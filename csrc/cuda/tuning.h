@@ -7,12 +7,23 @@
 
 namespace tle {
 
-// A problem gets one thread if its workspace has no more bytes than this, and so fits the
-// registers.
-constexpr int cuda_thread_bytes(Family family) {
-  return family == Family::kDirect ? 896 : family == Family::kSchur ? 420 : 768;
+// A problem gets one thread if its workspace has no more words than this. Beyond that its registers
+// would spill or, as the code is unrolled, it would take too long to compile. A workspace counts
+// words that the compiler never needs at the same time, which is why the families differ.
+constexpr int cuda_thread_words(Family family, int word_bytes, bool complex) {
+  // clang-format off
+  constexpr int words[][4] = {
+      // float32, float64, complex64, complex128
+      {224, 96, 144, 72},    // kDirect
+      {176, 96, 144, 72},    // kCompound
+      {200, 96, 144, 72},    // kSpectral
+      {104, 104, 104, 56}};  // kSchur
+  // clang-format on
+  return words[int(family)][(word_bytes == 8) + 2 * complex];
 }
-inline constexpr int kMostThreadBytes = 896;
+inline constexpr int kMostThreadWords = 224;
+// Nor may both its dimensions exceed this, since the work grows faster than the workspace.
+inline constexpr int kMostThreadExtent = 8;
 
 inline constexpr int kBlockThreads = 128;  // at most
 

@@ -17,7 +17,7 @@ struct Emulated : AnySize<Kernel, T> {
   using S = Real<T>;
 
   struct Registers {
-    S words[kMostThreadBytes / sizeof(S)];
+    S words[kMostThreadWords];
     Registers() { std::fill(std::begin(words), std::end(words), Limits<S>::nan); }
   };
 };

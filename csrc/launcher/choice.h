@@ -31,8 +31,7 @@ struct Choice {
 
 // What the choice needs to know of a kernel for one dtype.
 struct Aptitude {
-  Family family;
-  int word_bytes, lockstep_max;
+  int word_bytes, thread_words, lockstep_max;
   bool has_columns, redoes_bidiagonal;
 };
 
@@ -42,7 +41,7 @@ inline Choice choose(Aptitude kernel, Problem p, const Layout& layout) {
   Choice choice{Scheme::kTeam, team, {}, kernel.word_bytes};
   if (p.shorter() == 0 || (kernel.has_columns && p.k == 0)) return choice;
 
-  if (layout.words * kernel.word_bytes <= cuda_thread_bytes(kernel.family)) {
+  if (layout.words <= kernel.thread_words && p.shorter() <= kMostThreadExtent) {
     int most = 0;
     for (const Operand& a : layout.operands) most = std::max(most, staged_words(a));
     choice.scheme = Scheme::kThread, choice.group = {kWarp, kWarp, kWarp * most};
@@ -63,9 +62,12 @@ inline Choice choose(Aptitude kernel, Problem p, const Layout& layout) {
 template <template <class> class Kernel, class T>
 Choice choose(Problem p, const Layout& layout) {
   using K = Kernel<T>;
+  constexpr int word_bytes = sizeof(Real<T>),
+                words = cuda_thread_words(K::family, word_bytes, is_complex<T>);
+  static_assert(words <= kMostThreadWords);
   return choose(
-      {K::family, sizeof(Real<T>), lockstep_max<K>, K::signature.has_columns, redoes_bidiagonal<K>},
-      p, layout);
+      {word_bytes, words, lockstep_max<K>, K::signature.has_columns, redoes_bidiagonal<K>}, p,
+      layout);
 }
 
 // CompiledKernel::Typed::scheme.

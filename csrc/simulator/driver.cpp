@@ -8,6 +8,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <filesystem>
 #include <functional>
 #include <mutex>
@@ -18,12 +19,12 @@
 
 using namespace tle::simulator;
 
-Controls tle::simulator::tle_simulator_controls = {0, 0, {90, 90, 90, 90}};
+Controls tle::simulator::tle_simulator_controls = {};
 
 namespace tle::cu {
 
 struct ContextState {
-  int device;
+  int device, capability;
 };
 
 struct ModuleState : simulator::Module {
@@ -40,13 +41,12 @@ struct FunctionState {
 namespace {
 
 Controls& controls = tle_simulator_controls;
-ContextState contexts[kDevices] = {{0}, {1}, {2}, {3}};
+std::deque<ContextState> contexts = {{0, 90}};  // one for each GPU
 std::recursive_mutex mutex;
 bool initialized = false;
 std::string calls;
 std::vector<std::function<std::string()>> graph;
 std::vector<std::pair<Address, size_t>> allocations;
-int streams_created = 0;
 
 thread_local std::vector<Context> stack;
 thread_local int capture_mode = 0;
@@ -86,7 +86,8 @@ Context context() {
 }
 
 void require_device(int device) {
-  require(0 <= device && device < kDevices, CUDA_ERROR_INVALID_DEVICE, "there is no such GPU");
+  require(0 <= device && size_t(device) < contexts.size(), CUDA_ERROR_INVALID_DEVICE,
+          "there is no such GPU");
 }
 
 void require_safe_for_capture() {
@@ -161,7 +162,7 @@ Result cuDeviceGet(Device* device, int ordinal) {
 Result cuDeviceGetAttribute(int* value, int attribute, Device device) {
   return call(__func__, [&] {
     require_device(device);
-    const int capability = controls.capabilities[device];
+    const int capability = contexts[device].capability;
     *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR            ? capability / 10
              : attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR          ? capability % 10
              : attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN ? kMostSharedBytes
@@ -217,8 +218,8 @@ Result cuModuleGetFunction(Function* function, Module module, const char* name) 
     const auto* const kernel = static_cast<const Kernel*>(
         dlsym(module->handle, ("tle_kernel_" + std::string(name)).c_str()));
     require(kernel, CUDA_ERROR_NOT_FOUND, "the module has no such kernel");
-    require(kernel->capability == controls.capabilities[context()->device],
-            CUDA_ERROR_NO_BINARY_FOR_GPU, "the module is for another architecture");
+    require(kernel->capability == context()->capability, CUDA_ERROR_NO_BINARY_FOR_GPU,
+            "the module is for another architecture");
     *function = new FunctionState{*module, *kernel};
     require((*function)->most_dynamic_bytes >= 0, CUDA_ERROR_INVALID_IMAGE,
             "static shared memory exceeds 48 KB");
@@ -303,12 +304,18 @@ Result cuStreamCreate(Stream* stream, unsigned flags) {
     // A blocking stream would wait for torch's default one.
     require(flags == CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE, "the stream would block");
     *stream = reinterpret_cast<Stream>(
-        intptr_t(context()->device * kStreamsPerDevice + kFirstCreatedStream + streams_created++));
+        intptr_t(context()->device * kStreamsPerDevice + kFirstCreatedStream));
   });
 }
 
 Result cuStreamSynchronize(Stream stream) {
   return call(__func__, [&] { require_safe_for_capture(), require_uncaptured(stream); });
+}
+
+// Adds a GPU of a compute capability such as 90, and returns its number.
+int tle_simulator_new_device(int capability) {
+  const std::lock_guard lock(mutex);
+  return contexts.emplace_back(ContextState{int(contexts.size()), capability}).device;
 }
 
 // The calls since the last time, a line each. A launch has its GPU, stream, blocks, threads and

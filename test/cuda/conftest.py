@@ -1,9 +1,13 @@
+import sys
+
 import pytest
 import torch
 
 from torch_linalg_ext._dispatch import native
 
 from .support import Target, on_simulator
+
+collect_ignore_glob = ["test_*"] * (sys.platform != "linux")
 
 
 @pytest.fixture(params=["simulator", *["cuda"] * torch.cuda.is_available()])

@@ -19,7 +19,8 @@ struct Arguments {{ const {real}* inputs; {real}* outputs; long long count, inpu
 extern "C" __global__ void __launch_bounds__(64) example(const __grid_constant__ Arguments a) {{
   const long long item = blockIdx.x * (long long)blockDim.x + threadIdx.x;
   if (item < a.count) {{
-    tle::InThread<{recipe.fixed}, {absent}>::run(a.inputs + item * a.input_words, a.outputs + item * a.output_words);
+    using Call = tle::InThread<{recipe.fixed}, {absent}>;
+    Call::run(a.inputs + item * a.input_words, a.outputs + item * a.output_words);
   }}
 }}
 """
@@ -67,7 +68,8 @@ def test_absent_inputs_integers_and_unwanted_outputs_in_one_thread(target):
 SUMS = """
 #include "cuda/warp.h"
 
-struct Arguments { const double* x; double* sums; unsigned long long* positives; float* total; long long count; };
+struct Arguments { const double* x; double* sums; unsigned long long* positives;
+                   float* total; long long count; };
 
 __device__ __noinline__ double twice(double x) { return __fma_rn(x, 1.0, __dmul_rn(x, cos(0.0f))); }
 
@@ -80,7 +82,8 @@ extern "C" __global__ void __launch_bounds__(96) sums(const __grid_constant__ Ar
   double sum = mirror[threadIdx.x];
   const unsigned positives = __ballot_sync(~0u, sum > 0);
   for (int distance = 16; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-  if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = sum, atomicAdd(a.positives, (unsigned long long)__popc(positives));
+  if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = sum;
+  if (threadIdx.x % 32 == 0) atomicAdd(a.positives, (unsigned long long)__popc(positives));
   SECOND_BARRIER;
   if (threadIdx.x > 0) return;
   a.sums[blockIdx.x] = parts[0] + parts[1] + parts[2];

@@ -7,6 +7,7 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -68,21 +69,32 @@ def test_racing_threads_load_once():
 def test_a_failed_load_gives_its_cause_and_remedy(content, cause, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(native, "_LIBRARIES", tmp_path)
+    monkeypatch.setattr(native, "load", native.Backend)
     if content:
         (tmp_path / "cuda.so").write_bytes(content)
     reason = native.load_cuda()
     assert cause in reason and "install it again" in reason
 
 
-def test_the_probe_passes_right_kernels_and_refuses_wrong_ones(monkeypatch):
-    emulator = native.load("emulator")
-    assert emulator.probe(0) == ""
-    monkeypatch.setenv("TORCH_LINALG_EXT_SKIP_BARRIER", "1")
-    assert "our solve gave a wrong result for a 3x3 matrix" in emulator.probe(0)
+def test_rocm_is_one_warning(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    messages, libraries = messages_and_libraries(Gpus(native.load_cuda), [0, 1])
+    assert messages == ["CUDA tensors go to torch's own kernels: ours do not run on ROCm."]
+    assert libraries == [None] * 2
+
+
+def test_another_kind_of_device_is_one_warning(monkeypatch):
+    monkeypatch.setattr(native, "gpus", Gpus(native.load_cuda))
+    on_mps = SimpleNamespace(is_cpu=False, is_cuda=False, is_meta=False, device=torch.device("mps"))
+    with pytest.warns(match="mps tensors go to torch's own kernels") as caught:
+        for tensor in (on_mps, torch.empty(1, device="meta"), on_mps):
+            assert native.backend_for(tensor) is None
+    assert len(caught) == 1
 
 
 LOOK_UP = """
-#include "cuda/torch_library.h"
+#include "launcher/symbols.h"
 extern "C" int call(const char* library, const char* name) try {
   return tle::torch_function<int()>(library, name)();
 } catch (const std::runtime_error&) {

@@ -25,31 +25,36 @@ OPS = {
 CASES = [
     ("solve", (8, 8), FLOAT, "thread"),
     ("solve", (9, 9), FLOAT, "lockstep"),
-    ("solve", (6, 6), DOUBLE, "lockstep"),
+    ("solve", (6, 6), DOUBLE, "thread"),
+    ("solve", (7, 7), COMPLEX, "lockstep"),
     ("solve", (17, 17), COMPLEX, "lockstep"),
     ("inv", (10, 10), FLOAT, "lockstep"),
-    ("det", (6, 6), DOUBLE, "lockstep"),
+    ("det", (9, 9), DOUBLE, "lockstep"),
     ("cholesky", (7, 7), COMPLEX, "lockstep"),
-    ("qr", (13, 6), FLOAT, "lockstep"),
+    ("qr", (13, 6), FLOAT, "thread"),
+    ("qr", (13, 6), DOUBLE, "lockstep"),
     ("qr", (5, 8), COMPLEX, "lockstep"),
-    ("lu", (9, 7), FLOAT, "lockstep"),
+    ("lu", (9, 7), FLOAT, "thread"),
+    ("lu", (12, 9), FLOAT, "lockstep"),
     ("eigh", (7, 7), FLOAT, "thread"),
     ("eigh", (7, 7), DOUBLE, "lockstep"),
     ("eigh", (10, 10), FLOAT, "lockstep"),
     ("eigh", (7, 7), COMPLEX, "team"),
     ("svd", (8, 3), FLOAT, "thread"),
     ("svdvals", (2, 5), FLOAT, "thread"),
-    ("full svd", (8, 3), FLOAT, "lockstep"),
+    ("full svd", (8, 3), FLOAT, "thread"),
+    ("full svd", (8, 3), DOUBLE, "lockstep"),
     ("svd", (7, 7), FLOAT, "lockstep"),
     ("svd", (6, 11), DOUBLE, "lockstep"),
     ("svd", (33, 3), FLOAT, "team"),
-    ("pinv", (7, 6), FLOAT, "lockstep"),
+    ("pinv", (6, 6), FLOAT, "thread"),
+    ("pinv", (7, 6), DOUBLE, "lockstep"),
 ]
 
 
 @pytest.fixture
 def device(backend):
-    if backend.name not in ("emulator", "cuda"):
+    if backend.name != "cuda" and not backend.emulated:
         pytest.skip("the CPU has none of these schemes")
     return backend.device
 
@@ -91,7 +96,7 @@ def test_tied_and_zero_pivots(device, n):
 
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("n", [2, 3])
-def test_padding_a_skinny_matrix_changes_nothing(device, n, wide):
+def test_skinny_matrices(device, n, wide):
     for m in range(n + 1, 9):
         A = quick_and_slow(m, n, FLOAT)
         A = A.mT if wide else A

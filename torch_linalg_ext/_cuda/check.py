@@ -1,4 +1,4 @@
-"""The check on first use: before a kernel gets a user's data, it must agree with the CPU's on a few problems."""
+"""The check on first use: before a kernel gets any data, it must agree with the CPU's on a few problems."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ _BATCHES = {"thread": 35, "lockstep": 5, "team": 3}  # more than a warp takes, a
 
 
 def _operand(place: int, count: int, shape: list[int], dtype: torch.dtype) -> Tensor:
-    """Matrices are close to diagonal, with distinct values between 1 and 2, which suits every kernel."""
+    """Matrices are close to diagonal, with distinct values near 2, which suits every kernel."""
     if dtype == torch.int32:  # as pivots, these exchange nothing
         return (
             torch.arange(1, math.prod(shape) + 1, dtype=dtype, device="cpu")
@@ -32,10 +32,30 @@ def _operand(place: int, count: int, shape: list[int], dtype: torch.dtype) -> Te
     noise = (angles * 1j).exp() if dtype.is_complex else angles.sin()
     x = noise / (4 * max(*shape, 1))
     diagonal = x.diagonal(0, 1, 2) if len(shape) == 2 else x
-    diagonal.copy_(torch.linspace(2, 1, diagonal.shape[-1], dtype=torch.float64, device="cpu") + diagonal / 4)
+    ends = (1.25, 2.5) if place % 2 else (2.5, 1.25)  # so that two operands have distinct ratios too
+    diagonal.copy_(
+        torch.linspace(*ends, diagonal.shape[-1], dtype=torch.float64, device="cpu") + diagonal / 4
+    )
     if len(shape) == 2:  # bidiagonal matrices take a path of their own
         x[1], x[2] = x[1].triu().tril(1), x[2].tril().triu(-1)
     return x.to(dtype)
+
+
+def _thin_svd(*outputs: Tensor) -> list[Tensor]:
+    if len(outputs) == 2:
+        return list(outputs)
+    U, S, Vh, info = outputs
+    return [U[..., : S.shape[-1]], S, Vh[:, : S.shape[-1]], info]
+
+
+def _schur_product(T: Tensor, V: Tensor, W: Tensor) -> list[Tensor]:
+    """V T W^H, without matmul, which may be routed to us or set to lose precision."""
+    VT = (V.unsqueeze(-1) * T.unsqueeze(1)).sum(2)
+    return [(VT.unsqueeze(2) * W.conj().unsqueeze(1)).sum(-1)]
+
+
+# Of the kernels whose outputs depend on the method or on rounding, what does not.
+_DETERMINED: dict[str, Callable[..., list[Tensor]]] = {"svd": _thin_svd, "complex_schur": _schur_product}
 
 
 def _is_close(actual: Tensor, expected: Tensor) -> bool:
@@ -57,4 +77,5 @@ def agrees(recipe: Recipe, trial: Trial) -> bool:
         given = iter(actual)
         outputs = [next(given) if exists else None for exists in kernel.has_outputs(recipe.flags)]
         trial(count, [*inputs, *outputs, next(given, None)])
-        return all(map(_is_close, actual, expected))
+        determined = _DETERMINED.get(recipe.kernel, lambda *outputs: outputs)
+        return all(map(_is_close, determined(*actual), determined(*expected)))

@@ -5,15 +5,11 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from . import cache
 from .nvrtc import Compiled
-
-
-class Source(NamedTuple):
-    text: str  # it may include the headers of csrc that the package carries
-    contract: bool = True  # whether a product may merge with a sum into one multiply-add
+from .nvrtc import Source as Source
 
 
 class Tool(Protocol):
@@ -21,7 +17,7 @@ class Tool(Protocol):
 
     name: str  # with its version
 
-    def options(self, capability: int, contract: bool) -> list[str]: ...
+    def options(self, source: Source, capability: int) -> list[str]: ...
 
     def compile(self, source: str, options: Sequence[str], headers: Path) -> Compiled: ...
 
@@ -40,11 +36,11 @@ class Compiler:
     def compile(self, source: Source, capability: int) -> Compiled:
         """Leaves the cache alone."""
         tool = self._find_tool()
-        return tool.compile(source.text, tool.options(capability, source.contract), self._headers)
+        return tool.compile(source.text, tool.options(source, capability), self._headers)
 
     def image(self, source: Source, capability: int, *, must_store: bool = False) -> bytes:
         tool = self._find_tool()
-        facts = (tool.name, *tool.options(capability, source.contract), self._headers_digest, source.text)
+        facts = (tool.name, *tool.options(source, capability), self._headers_digest, source.text)
         key = hashlib.sha256("\0".join(facts).encode()).hexdigest()
         image = cache.read(key)
         if image is None:

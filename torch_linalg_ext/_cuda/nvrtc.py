@@ -13,6 +13,12 @@ import torch
 from .errors import Unavailable
 
 
+class Source(NamedTuple):
+    text: str  # it may include the headers of csrc that the package carries
+    contract: bool = True  # whether a product may merge with a sum into one multiply-add
+    quick: bool = False  # whether to spare the slowest optimizations, where NVRTC can
+
+
 class Compiled(NamedTuple):
     image: bytes  # a cubin, or PTX with its final zero
     log: str
@@ -54,17 +60,24 @@ class Nvrtc:
         self._call(f"nvrtcGet{what}", program, data)
         return data.raw
 
-    def options(self, capability: int, contract: bool) -> list[str]:
+    def options(self, source: Source, capability: int) -> list[str]:
         """They ask for machine code, because a driver that is older than NVRTC refuses its PTX. A GPU
         that NVRTC does not know has a newer driver, and gets the PTX of an earlier GPU."""
         nearest = max((known for known in self._known if known <= capability), default=None)
         if nearest is None:
             raise Unavailable(f"{self.name} cannot compile for compute capability {capability / 10}")
         target = f"{'sm' if nearest == capability else 'compute'}_{nearest}"
-        options = [f"-arch={target}", "-std=c++17", "-default-device", f"--fmad={str(contract).lower()}"]
+        options = [
+            f"-arch={target}",
+            "-std=c++17",
+            "-default-device",
+            f"--fmad={str(source.contract).lower()}",
+        ]
         options += ["--ptxas-options=-v"] + ["--minimal"] * (self._version >= (12, 4))
-        # NVRTC's own cache would start the driver, after which a forked child cannot use the GPU.
-        return options + ["--no-cache"] * (self._version >= (12, 9))
+        if self._version >= (12, 9):
+            # NVRTC's own cache would start the driver, after which a forked child cannot use the GPU.
+            options += ["--no-cache"] + ["--Ofast-compile=min"] * source.quick
+        return options
 
     def compile(self, source: str, options: Sequence[str], headers: Path) -> Compiled:
         words = [*(option.encode() for option in options), b"-I" + bytes(headers)]

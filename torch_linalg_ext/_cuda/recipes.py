@@ -8,6 +8,7 @@ from .._dispatch.dtypes import MATRIX_DTYPES
 from .compiler import Source
 
 ENTRY = "run"  # the name of each of these kernels
+_MOST_FIXED = 32
 
 # In the order of ElementType, in csrc/compare/comparison.h.
 ELEMENT_TYPES = {
@@ -28,18 +29,11 @@ ELEMENT_TYPES = {
     torch.complex128: "tle::Complex<double>",
 }
 
-_TEXT = """\
-{includes}
-
-extern "C" __global__ void __launch_bounds__({threads}) {entry}(const __grid_constant__ tle::{argument} launch) {{
-  {body};
-}}
-"""
-
 
 def _text(headers: list[str], threads: str, argument: str, body: str) -> str:
-    includes = "\n".join(f'#include "{header}"' for header in headers)
-    return _TEXT.format(includes=includes, threads=threads, entry=ENTRY, argument=argument, body=body)
+    includes = "".join(f'#include "{header}"\n' for header in headers)
+    head = f"__launch_bounds__({threads}) {ENTRY}(const __grid_constant__ {argument} launch)"
+    return f'{includes}\nextern "C" __global__ void {head} {{\n  {body};\n}}\n'
 
 
 class Comparison(NamedTuple):
@@ -52,7 +46,9 @@ class Comparison(NamedTuple):
 
     def sources(self) -> list[Source]:
         body = f"tle::compare_all<{ELEMENT_TYPES[self.dtype]}>(launch)"
-        return [Source(_text(["cuda/compare.h"], "tle::kCompareThreads", "Comparison", body), contract=False)]
+        return [
+            Source(_text(["cuda/compare.h"], "tle::kCompareThreads", "tle::Comparison", body), contract=False)
+        ]
 
 
 class Recipe(NamedTuple):
@@ -89,17 +85,24 @@ class Recipe(NamedTuple):
 
     def sources(self) -> list[Source]:
         """Of the kernel, and of any that redoes bidiagonal matrices."""
-        teams = f"tle::run_teams<tle::AnySize<{self._typed}, {self.flags}>, {{}}>(launch, tle::cuda_team_size(launch.problem.longer()))"
-        main = {
-            "thread": f"tle::run_warps<tle::ByThread<{self.fixed}>>(launch, {self.shared_words})",
-            "lockstep": f"tle::run_warps<tle::ByLockstep<{self.fixed}, {self.team_size}>>(launch, {self.shared_words})",
-            "team": teams.format("false"),
-        }[self.scheme]
-        bodies = [main, teams.format("true")] if self.redo_team_size else [main]
-        return [
-            Source(_text(["cuda/grid.h", self.header], "tle::kBlockThreads", "Launch", body))
-            for body in bodies
-        ]
+        any_size = f"tle::AnySize<{self._typed}, {self.flags}>"
+        if self.scheme == "team":
+            # A long dimension counts points or samples, so it may change with every call.
+            is_long = max(self.m, self.n, self.k) > _MOST_FIXED
+            return [Source(self._by_teams(any_size if is_long else self.fixed, "false"))]
+        runner = (
+            f"ByThread<{self.fixed}>"
+            if self.scheme == "thread"
+            else f"ByLockstep<{self.fixed}, {self.team_size}>"
+        )
+        main = Source(self._text([], f"tle::run_warps<tle::{runner}>(launch, {self.shared_words})"))
+        return [main, Source(self._by_teams(any_size, "true"), quick=True)] if self.redo_team_size else [main]
+
+    def _by_teams(self, sized: str, bidiagonal_only: str) -> str:
+        return self._text(["cuda/rolled.h"], f"tle::run_teams<{sized}, {bidiagonal_only}>(launch)")
+
+    def _text(self, first: list[str], body: str) -> str:
+        return _text([*first, "cuda/grid.h", self.header], "tle::kBlockThreads", "tle::Launch", body)
 
 
 def parse(line: str) -> Recipe | Comparison:

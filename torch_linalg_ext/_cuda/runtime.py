@@ -2,7 +2,6 @@
 
 import re
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from .._dispatch import native, private
 from .._dispatch.dtypes import MATRIX_DTYPES
+from .._dispatch.gpus import Warnings
 from . import check, nvrtc, recipes, simulator
 from .compiler import Compiler, Source
 from .errors import Unavailable
@@ -18,6 +18,7 @@ from .library import Library
 from .recipes import Recipe
 
 OLDEST = 75  # the kernels count on Turing's 64 KB of shared memory, and on its threads' independence
+PROBE = ("solve", 0, torch.float32, 3, 3, 1, 1)  # the call that each GPU runs first
 _LACKS = re.compile(r"cuda:(\d+) lacks <(.*)>")  # as csrc/launcher/recipes.cpp says it
 
 _Result = TypeVar("_Result")
@@ -33,7 +34,7 @@ class Runtime:
         self.launch = private.unwrapped(backend.ops.launch.default)
         self._outcomes: dict[Hashable, Any] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
-        self._warned: dict[str, object] = {}
+        self._warnings = Warnings()
 
     def device_of(self, tensor: Tensor) -> int:
         return self._library.gpu_of(tensor.get_device())
@@ -65,15 +66,14 @@ class Runtime:
 
     def warn(self, what: str, error: Unavailable) -> None:
         """Says that torch does this work instead, unless that has been said."""
-        if self._warned.setdefault(what, token := object()) is token:
-            warnings.warn(f"CUDA tensors go to torch's own kernels for {what}: {error}", stacklevel=2)
+        self._warnings.warn(f"CUDA tensors go to torch's own kernels for {what}: {error}", what)
 
     def probe(self, device: int) -> str:
         """Why none of our kernels can run on a device. Empty if one small one has."""
         try:
             if (capability := self._library.capability(device)) < OLDEST:
                 return f"ours need compute capability {OLDEST / 10}, and this GPU has {capability / 10}"
-            self._provide(*self._lines("solve", 0, torch.float32, 3, 3, 1, 1), device)
+            self._provide(self._lines(*PROBE)[0], device)
         except Unavailable as error:
             return str(error)
         return ""

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from .._dispatch import native
 from .errors import Unavailable
-from .nvrtc import Compiled
+from .nvrtc import Compiled, Source
 
 _KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\((.*?)\)\s+)?(\w+)\(")
 
@@ -27,7 +27,7 @@ class HostCompiler:
         self._command = shlex.split(os.environ.get("CXX") or "c++")
         self.name = subprocess.check_output([*self._command, "--version"], text=True)
 
-    def options(self, capability: int, contract: bool) -> list[str]:
+    def options(self, source: Source, capability: int) -> list[str]:
         language = ["-std=c++17", "-nostdinc", "-w", "-O0", "-ffp-contract=off", "-fvisibility=hidden"]
         return [f"-D__CUDA_ARCH__={10 * capability}", *language, "-shared", "-fPIC", "-pipe", "-s"]
 
@@ -54,7 +54,6 @@ class _Controls(ctypes.Structure):
     _fields_ = (
         ("device", ctypes.c_int),
         ("stream", ctypes.c_int),
-        ("capabilities", ctypes.c_int * 4),
         ("skips", ctypes.c_bool),
         ("captures", ctypes.c_bool),
         ("records", ctypes.c_bool),
@@ -76,6 +75,30 @@ def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(str(native.load("simulator").path))
     library.tle_simulator_calls.restype, library.tle_simulator_replay.restype = ctypes.c_char_p, ctypes.c_bool
     return library
+
+
+def new_device(capability: int = 90) -> int:
+    """Adds a GPU, on which nothing is loaded. The first, number 0, is there from the start."""
+    return int(_library().tle_simulator_new_device(capability))
+
+
+def current_context() -> int | None:
+    """The GPU whose context is current in this thread."""
+    device = ctypes.c_int()
+    return None if _library().cuCtxGetDevice(ctypes.byref(device)) else device.value
+
+
+@contextlib.contextmanager
+def context_of(device: int) -> Iterator[None]:
+    """Makes a GPU's context current in this thread, as torch does."""
+    context, library = ctypes.c_void_p(), _library()
+    if library.cuInit(0) or library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
+        raise ValueError(f"there is no GPU {device}")
+    library.cuCtxPushCurrent_v2(context)
+    try:
+        yield
+    finally:
+        library.cuCtxPopCurrent_v2(ctypes.byref(context))
 
 
 @contextlib.contextmanager

@@ -6,6 +6,17 @@ from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
 
+class Warnings:
+    """Warns once of each subject, whatever the filters and however many threads race."""
+
+    def __init__(self) -> None:
+        self._subjects: dict[str, object] = {}
+
+    def warn(self, message: str, subject: str = "") -> None:
+        if self._subjects.setdefault(subject or message, token := object()) is token:
+            warnings.warn(message, stacklevel=3)
+
+
 class Probed(Protocol):
     def probe(self, device: int) -> str:
         """Why its kernels must not run on this device, with the remedy. Empty if they may."""
@@ -23,7 +34,7 @@ class Gpus(Generic[Library]):
         self._library: Library | str | None = None
         self._verdicts: dict[int, Library | str] = {}
         self._usable: dict[int, Library | None] = {}
-        self._reported: set[str] = set()
+        self.warnings = Warnings()
 
     def verdict(self, device: int) -> Library | str:
         """The library, or the reason why this device does without it."""
@@ -45,10 +56,6 @@ class Gpus(Generic[Library]):
         if not isinstance(verdict, str):
             self._usable[device] = verdict
             return verdict
-        with self._lock:
-            self._usable[device] = None
-            is_news = verdict not in self._reported
-            self._reported.add(verdict)
-        if is_news:
-            warnings.warn(f"CUDA tensors go to torch's own kernels: {verdict}.", stacklevel=2)
+        self._usable[device] = None
+        self.warnings.warn(f"CUDA tensors go to torch's own kernels: {verdict}.")
         return None

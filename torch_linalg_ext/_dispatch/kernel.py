@@ -93,13 +93,17 @@ class Kernel:
 
     def scheme(self, flags: int, *operands: Tensor | None) -> str:
         """The plan for these operands, of which only the metadata is read. Empty means ATen."""
-        present = [(x, rank) for x, rank in zip(operands, self.ranks, strict=False) if x is not None]
-        first = present[0][0]
+        first = next(x for x in operands if x is not None)
         backend = native.backend_for(first)
         if backend is None or first.dtype not in MATRIX_DTYPES:
             return ""
-        batch = math.prod(broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in present)))
-        return self.scheme_of(backend, flags, first.dtype, batch=batch, **self.sizes(operands))
+        return self.scheme_of(
+            backend, flags, first.dtype, batch=self._batch(operands), **self.sizes(operands)
+        )
+
+    def _batch(self, operands: Sequence[Tensor | None]) -> int:
+        pairs = zip(operands, self.ranks, strict=False)
+        return math.prod(broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in pairs if x is not None)))
 
     def scheme_of(
         self, backend: native.Backend, flags: int, dtype: torch.dtype, m: int, n: int, k: int, batch: int
@@ -115,6 +119,11 @@ class Kernel:
             scheme = self.scheme(flags, *operands)
             plan.record.append(plan.Ran(self.name, backend.name if backend and scheme else plan.ATEN, scheme))
             flags |= INSIST * plan.insisting
+        if plan.precompiler is not None and first.dtype in MATRIX_DTYPES:
+            all_flags = self.fixed_flags | flags
+            plan.precompiler.kernel(
+                self.name, all_flags, first.dtype, batch=self._batch(operands), **self.sizes(operands)
+            )
         if backend is None:
             return None
         op, request = backend.kernels[self.name]

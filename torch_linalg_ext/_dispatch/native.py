@@ -108,7 +108,15 @@ gpus = Gpus(load_cuda)
 
 def backend_for(tensor: Tensor) -> Backend | None:
     """The library for a tensor's device, if we have one."""
-    return for_cpu if tensor.is_cpu else gpus.library_for(tensor.get_device()) if tensor.is_cuda else None
+    if tensor.is_cpu:
+        return for_cpu
+    if tensor.is_cuda:
+        return gpus.library_for(tensor.get_device())
+    if not tensor.is_meta:
+        gpus.warnings.warn(
+            f"{tensor.device.type} tensors go to torch's own kernels: ours run on CPUs and NVIDIA's GPUs."
+        )
+    return None
 
 
 def reads_conjugated(tensor: Tensor) -> bool:

@@ -2,9 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import native
+
+if TYPE_CHECKING:
+    from .._cuda.precompile import Precompiler
 
 ATEN = "aten"
 
@@ -17,6 +20,7 @@ class Ran(NamedTuple):
 
 insisting = False
 record: list[Ran] | None = None
+precompiler: "Precompiler | None" = None  # within `precompile`, it is told of every call
 
 
 @contextlib.contextmanager

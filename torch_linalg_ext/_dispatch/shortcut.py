@@ -23,7 +23,9 @@ def shortcut(kernel: Kernel, flags: int, *operands: Tensor) -> tuple[Tensor, ...
         if type(x) is not Tensor or x.requires_grad or is_subclass_like(x):
             return None
     first = operands[0]
-    if first.ndim != 2 or not first.is_cpu or first.dtype not in _REAL or plan.record is not None:
+    if first.ndim != 2 or not first.is_cpu or first.dtype not in _REAL:
+        return None
+    if plan.record is not None or plan.precompiler is not None:
         return None
     op, request = native.cpu.kernels[kernel.name]
     try:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import native, routes
+from .._dispatch import native, plan, routes
 from .._dispatch.checks import check_alike, check_broadcast, check_dense, checked_tolerance
 from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.operator import Operator, Run
@@ -47,6 +47,8 @@ class _IsClose(Primitive):
         return [((), torch.bool)]
 
     def compute(self, a: Tensor, b: Tensor, rtol: Any, atol: Any, equal_nan: bool) -> Tensors:
+        if plan.precompiler is not None:
+            plan.precompiler.comparison(a.dtype)
         backend = native.backend_for(a)
         close = None if backend is None else self._by_kernel(backend, a, b, rtol, atol, equal_nan)
         if close is not None:

@@ -32,6 +32,18 @@ struct RoundRobinJacobi {
     return sum;
   }
 
+  // The noise_floor of the team's matrix, which depends only on its largest and least entries.
+  TLE_FN void find_floor() {
+    R largest = 0, least = Limits<R>::max;
+    TLE_UNROLL for (int i = 0; i < N; ++i) {
+      largest = max(largest, abs(column[i]));
+      if (column[i] != 0) least = min(least, abs(column[i]));
+    }
+    largest = team.largest(largest);
+    R extremes[] = {largest, min(largest, team.reduce(least, [](R x, R y) { return min(x, y); }))};
+    floor = noise_floor(Matrix<R>(extremes, 0, 1, 2, 2, 1));
+  }
+
   // Returns whether the iteration did not converge.
   TLE_FN bool orthogonalize(int m, int n, bool vectors, int sweeps) {
     // The squared cosine that rounding in an inner product can cause.
@@ -107,9 +119,10 @@ template <class Warp, int N, class R>
 TLE_FN bool svd_in_registers(Lockstep<Warp, N> team, Matrix<R> a, Matrix<R> u, Vector<R> s,
                              Matrix<R> w, Vector<R> tau, bool vectors, int sweeps) {
   const int n = a.cols, own = team.rank;
-  RoundRobinJacobi<Lockstep<Warp, N>, R> jacobi{
-      team, noise_floor(a), Line<R, N>::row_of(a.transposed(), own), Line<R, N>::unit(own)};
+  RoundRobinJacobi<Lockstep<Warp, N>, R> jacobi{team, R(0), Line<R, N>::row_of(a.transposed(), own),
+                                                Line<R, N>::unit(own)};
   team.sync();
+  jacobi.find_floor();
   const bool open = jacobi.orthogonalize(a.rows, n, vectors, sweeps);
 
   const bool negligible = own < n && jacobi.squared_length() <= jacobi.floor;
