@@ -6,9 +6,6 @@ BIN := $(if $(VENV),$(VENV)/bin/)
 PY := $(if $(VENV),$(BIN)python,$(PYTHON))
 READY := $(if $(VENV),$(VENV)/ready)
 
-# Under a CPU-only torch the CUDA library could not be loaded, so it is not built.
-CUDA = $$($(PY) -c "import torch; print('' if torch.version.cuda else 0)")
-WITH_CUDA = TORCH_LINALG_EXT_CUDA=$${TORCH_LINALG_EXT_CUDA:-$(CUDA)}
 GPU = $$($(PY) -c "import torch; print('cuda' * torch.cuda.is_available())")
 # The tests run in one process for each core, where torch's own threads would only wait for each other.
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
@@ -18,11 +15,11 @@ PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # It leaves out the unrolled code for the smallest sizes, unless another target has compiled that.
 demo: $(if $(VENV),$(VENV)/demo-ready)
-	$(PY) build_kernels.py native $(if $(wildcard build/kernels/*/unrolled),,--quick)
+	$(PY) build_kernels.py native $(GPU) $(if $(wildcard build/kernels/*/unrolled),,--quick)
 	PYTHONPATH=. $(PY) examples/terrain_curvature.py
 
 test-build: $(READY)
-	TORCH_LINALG_EXT_EMULATOR=1 $(PY) build_kernels.py native emulator $(GPU)
+	TORCH_LINALG_EXT_EMULATOR=1 $(PY) build_kernels.py native emulator
 
 test: test-build
 	OMP_NUM_THREADS=1 $(PY) $(PYTEST)
@@ -32,7 +29,7 @@ test-others: build
 	TORCH_LINALG_EXT_TEST_BACKENDS=others OMP_NUM_THREADS=1 $(PY) $(PYTEST) -k "avx512 or avx2 or baseline"
 
 build: $(READY)
-	$(WITH_CUDA) $(PY) build_kernels.py
+	$(PY) build_kernels.py
 
 lint: $(READY)
 	$(BIN)ruff check .
@@ -43,19 +40,19 @@ lint: $(READY)
 benchmark: build
 	$(PY) -m benchmarks $(ARGS)
 
-# Compiles and links the CUDA library for one architecture. It needs nvcc, but no GPU.
+# Compiles the GPU's kernels with NVRTC, for the oldest architecture and a recent one. It needs no GPU.
 cuda-compile: $(READY)
-	TORCH_CUDA_ARCH_LIST=$${TORCH_CUDA_ARCH_LIST:-9.0} $(PY) build_kernels.py cuda
+	$(PY) build_kernels.py native cuda
+	PYTHONPATH=. $(PY) tools/check_nvrtc.py $(ARGS)
 
 # The rest of the CUDA targets need a GPU. They stop here if its tensors would go to torch's kernels.
-gpu-build: $(READY)
+gpu-build: test-build
 	$(PY) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(PY) build_kernels.py native cuda
 	$(PY) -W "error:CUDA tensors go to torch" -c \
 	  "import torch; from torch_linalg_ext import linalg; linalg.det(torch.eye(2, device='cuda'))"
 
 gpu: gpu-build
-	$(PY) -m pytest -q -k cuda --continue-on-collection-errors $(ARGS)
+	OMP_NUM_THREADS=1 $(PY) $(PYTEST) -k cuda --continue-on-collection-errors
 	$(PY) -m benchmarks --device cuda --suite bars
 
 sanitize: gpu-build
@@ -92,8 +89,8 @@ wheel: export CXX = $(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++
 wheel: $(READY) $(TOOLCHAIN)
 	rm -rf build/wheel build/lib.* dist/*.whl
 	$(CXX) -O2 -fPIC -c csrc/bindings/old_runtime.cpp -o $(OLD_RUNTIME)
-	LDFLAGS="-s $(OLD_RUNTIME)" NVCC_APPEND_FLAGS="$$NVCC_APPEND_FLAGS -Xlinker=-s,$(OLD_RUNTIME)" \
-	  TORCH_LINALG_EXT_EMULATOR=0 $(WITH_CUDA) $(PY) -m build --wheel --no-isolation --outdir build/wheel
+	LDFLAGS="-s $(OLD_RUNTIME)" TORCH_LINALG_EXT_EMULATOR=0 \
+	  $(PY) -m build --wheel --no-isolation --outdir build/wheel
 	PATH="$(TOOLCHAIN)/bin:$$PATH" $(PY) -m auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
 	  --exclude 'libtorch*' --wheel-dir dist build/wheel/*.whl
 
@@ -101,7 +98,7 @@ $(TOOLCHAIN):
 	micromamba create -y -q -p $@ -c conda-forge gxx_impl_linux-64=12 sysroot_linux-64=2.28 patchelf
 
 install-check: wheel
-	$(WITH_CUDA) $(PY) tools/check_install.py dist/*.whl
+	$(PY) tools/check_install.py dist/*.whl
 
 # Other libraries' own tests, with and without enable(), as in `make test-libraries ARGS=roma`.
 test-libraries: build

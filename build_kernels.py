@@ -166,7 +166,7 @@ def compile_targets(scratch: Path, targets: dict[str, list[Unit]], cxx: list[str
 
 
 def _copy_headers(directory: Path, simulated: bool) -> list[Path]:
-    """The GPU's kernels are compiled from this copy, so that they always match the library that starts them."""
+    """The GPU's kernels are compiled from this copy, so that they match the library that starts them."""
     shutil.rmtree(directory, ignore_errors=True)
     for folder in (*_DEVICE_FOLDERS, *["simulator"] * simulated):
         shutil.copytree(SOURCES / folder, directory / folder, ignore=shutil.ignore_patterns("*.cpp"))

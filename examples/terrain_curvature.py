@@ -5,7 +5,8 @@ further above or below the point they lie, which keeps ridges sharp and gives ev
 The eigenvalues of the quadric's shape operator are the principal curvatures. A backward pass then finds how
 the terrain's bending energy depends on each height.
 
-The function of one point is plain PyTorch. Torch runs it on the batch, and `fuse` runs the same text.
+The function of one point is plain PyTorch. Torch runs it on the batch, and `fuse` runs the same text:
+on a GPU, if torch sees one.
 """
 
 from collections.abc import Callable
@@ -28,28 +29,32 @@ PRODUCTS = (BASIS[:, :, None] * BASIS[:, None, :]).flatten(1)
 AtPoint = Callable[[Tensor, Tensor], Tensor]
 
 
-def at_point(window: Tensor, steps: Tensor) -> Tensor:
-    """The two curvatures, ascending, from the 25 heights around a point. Valleys are positive."""
-    rise = window - window[..., WINDOW**2 // 2, None]
-    weights = 1 / (1 + (rise / HEIGHT_SCALE).square())
-    inverse = torch.linalg.pinv((weights @ PRODUCTS).unflatten(-1, (6, 6)))
-    quadric = (inverse * ((weights * rise) @ BASIS)[..., None, :]).sum(-1)
-    _, p, q, r, s, t = (quadric / steps).unbind(-1)  # z, z_x, z_y, z_xx, z_xy and z_yy
+def function_on(device: str) -> AtPoint:
+    basis, products = BASIS.to(device), PRODUCTS.to(device)
 
-    first_form = torch.stack([1 + p * p, p * q, p * q, 1 + q * q], dim=-1)
-    second_form = torch.stack([r, s, s, t], dim=-1) / (1 + p * p + q * q).sqrt()[..., None]
-    shape_operator = torch.linalg.solve(first_form.unflatten(-1, (2, 2)), second_form.unflatten(-1, (2, 2)))
-    curvatures: Tensor = torch.linalg.eig(shape_operator).eigenvalues.real
-    return curvatures.sort().values
+    def at_point(window: Tensor, steps: Tensor) -> Tensor:
+        """The two curvatures, ascending, from the 25 heights around a point. Valleys are positive."""
+        rise = window - window[..., WINDOW**2 // 2, None]
+        weights = 1 / (1 + (rise / HEIGHT_SCALE).square())
+        inverse = torch.linalg.pinv((weights @ products).unflatten(-1, (6, 6)))
+        quadric = (inverse * ((weights * rise) @ basis)[..., None, :]).sum(-1)
+        _, p, q, r, s, t = (quadric / steps).unbind(-1)  # z, z_x, z_y, z_xx, z_xy and z_yy
 
+        first_form = torch.stack([1 + p * p, p * q, p * q, 1 + q * q], dim=-1)
+        second_form = torch.stack([r, s, s, t], dim=-1) / (1 + p * p + q * q).sqrt()[..., None]
+        shape_operator = torch.linalg.solve(
+            first_form.unflatten(-1, (2, 2)), second_form.unflatten(-1, (2, 2))
+        )
+        curvatures: Tensor = torch.linalg.eig(shape_operator).eigenvalues.real
+        return curvatures.sort().values
 
-fused = torch_linalg_ext.fuse(at_point, in_dims=(0, None), strict=True)
+    return at_point
 
 
 def principal_curvatures(function: AtPoint, heights: Tensor, dx: float, dy: float) -> Tensor:
     """At every inner point."""
     windows = heights.unfold(0, WINDOW, 1).unfold(1, WINDOW, 1)
-    steps = torch.tensor([1, dx, dy, dx * dx, dx * dy, dy * dy])
+    steps = torch.tensor([1, dx, dy, dx * dx, dx * dy, dy * dy], device=heights.device)
     return function(windows.reshape(-1, WINDOW**2), steps).unflatten(0, windows.shape[:2])
 
 
@@ -87,9 +92,15 @@ def main() -> None:
     heights, dx, dy = load_terrain()
     heights, dx, dy = heights / 1000, dx / 1000, dy / 1000  # In km.
 
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":  # The times include the copy of the results.
+        print(f"Ours runs on {torch.cuda.get_device_name()}. Torch runs on the CPU: its eig is not batched.")
+    at_point, on_device = function_on("cpu"), heights.to(device)
+    fused = torch_linalg_ext.fuse(function_on(device), in_dims=(0, None), strict=True)
+
     curvatures, expected = race_between(
         "Curvatures",
-        lambda: principal_curvatures(fused, heights, dx, dy),
+        lambda: principal_curvatures(fused, on_device, dx, dy).cpu(),
         lambda: principal_curvatures(at_point, heights, dx, dy),
     )
     close = torch_linalg_ext.isclose(curvatures, expected, rtol=1e-3, atol=2e-3)
@@ -97,7 +108,7 @@ def main() -> None:
 
     gradient, expected = race_between(
         "With the backward pass",
-        lambda: bending_gradient(fused, heights, dx, dy),
+        lambda: bending_gradient(fused, on_device, dx, dy).cpu(),
         lambda: bending_gradient(at_point, heights, dx, dy),
     )
     close = torch_linalg_ext.isclose(gradient, expected, rtol=1e-3, atol=1e-3 * float(expected.abs().max()))

@@ -22,6 +22,8 @@ import pathlib, sys, torch_linalg_ext, torch_linalg_ext.testing
 package = pathlib.Path(torch_linalg_ext.__file__).resolve().parent
 assert package.is_relative_to(pathlib.Path(sys.prefix).resolve()), f"imported from {package}"
 assert (package / "py.typed").exists(), "py.typed is missing"
+assert (package / "_lib/cuda.so").exists(), "the GPU's library is missing"
+assert (package / "_lib/include/cuda/grid.h").exists(), "the GPU's headers are missing"
 """
 
 

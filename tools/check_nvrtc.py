@@ -1,4 +1,4 @@
-"""Compiles every kernel with NVRTC, under each scheme that it has, and prints what that took. It needs no GPU.
+"""Compiles every kernel with NVRTC, under each of its schemes, and prints what that took. It needs no GPU.
 
 It fails if a kernel does not compile, or if one that has a thread for each matrix needs a stack. Each scheme
 is compiled at the largest square that it takes, where it is the most likely to.

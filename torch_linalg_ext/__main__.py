@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import __version__, cpu_instruction_set, linalg
+from ._cuda import nvrtc
 from ._dispatch import native
 from ._routing import runner
 
@@ -90,7 +91,10 @@ def _describe_cuda() -> tuple[bool, str]:
         return False, "loaded, but torch sees no GPU"
     if isinstance(verdict := native.gpus.verdict(torch.cuda.current_device()), str):
         return False, f"loaded, but not used: {verdict}"
-    return True, f"loaded ({torch.cuda.get_device_name()})"
+    return (
+        True,
+        f"loaded ({torch.cuda.get_device_name()}; each is compiled by {nvrtc.find().name} on first use)",
+    )
 
 
 def _main() -> int:

@@ -5,7 +5,7 @@
 //   signature                                its operands and options (core/signature.h)
 //   family                                   its row in core/tuning.h
 //   Workspace<Real<T>>& memory; Problem p;   its first members, from which the others are built
-//   a constexpr constructor from those two   nvcc cannot evaluate it as an aggregate
+//   a constexpr constructor from those two   NVRTC cannot evaluate it as an aggregate
 //   layout()                                 the views that hold the signature's operands, in order
 //   run(team)                                the mathematics; returns each lane's `info`
 //

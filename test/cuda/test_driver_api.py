@@ -25,7 +25,9 @@ COMPARISON = """
 
 template <class T> struct Ours { using Type = std::conditional_t<std::is_enum_v<T>, int, T>; };
 template <class T> struct Ours<T*> { using Type = typename Ours<T>::Type*; };
-template <class R, class... P> struct Ours<R(P...)> { using Type = typename Ours<R>::Type(typename Ours<P>::Type...); };
+template <class R, class... P> struct Ours<R(P...)> {
+  using Type = typename Ours<R>::Type(typename Ours<P>::Type...);
+};
 template <> struct Ours<CUcontext> { using Type = tle::cu::Context; };
 template <> struct Ours<CUmodule> { using Type = tle::cu::Module; };
 template <> struct Ours<CUfunction> { using Type = tle::cu::Function; };

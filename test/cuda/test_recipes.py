@@ -79,12 +79,11 @@ def test_isclose_beside_torch(device, dtype):
     assert not torch_linalg_ext.allclose(a.to(device), b.to(device))
 
 
-def test_isclose_has_its_types_in_the_librarys_order():
-    for dtype in ELEMENT_TYPES:
-        x = torch.empty(1, dtype=dtype)
-        with pytest.raises(RuntimeError, match=f"lacks <isclose {list(ELEMENT_TYPES).index(dtype)}>"):
-            with simulator.controlled(device=simulator.new_device()):
-                native.load("simulator").is_close(x, x, None, None, 0.0, 0.0, 0)
+@pytest.mark.parametrize(("number", "dtype"), list(enumerate(ELEMENT_TYPES)), ids=str)
+def test_isclose_has_its_types_in_the_librarys_order(number, dtype):
+    x, device = torch.empty(1, dtype=dtype), simulator.new_device()
+    with simulator.controlled(device=device), pytest.raises(RuntimeError, match=f"lacks <isclose {number}>"):
+        native.load("simulator").is_close(x, x, None, None, 0.0, 0.0, 0)
 
 
 @pytest.mark.parametrize("capability", ARCHITECTURES)

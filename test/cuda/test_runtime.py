@@ -1,4 +1,4 @@
-"""The GPU's library and its Python, over the simulator's driver: launches, contexts, captures and failures."""
+"""The GPU's library and its Python, on the simulator: launches, contexts, captures and failures."""
 
 import subprocess
 import sys
@@ -180,8 +180,11 @@ def test_a_lack_of_memory_is_not_held_against_a_kernel():
 def test_a_failed_launch_raises():
     A = matrices()
     linalg.inv(A)
-    with controlled(failing=b"cuLaunchKernel", failure=LAUNCH_FAILED):
-        pytest.raises(RuntimeError, linalg.inv, A).match("cuLaunchKernel gave CUDA error 719")
+    with (
+        controlled(failing=b"cuLaunchKernel", failure=LAUNCH_FAILED),
+        pytest.raises(RuntimeError, match="cuLaunchKernel gave CUDA error 719"),
+    ):
+        linalg.inv(A)
 
 
 @pytest.mark.parametrize(
