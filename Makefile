@@ -67,7 +67,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sani
 SANITIZED_TESTS := test/ops/test_kernels.py::test_kernels_agree_with_aten_and_the_formulas \
   test/ops/test_kernels.py::test_the_triangular_sylvester_kernel_solves_the_kronecker_system \
   test/test_layouts.py::test_every_layout_gives_the_product test/test_layouts.py::test_any_number_of_right_hand_sides \
-  test/test_isclose.py test/fuse/test_tape.py test/fuse/test_programs.py::test_random_programs
+  test/test_isclose.py test/fuse/test_tape.py test/fuse/test_random.py test/fuse/test_programs.py::test_programs_of_matrices
 CLANG ?= clang++
 
 test-clang: export TORCH_LINALG_EXT_LIBRARIES = $(abspath build/sanitized)

@@ -23,6 +23,8 @@ _GCC = [
 # Clang takes a pack's store to alias the sizes and strides, unless inlining has put those in registers.
 _CLANG = ["-fno-slp-vectorize", "-mllvm", "-inline-threshold=2000", "-mllvm", "-unroll-runtime=false"]
 _CLANG += ["-Wno-pass-failed"]  # TLE_UNROLL also marks loops whose bounds are not constants
+# A register of the tape holds values of any type, and its loops over items are left to the vectorizer.
+_TAPE = ["-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-ftree-vectorize"]
 # isclose rounds as torch.isclose does, so its products must not be fused.
 _COMPARE = ["-O3", "-ffp-contract=off"]
 
@@ -74,9 +76,7 @@ def cpu_units(name: str, *, is_gcc: bool, unrolled: bool) -> list[Unit]:
     isa = X86_FLAGS.get(name, [])
     return [
         *matrix_units(name, is_gcc=is_gcc, unrolled=unrolled),
-        Unit(
-            f"{name}/tape", SOURCES / "tape/cpu.cpp", _KERNEL + _ALIGNED + (_GCC if is_gcc else _CLANG) + isa
-        ),
+        Unit(f"{name}/tape", SOURCES / "tape/cpu.cpp", _TAPE + _ALIGNED + isa + (_GCC if is_gcc else [])),
         Unit(f"{name}/compare", SOURCES / "cpu/compare.cpp", _COMPARE + isa),
     ]
 

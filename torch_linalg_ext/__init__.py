@@ -8,7 +8,9 @@ from ._cuda.precompile import precompile
 from ._dispatch import compile_cache as _compile_cache
 from ._dispatch import native as _native
 from ._formulas.ties import TieWarning
+from ._fuse.control.flow import scan, while_loop
 from ._fuse.function import fuse
+from ._fuse.unfused import set_fusing
 from ._ops import superseded as _superseded  # noqa: F401 (it registers ops)
 from ._ops.constructors import complex, polar
 from ._ops.isclose import allclose, isclose
@@ -32,6 +34,9 @@ __all__ = [
     "polar",
     "precompile",
     "report",
+    "scan",
+    "set_fusing",
+    "while_loop",
 ]
 
 _scripting.make_scriptable({name: getattr(linalg, name) for name in linalg.__all__}, "linalg_")

@@ -46,10 +46,9 @@ TLE_OP Pack<S> read(const S* source) {
   return x;
 }
 
-// Adding zero turns -0 into +0. The sign of a zero is the one thing that other lanes can change.
 template <class S>
-TLE_OP void write(S* target, Pack<S> x) {
-  const auto value = x.v + S(0);
+TLE_OP void write(S* target, Pack<S> x, S zero) {
+  const auto value = x.v + zero;
   memcpy(target, &value, sizeof value);
 }
 
@@ -84,13 +83,13 @@ void Transfer<S>::load_dense(const S* source, const Word* words, Pack<S>* worksp
 
 template <class S>
 template <int N>
-void Transfer<S>::store_dense(S* target, const Word* words, const Pack<S>* workspace) {
+void Transfer<S>::store_dense(S* target, const Word* words, const Pack<S>* workspace, S zero) {
   Pack<S> x[N];
 #pragma GCC unroll 32
   for (int e = 0; e < N; ++e) x[e] = workspace[words[e].slot];
   from_lanes(x, std::make_integer_sequence<int, N>());
 #pragma GCC unroll 32
-  for (int e = 0; e < N; ++e) write(target + e * W, x[e]);
+  for (int e = 0; e < N; ++e) write(target + e * W, x[e], zero);
 }
 
 template <class S>
@@ -206,7 +205,7 @@ template <class S>
 void Transfer<S>::store_integers(const Pack<S>* workspace, int64_t first, int count) const {
   if (store_dense_ && count == W) {
     typename Pack<S>::V numbers[kMaxDense];
-    store_dense_(reinterpret_cast<S*>(numbers), words_.data(), workspace);
+    store_dense_(reinterpret_cast<S*>(numbers), words_.data(), workspace, zero_);
     for (int e = 0; e < run_; ++e) {
       const auto x = __builtin_convertvector(numbers[e], typename Integers<S>::Type);
       memcpy(integers_ + first * run_ + e * W, &x, sizeof x);
@@ -239,14 +238,14 @@ void Transfer<S>::store_strided(const Pack<S>* workspace, int64_t first, int cou
       to_lanes(x, std::make_integer_sequence<int, W>());
 #pragma GCC unroll 16
       for (int lane = 0; lane < W; ++lane) {
-        if (lane < count) write(lanes[lane] + words->memory, x[lane]);
+        if (lane < count) write(lanes[lane] + words->memory, x[lane], zero_);
         prefetch(lanes[lane] + words->memory, next_pack);
       }
     });
   } else {
     for (int lane = 0; lane < count; ++lane) {
       for (const Word& word : words_)
-        lanes[lane][word.memory] = workspace[word.slot].v[lane] + S(0);
+        lanes[lane][word.memory] = workspace[word.slot].v[lane] + zero_;
     }
   }
 }

@@ -29,11 +29,15 @@ class Transfer {
     if (integers_) {
       store_integers(workspace, first, count);
     } else if (store_dense_ && count == W) {
-      store_dense_(data_ + first * run_, words_.data(), workspace);
+      store_dense_(data_ + first * run_, words_.data(), workspace, zero_);
     } else if (data_) {
       store_strided(workspace, first, count);
     }
   }
+
+  // Otherwise a store turns -0 into +0: the sign of a kernel's zero is the one thing that other
+  // lanes can change.
+  void keep_signs_of_zeros() { zero_ = S(-0.0); }
 
   // Overwrites the operand with NaN in some lanes.
   void poison(Pack<S>* workspace, PackMask<S> failed) const;
@@ -50,7 +54,7 @@ class Transfer {
   template <int N>
   static void load_dense(const S* source, const Word* words, Pack<S>* workspace);
   template <int N>
-  static void store_dense(S* target, const Word* words, const Pack<S>* workspace);
+  static void store_dense(S* target, const Word* words, const Pack<S>* workspace, S zero);
   template <int... N>
   void choose_dense(std::integer_sequence<int, N...>);
 
@@ -70,7 +74,8 @@ class Transfer {
   std::vector<Word> words_;  // in the order of memory
   int run_ = 0;              // how many of them are adjacent there at a time
   void (*load_dense_)(const S*, const Word*, Pack<S>*) = nullptr;
-  void (*store_dense_)(S*, const Word*, const Pack<S>*) = nullptr;
+  void (*store_dense_)(S*, const Word*, const Pack<S>*, S) = nullptr;
+  S zero_ = 0;  // which a store adds
 };
 
 }  // namespace tle

@@ -1,223 +1,257 @@
 // Runs a tape over a batch on the CPU, a tile of one to four packs at a time.
-#include <algorithm>
 #include <memory>
 
-#include "cpu/driver.h"
 #include "cpu/transfer.h"
-#include "tape/functions.h"
-#include "tape/tape.h"
+#include "tape/interpreter.h"
 
 namespace tle::tape {
 namespace {
 
 // More planes spread the cost of decoding, until the registers outgrow a cache.
 constexpr int64_t kFourPlanesBytes = 96 << 10, kTwoPlanesBytes = 4 << 20;
-constexpr int64_t kGrainCycles = 20000;  // repays waking a thread, and its setup
-// The batch is cut into blocks by its size alone, so sums do not depend on the number of threads.
-constexpr int64_t kMostBlocks = 256, kMostPartialSums = 1 << 20;
+constexpr int64_t kScratchBytes = 64 << 20;  // for a thread, unless one plane needs more
+constexpr double kGrainCycles = 20000;       // repays waking a thread, and its setup
+// A block is as long as the number of blocks asks for, unless its terms would then take much room.
+constexpr int64_t kMostBlocks = 256;
+constexpr double kScatteringCycles = 1e6;
 constexpr int kTilesInLanes = 32;  // how many are summed in their own precision, before double
 
+// The tensors of one real type that pass whole through registers.
 template <class S, int Planes>
-struct PackMachine {
-  using Lane = Pack<S>;
-  static constexpr int planes = Planes, accumulators = kPackBytes == 64 ? 28 : 14;
-  Lane* registers;
-  Lane* workspace;
-  const Site* sites;
-
-  TLE_OP Lane* at(int32_t index) const { return registers + size_t(uint32_t(index)) * Planes; }
-
-  template <Opcode op>
-  static TLE_OP Lane function(Lane x, Lane y) {
-    return PackFunction<op>::of(x, y);
-  }
-
-  TLE_OP void call(int32_t site, const int32_t* operands) const {
-    call_kernel(*this, sites[site], operands);
-  }
-
-  __attribute__((noinline)) static void call_kernel(PackMachine machine, const Site& site,
-                                                    const int32_t* inputs) {
-    Lane* const workspace = machine.workspace;
-    const size_t given = site.inputs.size(), made = site.outputs.size();
-    const int *const to = site.inputs.data(), *const from = site.outputs.data();
-    const int32_t* const outputs = inputs + given;
-    for (int t = 0; t < Planes; ++t) {
-      for (size_t e = 0; e < given; ++e) workspace[to[e]] = machine.at(inputs[e])[t];
-      for (const int slot : site.zeros) workspace[slot] = 0;
-      const Lane info = reinterpret_cast<PackKernel<S>>(site.routine)(workspace, site.problem);
-      if (const auto failed = info != 0; any(failed)) {
-        for (size_t e = 0; e < made; ++e) {
-          if (site.spoils[e])
-            workspace[from[e]] = select(failed, Lane(Limits<S>::nan), workspace[from[e]]);
-        }
-      }
-      // Adding zero clears the sign of a zero, which is the one thing that other lanes can change.
-      for (size_t e = 0; e < made; ++e) machine.at(outputs[e])[t] = workspace[from[e]] + Lane(0);
-      machine.at(outputs[made])[t] = info;
-    }
-  }
-};
-
-template <class S, int Planes>
-class Driver {
+class Ports {
  public:
-  explicit Driver(const Job& job) : job_(job), tape_(job.tape), stores_(tape_.outputs.size()) {
-    batch_.dims = 1;
-    batch_.count = batch_.sizes[0] = job.count;
-    loads_.reserve(tape_.inputs.size());
-    for (size_t i = 0; i < tape_.inputs.size(); ++i) {
-      const Items& items = job.inputs[i];
-      loads_.emplace_back(operand(tape_.inputs[i].first, items.rows, items.cols), items.strided,
-                          batch_);
-    }
-    targets_.resize(tape_.outputs.size());
-    for (size_t i = 0; i < tape_.outputs.size(); ++i) {
-      const Output& output = tape_.outputs[i];
-      if (output.summed) {
-        for (int e = 0; e < output.words; ++e) summed_.push_back(output.first + e);
-      } else if (output.words > 0) {
-        targets_[i].data = job.outputs[i];
-        targets_[i].batch_strides[0] = output.words;
-        targets_[i].row_stride = targets_[i].col_stride = 1;
-        stores_[i] = Transfer<S>(operand(output.first, output.words, 1), targets_[i], batch_);
-      }
-    }
-  }
-
-  std::vector<Flag> run(const Executor& executor) {
-    const int64_t tiles = (job_.count + kTile - 1) / kTile, sums = summed_.size();
-    const int64_t most = std::clamp<int64_t>(kMostPartialSums / (sums + 1), 1, kMostBlocks);
-    const int64_t grain = kGrainCycles / (Planes * (tape_.cycles + tape_.registers)) + 1;
-    const int64_t per_block = std::max(grain, (tiles + most - 1) / most);
-    const int64_t blocks = (tiles + per_block - 1) / per_block;
-    std::vector<double> partial(blocks * sums);
-    std::vector<std::vector<Flag>> flags(blocks);
-
-    executor.for_ranges(blocks, 1, [&](int64_t begin, int64_t end) {
-      const size_t registers = size_t(tape_.registers) * Planes;
-      const std::unique_ptr<Pack<S>[]> memory(new Pack<S>[registers + tape_.workspace + sums]);
-      const Machine machine{memory.get(), memory.get() + registers, tape_.sites.data()};
-      Pack<S>* const in_lanes = machine.workspace + tape_.workspace;
-      std::fill_n(in_lanes, sums, Pack<S>(0));
-      set_up(machine);
-      for (int64_t block = begin; block < end; ++block) {
-        const int64_t length = std::min(per_block, tiles - block * per_block);
-        for (int64_t done = 1; done <= length; ++done) {
-          run_tile(machine, (block * per_block + done - 1) * kTile, in_lanes, flags[block]);
-          if (done % kTilesInLanes == 0 || done == length)
-            drain(in_lanes, partial.data() + block * sums);
-        }
-      }
-    });
-
-    store_sums(partial, blocks);
-    std::vector<Flag> all;
-    for (const auto& some : flags) all.insert(all.end(), some.begin(), some.end());
-    return all;
-  }
-
- private:
-  using Machine = PackMachine<S, Planes>;
-  static constexpr int W = kLanes<S>, kTile = W * Planes;
-
-  static Operand operand(int first, int rows, int cols) {
-    return Matrix<S>(nullptr, first * Planes, rows, cols, cols * Planes, Planes);
-  }
-
-  __attribute__((noinline)) static void interpret(Machine machine,
-                                                  const std::vector<int32_t>& code) {
-    execute(machine, code.data());
-  }
-
-  void load(Machine machine, bool shared, int plane, int64_t first, int count) const {
-    for (size_t i = 0; i < loads_.size(); ++i) {
-      const Input& input = tape_.inputs[i];
-      if (input.shared == shared && input.used && input.words > 0)
-        loads_[i].load(machine.registers + plane, first, count);
-    }
-  }
-
-  void set_up(Machine machine) const {
-    for (const Constant& constant : tape_.constants) {
-      std::fill_n(machine.at(constant.index), Planes, Pack<S>(constant.value));
-    }
-    for (int t = 0; t < Planes; ++t) load(machine, true, t, 0, 1);
-    interpret(machine, tape_.setup);
-  }
-
-  void run_tile(Machine machine, int64_t start, Pack<S>* in_lanes, std::vector<Flag>& flags) const {
-    for (int t = 0; t < Planes; ++t) {
-      // Planes past the end repeat the last item.
-      const int64_t first = std::min(start + t * W, job_.count - 1);
-      load(machine, false, t, first, int(std::min<int64_t>(W, job_.count - first)));
-    }
-    interpret(machine, tape_.body);
-    for (int t = 0; t < Planes && start + t * W < job_.count; ++t) {
-      const int64_t first = start + t * W;
-      const int count = int(std::min<int64_t>(W, job_.count - first));
-      for (const Transfer<S>& output : stores_) output.store(machine.registers + t, first, count);
-      if (count == W) {
-        for (size_t e = 0; e < summed_.size(); ++e)
-          in_lanes[e] = in_lanes[e] + machine.at(summed_[e])[t];
+  Ports(const Job& job, const Batch& batch, Totals& totals) {
+    for (size_t i = 0; i < job.tensors.size(); ++i) {
+      const Buffer& buffer = job.tape.buffers[i];
+      if (buffer.first < 0 || buffer.words == 0 || registers_for(buffer.type) != kWidth) continue;
+      const Items& items = job.tensors[i];
+      const Matrix<S> registers(nullptr, buffer.first * Planes, items.rows, items.cols,
+                                items.cols * kPacks, kPacks);
+      if (!job.tape.is_output(i)) {
+        loads_[buffer.shared].emplace_back(registers, items.strided, batch);
+      } else if (!buffer.shared) {
+        stores_.emplace_back(registers, items.strided, batch).keep_signs_of_zeros();
       } else {
-        Pack<S> lanes;
-        for (int lane = 0; lane < W; ++lane) lanes.v[lane] = S(lane);
-        for (size_t e = 0; e < summed_.size(); ++e) {
-          in_lanes[e] = in_lanes[e] + select(lanes < count, machine.at(summed_[e])[t], Pack<S>(0));
-        }
-      }
-      if (const Pack<S> status = machine.at(tape_.status)[t]; any(status != 0)) {
-        for (int lane = 0; lane < count; ++lane) {
-          if (status.v[lane] != 0)
-            flags.push_back({first + lane, status.v[lane] < 256 ? int(status.v[lane]) : 1});
-        }
+        for (int e = 0; e < buffer.words; ++e)
+          sums_.push_back({buffer.first + e * kWidth, totals.of(i) + e});
       }
     }
   }
 
-  void drain(Pack<S>* in_lanes, double* sums) const {
-    for (size_t e = 0; e < summed_.size(); ++e) {
+  size_t sums() const { return sums_.size(); }
+
+  // Packs past the end repeat the last item.
+  void load(const Machine<Planes>& machine, bool shared, int64_t start) const {
+    for (int t = 0; t < kPacks && !loads_[shared].empty(); ++t) {
+      const int first = shared ? 0 : std::min(t * W, machine.count - 1);
+      const int count = shared ? 1 : std::min(W, machine.count - first);
+      for (const Transfer<S>& input : loads_[shared])
+        input.load(machine.template at<Pack<S>>(0) + t, start + first, count);
+    }
+  }
+
+  void store(const Machine<Planes>& machine, int64_t start, Pack<S>* in_lanes) const {
+    for (int t = 0; t * W < machine.count; ++t) {
+      const int count = std::min(W, machine.count - t * W);
+      for (const Transfer<S>& output : stores_)
+        output.store(machine.template at<Pack<S>>(0) + t, start + t * W, count);
+      const PackMask<S> exists = mask_of<S>(machine.existing() >> t * W);
+      for (size_t e = 0; e < sums_.size(); ++e) {
+        const Pack<S> term = machine.template at<Pack<S>>(sums_[e].index)[t];
+        in_lanes[e] = in_lanes[e] + select(exists, term, Pack<S>(0));
+      }
+    }
+  }
+
+  void drain(Pack<S>* in_lanes, Terms& terms) const {
+    for (size_t e = 0; e < sums_.size(); ++e) {
       double sum = 0;
       for (int lane = 0; lane < W; ++lane) sum += in_lanes[e].v[lane];
-      sums[e] += sum;
+      terms.add(sums_[e].total, sum);
       in_lanes[e] = 0;
     }
   }
 
-  void store_sums(const std::vector<double>& partial, int64_t blocks) const {
-    size_t place = 0;
-    for (size_t i = 0; i < tape_.outputs.size(); ++i) {
-      for (int e = 0; tape_.outputs[i].summed && e < tape_.outputs[i].words; ++e, ++place) {
-        double sum = 0;
-        for (int64_t block = 0; block < blocks; ++block)
-          sum += partial[block * summed_.size() + place];
-        static_cast<S*>(job_.outputs[i])[e] = S(sum);
+ private:
+  static constexpr int W = kLanes<S>, kWidth = sizeof(S) / 4, kPacks = Planes * kWidth;
+
+  struct Sum {
+    int index;
+    Total* total;
+  };
+  std::vector<Transfer<S>> loads_[2], stores_;
+  std::vector<Sum> sums_;
+};
+
+// In packs.
+int64_t scratch_size(const Buffer& buffer, int planes) {
+  const int64_t packs = buffer.words * registers_for(buffer.type);
+  return buffer.shared ? packs / kLanes<float> + 1 : packs * planes;
+}
+
+int64_t scratch_size(const Tape& tape, int planes) {
+  int64_t packs = 0;
+  for (size_t i = tape.inputs + tape.outputs; i < tape.buffers.size(); ++i)
+    packs += scratch_size(tape.buffers[i], planes);
+  return packs;
+}
+
+template <int Planes>
+class Driver {
+ public:
+  explicit Driver(const Job& job)
+      : job_(job),
+        tape_(job.tape),
+        batch_{1, {job.count}, job.count},
+        totals_(job),
+        floats_(job, batch_, totals_),
+        doubles_(job, batch_, totals_),
+        tiles_((job.count + kItems - 1) / kItems) {
+    const double cycles = Planes * (tape_.cycles + tape_.registers);
+    int64_t longest = (tiles_ + kMostBlocks - 1) / kMostBlocks;
+    for (int i = tape_.inputs; tape_.is_output(i); ++i) {
+      if (tape_.buffers[i].shared && tape_.buffers[i].addressed)
+        longest = std::min(longest, int64_t(kScatteringCycles / cycles));
+    }
+    per_block_ = std::max(int64_t(kGrainCycles / cycles) + 1, longest);
+    blocks_ = (tiles_ + per_block_ - 1) / per_block_;
+  }
+
+  std::vector<Flag> run(const Executor& executor) {
+    // Items may take very different numbers of steps, so each thread takes the next free block.
+    executor.for_ranges(blocks_, 1, [&](int64_t, int64_t) {
+      try {
+        if (next_block_ < blocks_) work();
+      } catch (const std::bad_alloc&) {
+        out_of_memory_ = true;
+        totals_.abandon();
       }
+    });
+    if (out_of_memory_) throw std::runtime_error("torch_linalg_ext: could not allocate scratch");
+    totals_.store();
+    return std::move(flags_);
+  }
+
+ private:
+  static constexpr int kItems = Machine<Planes>::kItems;
+
+  void work() {
+    const size_t registers = size_t(tape_.registers) * Planes;
+    const size_t sums = floats_.sums() + doubles_.sums();
+    const std::unique_ptr<Pack<float>[]> memory(
+        new Pack<float>[registers + tape_.workspace + sums + scratch_size(tape_, Planes)]);
+    Pack<float>* const float_sums = memory.get() + registers + tape_.workspace;
+    auto* const double_sums = reinterpret_cast<Pack<double>*>(float_sums + floats_.sums());
+    std::fill_n(float_sums, sums, Pack<float>(0));
+    std::vector<View> views = views_of(float_sums + sums);
+    Terms terms;
+    Machine<Planes> machine{memory.get(),
+                            memory.get() + registers,
+                            tape_.sites.data(),
+                            views.data(),
+                            &terms,
+                            &job_.stop,
+                            kItems};
+    set_up(machine);
+
+    for (int64_t block; (block = next_block_++) < blocks_;) {
+      terms = totals_.begin(block);
+      const int64_t length = std::min(per_block_, tiles_ - block * per_block_);
+      for (int64_t done = 1; done <= length && !job_.stop; ++done) {
+        const int64_t start = (block * per_block_ + done - 1) * kItems;
+        machine.count = int(std::min<int64_t>(kItems, job_.count - start));
+        aim(views, start);
+        floats_.load(machine, false, start), doubles_.load(machine, false, start);
+        execute(machine, tape_.body.data());
+        floats_.store(machine, start, float_sums), doubles_.store(machine, start, double_sums);
+        report(machine, start);
+        if (done % kTilesInLanes == 0 || done == length)
+          floats_.drain(float_sums, terms), doubles_.drain(double_sums, terms);
+      }
+      totals_.end(block, std::move(terms));
+    }
+  }
+
+  std::vector<View> views_of(Pack<float>* scratch) {
+    std::vector<View> views;
+    for (const Buffer& buffer : tape_.buffers) {
+      const size_t i = views.size();
+      View& view = views.emplace_back(View{nullptr, buffer.words, 1, 0, buffer.type, false});
+      if (i >= job_.tensors.size()) {
+        view.data = std::exchange(scratch, scratch + scratch_size(buffer, Planes));
+        if (!buffer.shared) view.word_stride = kItems, view.item_stride = 1;
+      } else if (buffer.shared && tape_.is_output(i)) {
+        view.data = totals_.of(i), view.is_total = true;
+      } else {
+        view.data = job_.tensors[i].strided.data;
+        view.item_stride = job_.tensors[i].strided.batch_strides[0];
+      }
+    }
+    return views;
+  }
+
+  // Points the views of the tensors at a tile's first item.
+  void aim(std::vector<View>& views, int64_t start) const {
+    for (size_t i = 0; i < job_.tensors.size(); ++i) {
+      const Buffer& buffer = tape_.buffers[i];
+      if (!buffer.addressed || buffer.shared) continue;
+      with_type(buffer.type, [&](auto element) {
+        auto* const data = static_cast<decltype(element)*>(job_.tensors[i].strided.data);
+        auto* const first = data + start * views[i].item_stride;
+        if (buffer.zeroed)
+          std::fill_n(first, std::min<int64_t>(kItems, job_.count - start) * buffer.words, 0);
+        views[i].data = first;
+      });
+    }
+  }
+
+  void set_up(const Machine<Planes>& machine) const {
+    for (const Constant& constant : tape_.constants) {
+      if (constant.type == Type::kFloat) {
+        std::fill_n(machine.template at<float>(constant.index), kItems,
+                    float(reinterpret<double>(constant.bits)));
+      } else {
+        std::fill_n(machine.template at<int64_t>(constant.index),
+                    constant.type == Type::kBool ? 1 : kItems, constant.bits);
+      }
+    }
+    floats_.load(machine, true, 0), doubles_.load(machine, true, 0);
+    execute(machine, tape_.setup.data());
+  }
+
+  void report(const Machine<Planes>& machine, int64_t start) {
+    for (size_t signal = 0; signal < tape_.signals.size(); ++signal) {
+      const Truths due = *machine.template at<Truths>(tape_.signals[signal]) & machine.existing();
+      if (!due) continue;
+      const std::lock_guard lock(mutex_);
+      for_each_item(due, [&](int item) { flags_.push_back({start + item, int(signal)}); });
     }
   }
 
   const Job& job_;
   const Tape& tape_;
   Batch batch_;
-  std::vector<Strided> targets_;
-  std::vector<Transfer<S>> loads_, stores_;
-  std::vector<int> summed_;  // registers
+  Totals totals_;
+  Ports<float, Planes> floats_;
+  Ports<double, Planes> doubles_;
+  int64_t tiles_, per_block_, blocks_;
+  std::atomic<int64_t> next_block_ = 0;
+  std::atomic<bool> out_of_memory_ = false;
+  std::mutex mutex_;
+  std::vector<Flag> flags_;
 };
-
-template <class S>
-std::vector<Flag> run_typed(const Job& job, const Executor& executor) {
-  const int64_t plane = int64_t(job.tape.registers) * kPackBytes;
-  if (job.count > 3 * kLanes<S> && 4 * plane <= kFourPlanesBytes)
-    return Driver<S, 4>(job).run(executor);
-  if (job.count > kLanes<S> && 2 * plane <= kTwoPlanesBytes) return Driver<S, 2>(job).run(executor);
-  return Driver<S, 1>(job).run(executor);
-}
 
 }  // namespace
 
 std::vector<Flag> run(const Job& job, const Executor& executor) {
-  return (job.tape.wide ? run_typed<double> : run_typed<float>)(job, executor);
+  const auto fits = [&](int planes, int64_t bytes) {
+    return planes <= job.tape.most_planes && job.count > (planes - 1) * kLanes<float> &&
+           int64_t(planes) * job.tape.registers * kPackBytes <= bytes &&
+           scratch_size(job.tape, planes) * kPackBytes <= kScratchBytes;
+  };
+  if (fits(4, kFourPlanesBytes)) return Driver<4>(job).run(executor);
+  if (fits(2, kTwoPlanesBytes)) return Driver<2>(job).run(executor);
+  return Driver<1>(job).run(executor);
 }
 
 }  // namespace tle::tape

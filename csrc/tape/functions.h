@@ -3,24 +3,24 @@
 #pragma once
 
 #include "cpu/pack.h"
-#include "tape/interpreter.h"
+#include "tape/instructions.h"
 
 namespace tle::tape {
 
-template <Opcode op, class S>
-__attribute__((noinline)) Pack<S> by_lanes(Pack<S> x, Pack<S> y) {
-  for (int lane = 0; lane < kLanes<S>; ++lane)
-    x.v[lane] = scalar_function<op>(x.v[lane], y.v[lane]);
-  return x;
-}
-
-template <Opcode op>
-struct PackFunction {
-  template <class S>
-  static Pack<S> of(Pack<S> x, Pack<S> y) {
-    return by_lanes<op>(x, y);
+#define TLE_BY_LANES(function, name, ...)                                            \
+  template <class S>                                                                 \
+  __attribute__((noinline)) Pack<S> function(Pack<S> x, Pack<S> y) {                 \
+    for (int lane = 0; lane < kLanes<S>; ++lane) x.v[lane] = std::name(__VA_ARGS__); \
+    return x;                                                                        \
   }
-};
+#define TLE_UNARY(name, kinds, _) TLE_BY_LANES(pack_##name, name, x.v[lane])
+#define TLE_BINARY(name, kinds, _) TLE_BY_LANES(pack_##name, name, x.v[lane], y.v[lane])
+TLE_UNARY_FUNCTIONS(TLE_UNARY)
+TLE_UNARY_BY_LANES(TLE_UNARY)
+TLE_BINARY_FUNCTIONS(TLE_BINARY)
+TLE_BINARY_BY_LANES(TLE_BINARY)
+#undef TLE_BINARY
+#undef TLE_UNARY
 
 #if defined(__AVX2__)
 #if defined(__AVX512F__)
@@ -30,26 +30,22 @@ struct PackFunction {
 #define TLE_SLEEF_FLOATS(name, accuracy) Sleef_##name##f8_##accuracy##avx2
 #define TLE_SLEEF_DOUBLES(name, accuracy) Sleef_##name##d4_##accuracy##avx2
 #endif
-#define TLE_TYPES_1(V) V
-#define TLE_TYPES_2(V) V, V
 // The symbols are weak, because they are outside the stable ABI: the library loads without them.
-#define TLE_DECLARE(symbol, V, operands) \
-  extern "C" __attribute__((weak, visibility("default"))) V symbol(TLE_TYPES_##operands(V));
-#define TLE_OVERLOAD(symbol, S, name, operands)               \
-  static Pack<S> of(Pack<S> first, Pack<S> second) {          \
-    [[maybe_unused]] const auto x = first.v, y = second.v;    \
-    return symbol ? Pack<S>(symbol(TLE_ARGUMENTS_##operands)) \
-                  : by_lanes<op_##name>(first, second);       \
+#define TLE_OVERLOAD(symbol, S, name, parameters, arguments)                            \
+  extern "C" __attribute__((weak, visibility("default"))) Pack<S>::V symbol parameters; \
+  TLE_OP Pack<S> pack_##name(Pack<S> x, Pack<S> y) {                                    \
+    return symbol ? Pack<S>(symbol arguments) : pack_##name<S>(x, y);                   \
   }
-#define TLE_SLEEF(name, operands, accuracy)                                 \
-  TLE_DECLARE(TLE_SLEEF_FLOATS(name, accuracy), Floats, operands)           \
-  TLE_DECLARE(TLE_SLEEF_DOUBLES(name, accuracy), Doubles, operands)         \
-  template <>                                                               \
-  struct PackFunction<op_##name> {                                          \
-    TLE_OVERLOAD(TLE_SLEEF_FLOATS(name, accuracy), float, name, operands)   \
-    TLE_OVERLOAD(TLE_SLEEF_DOUBLES(name, accuracy), double, name, operands) \
-  };
-TLE_VECTOR_FUNCTIONS(TLE_SLEEF)
+#define TLE_UNARY(name, kinds, accuracy)                                       \
+  TLE_OVERLOAD(TLE_SLEEF_FLOATS(name, accuracy), float, name, (Floats), (x.v)) \
+  TLE_OVERLOAD(TLE_SLEEF_DOUBLES(name, accuracy), double, name, (Doubles), (x.v))
+#define TLE_BINARY(name, kinds, accuracy)                                                   \
+  TLE_OVERLOAD(TLE_SLEEF_FLOATS(name, accuracy), float, name, (Floats, Floats), (x.v, y.v)) \
+  TLE_OVERLOAD(TLE_SLEEF_DOUBLES(name, accuracy), double, name, (Doubles, Doubles), (x.v, y.v))
+TLE_UNARY_FUNCTIONS(TLE_UNARY)
+TLE_BINARY_FUNCTIONS(TLE_BINARY)
+#undef TLE_BINARY
+#undef TLE_UNARY
 #endif
 
 }  // namespace tle::tape

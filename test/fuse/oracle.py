@@ -51,3 +51,16 @@ def check(fn, *args, in_dims=0, out_dims=0, differentiate=True, oracle=None, ulp
     inputs = [x for x in pytree.tree_leaves(args) if is_inexact(x)]
     if differentiate and inputs:
         assert_agree(gradients(actual, inputs), gradients(expected, inputs), ulps)
+
+
+def assert_same_bits(actual, expected):
+    """The signs of zeros too, but any NaN is as good as another."""
+    for x, y in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        torch.testing.assert_close(x, y, rtol=0, atol=0, equal_nan=True)
+        if is_inexact(y):
+            x, y = (torch.view_as_real(z.resolve_conj()) if z.is_complex() else z for z in (x, y))
+            assert torch.equal(x.signbit() | x.isnan(), y.signbit() | y.isnan()), (x, y)
+
+
+def on(backend, *tensors):
+    return [x.to(backend.device) for x in tensors]

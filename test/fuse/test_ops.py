@@ -8,7 +8,7 @@ from ops.harness import DISTINCT, bind, function, note, samples
 from torch.testing._internal.common_methods_invocations import op_db as torch_op_db
 
 from torch_linalg_ext import fuse
-from torch_linalg_ext._fuse.rules import RULES
+from torch_linalg_ext._fuse.lower.rules import RULES
 
 from .oracle import assert_agree, check
 

@@ -44,7 +44,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_random_programs(backend, seed):
+def test_programs_of_matrices(backend, seed):
     choices = random.Random(seed)
     n, dtype = choices.choice([2, 3, 4, 5]), DTYPES[seed % 4]
     steps = [
@@ -65,7 +65,7 @@ def test_random_programs(backend, seed):
 FUNCTIONS = [
     *("exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "asin", "acos", "atan"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "floor", "ceil", "trunc", "round"),
-    *("sqrt", "rsqrt", "reciprocal", "sigmoid", "sign", "abs", "exp2"),
+    *("lgamma", "erfinv", "sqrt", "rsqrt", "reciprocal", "sigmoid", "sign", "abs", "exp2"),
     *("isnan", "isinf", "isfinite", "signbit"),
 ]
 BINARY = [
@@ -193,13 +193,21 @@ def test_integers_beyond_the_lanes_stay_exact(backend):
 
 
 def test_an_edit_of_a_temporary_that_vmap_cannot_batch():
-    def filled(x, count):
-        A = torch.zeros(2, 2, dtype=x.dtype)
-        A[0] = x
-        return A, count + 1
+    def filled(z):
+        A = torch.zeros(2, 2, dtype=z.dtype)
+        A[0] = z
+        return A.exp()
 
-    x, counts = randn(3, 2), torch.tensor([1, 2**60, 2])  # the second item goes to eager mode
-    assert_agree(fuse(filled, strict=True)(x, counts), (torch.stack([x, 0 * x], 1), counts + 1))
+    z = randn(3, 2, dtype=torch.complex128)
+    z[1, 0] = 1000  # which overflows, so that the item goes to eager mode
+    torch.testing.assert_close(fuse(filled, strict=True)(z), torch.stack([z, 0 * z], 1).exp(), equal_nan=True)
+
+
+def test_items_in_eager_mode_count_once_in_a_sum(backend, monkeypatch):
+    monkeypatch.setattr(execution, "_EAGER_ITEMS", 2)
+    z, w = randn(23, dtype=torch.complex128).to(backend.device), randn(2).to(backend.device)
+    z[::4] += 2000
+    check(lambda z, w: z.tanh().real * w, z, w, in_dims=(0, None))
 
 
 def test_largest_matrices():
@@ -253,15 +261,6 @@ def test_an_empty_batch(backend):
     y = fuse(linalg.solve, (None, 0), strict=True)(shared, x)
     assert y.shape == (0, 3)
     assert_agree(gradients(y, [x, shared]), (torch.zeros_like(x), torch.zeros_like(shared)))
-
-
-def test_a_batch_of_several_chunks(backend, monkeypatch):
-    monkeypatch.setattr(execution, "_EAGER_CHUNK", 2)
-    counts = (torch.arange(23) % 4 * 2**54 + 1).to(backend.device)
-    A, x = definite(3).to(backend.device), randn(23, 3).to(backend.device)
-    check(
-        lambda A, x, count: (linalg.solve(A, x) * (count % 7), count + 1), A, x, counts, in_dims=(None, 0, 0)
-    )
 
 
 def test_no_item_affects_another(backend):

@@ -5,25 +5,24 @@ import re
 import threading
 import warnings
 
-import numpy as np
 import pytest
 import torch
 
 from torch_linalg_ext import fuse, linalg
-from torch_linalg_ext._fuse import scalars, tracing
+from torch_linalg_ext._fuse.capture import recorder
+from torch_linalg_ext._fuse.form import builder
 
 from .oracle import assert_agree, definite, gradients, randn
 
 OFFSET = torch.ones(3)
 
 
-def test_one_trace_for_each_item_shape_and_dtype():
-    traced = []
-    fused = fuse(lambda x: traced.append(x.shape) or x.sin(), strict=True)
+def test_one_trace_for_each_item_shape_and_dtype(counts):
+    fused = fuse(lambda x: x.sin(), strict=True)
     for x in (randn(5, 3), randn(900, 3), randn(1, 3), randn(5, 4), randn(5, 3).float(), randn(2, 4)):
         y = fused(x.requires_grad_())
         assert_agree((y, *torch.autograd.grad(y.sum(), x)), (x.sin(), x.cos()))
-    assert traced == [(3,), (4,), (3,)]
+    assert counts.traces == 3
 
 
 def test_numbers_are_never_stale():
@@ -39,16 +38,10 @@ def test_numbers_are_never_stale():
     assert [scaled(torch.arange(2), factor).dtype for factor in (1, 1.0)] == [torch.int64, torch.float32]
 
 
-def test_a_number_that_keeps_changing_is_pointed_out():
-    fused, x = fuse(torch.mul, (0, None)), torch.ones(2)
-    with pytest.warns(UserWarning, match="0-d tensor"):
-        assert [fused(x, factor)[0].item() for factor in range(100)] == list(range(100))
-
-
-def test_closed_over_tensors_are_read_at_every_call(monkeypatch):
-    traced, x, held = [], randn(4, 3), {"scale": randn(3)}
+def test_closed_over_tensors_are_read_at_every_call(monkeypatch, counts):
+    x, held = randn(4, 3), {"scale": randn(3)}
     A = randn(3, 3)
-    fused = fuse(lambda x: traced.append(1) or A.mT @ x * held["scale"] + OFFSET, strict=True)
+    fused = fuse(lambda x: A.mT @ x * held["scale"] + OFFSET, strict=True)
     fused(x)
     A.mul_(2)
     assert_agree(fused(x), x @ A * held["scale"] + OFFSET)
@@ -56,7 +49,7 @@ def test_closed_over_tensors_are_read_at_every_call(monkeypatch):
     monkeypatch.setitem(globals(), "OFFSET", torch.zeros(3))
     actual, expected = fused(x), x @ A * held["scale"]
     assert_agree((actual, gradients(actual, [A])), (expected, gradients(expected, [A])))
-    assert len(traced) == 1
+    assert counts.traces == 1
     A = randn(3, 1)
     assert_agree(fused(x), x @ A * held["scale"])
 
@@ -134,39 +127,23 @@ def test_modes_around_the_first_call_do_not_reach_the_trace():
     assert_agree(gradients(fused(A.requires_grad_()), [A]), gradients(A @ A, [A]))
 
 
-class Halved(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x):
-        return x * 1
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        pass
-
-    @staticmethod
-    def backward(ctx, g):
-        return g / 2
-
-
 UNFUSABLE = {
-    "aten.digamma": lambda x: x.digamma(),
+    "aten.i0": lambda x: x.i0(),
     "aten._fft_r2c": lambda x: torch.fft.rfft(x).abs(),
-    "autograd.Function": lambda x: Halved.apply(x),
-    "more than 65,536 entries": lambda x: (x[0] * torch.ones(300, 300)).sum(0),
+    "more than 65,536 entries": lambda x: (x[0] * torch.ones(50, 50, 50)).sum(0),
     "more than 1,024 entries|no lowering": lambda x: linalg.det(torch.eye(40) + x[0] / 40),
-    "bfloat16": lambda x: x.bfloat16() * 2,
+    "sorting more than": lambda x: x.repeat(50).sort().values[::50].sum(),
+    "hides what it does": lambda x: x.clone().as_strided((2,), (2,)),
 }
 
 
 @pytest.mark.parametrize("cause", UNFUSABLE)
 def test_the_rest_runs_through_vmap_with_one_warning(cause):
     fn, x = UNFUSABLE[cause], randn(4, 3).requires_grad_()
-    line = Halved.forward.__code__.co_firstlineno + 2 if "Function" in cause else fn.__code__.co_firstlineno
+    line = fn.__code__.co_firstlineno
     place = re.escape(f"{__file__}:{line}")
     fused = fuse(fn)
-    with pytest.warns(UserWarning, match=f"torch.vmap at {place}: .*({cause})") as caught:
+    with pytest.warns(UserWarning, match=f"torch.vmap at {place}: .*({cause}).*To fuse it, ") as caught:
         fused(x)
         actual = fused(x)
     assert [warning.filename for warning in caught] == [__file__]
@@ -207,33 +184,37 @@ def test_an_argument_is_edited_once():
     assert torch.equal(x, 2 * before)
 
 
-def test_an_array_argument_is_not_frozen():
-    x, shift = randn(4, 3), np.ones(3)
-    fused = fuse(lambda x, shift: x + torch.tensor(shift), (0, None))
-    with pytest.warns(UserWarning, match="pass it as a tensor"):
-        fused(x, shift)
-    shift[:] = 2
-    assert_agree(fused(x, shift), x + 2)
-
-
-@pytest.mark.parametrize(("module", "limit"), [(tracing, "MOST_OPS"), (scalars, "MOST_SCALARS")])
-def test_a_long_program_is_cut_short(monkeypatch, module, limit):
-    monkeypatch.setattr(module, limit, 50)
-    steps = []
+def test_an_endless_trace_is_cut_short(monkeypatch):
+    monkeypatch.setattr(recorder, "MOST_OPS", 50)
 
     def endless(x):
         while True:
-            steps.append(x := x.sin())
+            x = x.sin()
 
-    with pytest.raises(RuntimeError, match="than 50 "):
+    with pytest.raises(RuntimeError, match=r"than 50 ops\. To fuse it, write long Python loops with"):
         fuse(endless, strict=True)(randn(2, 3))
-    assert len(steps) <= 50
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x[0] * torch.ones(10**6, 10**6),
+        lambda x: x.repeat(10**5, 10**6),
+        lambda x: x[0].expand(10**6)[:, None] * x[1].expand(10**6),
+        lambda x: x[0].expand(10**6, 1) @ x[1].expand(1, 10**6),
+        lambda x: x[0] * torch.eye(10**6),
+        lambda x: x[0] * torch.arange(10**12),
+    ],
+)
+def test_an_oversized_tensor_is_refused_before_it_is_allocated(fn):
+    with pytest.raises(RuntimeError, match=r"cannot be fused at .*makes a tensor of more than"):
+        fuse(fn, strict=True)(randn(2, 3))
 
 
 def test_a_derivative_that_is_too_long_runs_through_vmap(monkeypatch):
     x, W = randn(4, 3).requires_grad_(), randn(3, 3).requires_grad_()
     y = fuse(lambda x: (W @ x).sin())(x)
-    monkeypatch.setattr(scalars, "MOST_SCALARS", 30)
+    monkeypatch.setattr(builder, "MOST_SCALARS", 30)
     with pytest.warns(UserWarning, match="a derivative of <lambda> runs through torch.vmap"):
         actual = gradients(y, [x, W])
     assert_agree(actual, gradients((x @ W.T).sin(), [x, W]))
@@ -260,3 +241,5 @@ def test_the_program_can_be_printed():
     assert once.count("dot(") == 4
     assert "kernel solve[2x2, 2x1]" in each
     assert each.count("= exp ") == 2
+    assert f"# {__file__}:" in each
+    assert "linalg.solve(A @ A, x).exp()" in each

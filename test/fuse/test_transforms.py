@@ -114,10 +114,10 @@ def test_compile():
 
 
 def test_compile_what_is_not_fused():
-    outside, A = fuse(lambda A: torch.linalg.det(A).digamma()), definite(4, 2)
+    outside, A = fuse(lambda A: torch.linalg.det(A).i0()), definite(4, 2)
     compiled = torch.compile(lambda A: outside(fuse(torch.inverse)(A)), fullgraph=True, backend="eager")
-    with pytest.warns(UserWarning, match="digamma"):
-        assert_agree(compiled(A), A.inverse().det().digamma())
+    with pytest.warns(UserWarning, match="i0"):
+        assert_agree(compiled(A), A.inverse().det().i0())
 
 
 def test_export_with_a_dynamic_batch():
@@ -163,7 +163,7 @@ def test_a_stored_program_runs():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "has format 2"),
+        ('"version": 1', '"version": 3', "has format 3"),
         ('{"value": 3}', '{"value": 4}', "not valid"),
         ("aten.add.Tensor", "aten.no_such_op.default", "not valid"),
         ("[[4, [2, 2]", "[[9, [2, 2]", "not valid"),

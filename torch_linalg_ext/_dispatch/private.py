@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
@@ -111,6 +112,7 @@ def register_script_builtin(function: Any, op: str) -> None:
 
 # The rest serves `fuse` alone.
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 DispatchMode = _find_optional("torch.utils._python_dispatch", "TorchDispatchMode")
 no_dispatch_modes = _find_optional("torch._C", "_DisableTorchDispatch")
@@ -118,6 +120,17 @@ tree_flatten = _find_optional("torch.utils._pytree", "tree_flatten")
 tree_unflatten = _find_optional("torch.utils._pytree", "tree_unflatten")
 broadcast_to_structure = _find_optional("torch.utils._pytree", "_broadcast_to_and_flatten")
 is_zero_tensor = _find_optional("torch", "_is_zerotensor")
+wrapper_subclass = _find_optional("torch", "Tensor._make_wrapper_subclass")
+no_torch_function = _find_optional("torch._C", "_disabled_torch_function_impl")
+transform_level = _find_optional("torch._C._functorch", "maybe_get_level")  # of a tensor; -1 if it is plain
+current_level = _find_optional("torch._C._functorch", "maybe_current_level")
+no_transforms = _find_optional("torch._C", "_DisableFuncTorch")
+interpret_script = _find_optional("torch._C", "_jit_interpret_graph")
+is_batched = _find_optional("torch._C._functorch", "is_batchedtensor")
+unwrapped_once = _find_optional("torch._C._functorch", "get_unwrapped")
+vmap_level = _find_optional("torch._functorch.vmap", "vmap_increment_nesting")
+custom_function_call = _find_optional("torch._functorch.autograd_function", "custom_function_call")
+_transforms = _find_optional("torch._functorch", "eager_transforms")
 
 
 def op_name(op: Any) -> tuple[str, str]:
@@ -145,6 +158,15 @@ def decomposition_of(op: Any) -> Any:
     return _find("torch._decomp", "decomposition_table").get(op)
 
 
+def never_compiled(function: _Function) -> _Function:
+    """torch.compiler.disable, without the seconds that importing Dynamo takes."""
+    frames = _find("torch._C", "_dynamo.eval_frame")
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2)
+    )
+    return function
+
+
 def constant_when_compiled(function: Any) -> Any:
     """torch.compiler.assume_constant_result, without the seconds that importing Dynamo takes."""
     function._dynamo_marked_constant = True
@@ -152,14 +174,94 @@ def constant_when_compiled(function: Any) -> Any:
 
 
 @contextlib.contextmanager
-def sharing_dual_level() -> Iterator[None]:
-    """Lets this thread's torch.func.jvp use the level of forward-mode AD that another has opened."""
-    transforms = _find("torch._functorch", "eager_transforms")
-    transforms.JVP_NESTING += 1
+def outside_transforms() -> Iterator[None]:
+    """Sets aside this thread's transforms, modes, tracers and hooks, and Dynamo's watch on its frames."""
+    C: Any = torch._C
+    with contextlib.ExitStack() as stack:
+        stack.callback(C._dynamo.eval_frame.set_eval_frame, C._dynamo.eval_frame.set_eval_frame(None))
+        modes = [C._pop_torch_function_stack() for _ in range(C._len_torch_function_stack())]
+        for mode in modes:
+            stack.callback(C._push_on_torch_function_stack, mode)
+        stack.enter_context(C._EnableTorchFunction())
+        stack.enter_context(_find("torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack")())
+        stack.enter_context(disable_dispatch_modes())
+        if is_jit_tracing():
+            stack.callback(C._set_tracing_state, C._get_tracing_state())
+            C._set_tracing_state(None)
+        set_hooks_aside = C._autograd._saved_tensors_hooks_set_tracing
+        stack.callback(set_hooks_aside, set_hooks_aside(True))
+        stack.enter_context(torch.inference_mode(False))
+        included = C.DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView)
+        stack.enter_context(C._ForceDispatchKeyGuard(included, included - included))
+        stack.enter_context(disable_autocast())
+        if in_dual_level():  # torch.func.jvp must then use that level, as the whole process has only one
+            _transforms.JVP_NESTING += 1
+            stack.callback(lambda: setattr(_transforms, "JVP_NESTING", _transforms.JVP_NESTING - 1))
+        yield
+
+
+def default_device_mode() -> Any:
+    """The mode of `torch.set_default_device`, if there is one."""
+    kind = _find("torch.utils._device", "DeviceContext")
+    modes = _find("torch.overrides", "_get_current_function_mode_stack")()
+    return next((mode for mode in reversed(modes) if isinstance(mode, kind)), None)
+
+
+@contextlib.contextmanager
+def function_mode_pushed(mode: Any) -> Iterator[None]:
+    """Without what entering the mode does besides."""
+    torch._C._push_on_torch_function_stack(mode)
     try:
         yield
     finally:
-        transforms.JVP_NESTING -= 1
+        torch._C._pop_torch_function_stack()
+
+
+def pulled_back(function: Any, primals: Any, cotangents: Any) -> list[torch.Tensor]:
+    """torch.func.vjp of a function of tensors, without the seconds that its imports take."""
+    with _transforms.grad_increment_nesting() as level, torch.enable_grad():
+        inputs = _transforms._create_differentiable(
+            _transforms._wrap_all_tensors(list(primals), level), level
+        )
+        pairs = [(y, g) for y, g in zip(function(*inputs), cotangents, strict=True) if y.requires_grad]
+        outputs, given = zip(*pairs, strict=True) if pairs else ((), ())
+        run_backward = _find("torch.autograd", "Variable._execution_engine.run_backward")
+        found = run_backward(outputs, given, False, True, tuple(inputs), True, False) if pairs else ()
+        gradients = [torch.zeros_like(x) if g is None else g for x, g in itertools.zip_longest(inputs, found)]
+        return list(_transforms._undo_create_differentiable(gradients, level))
+
+
+def through_transform(operator: Any, *args: Any) -> Any:
+    """Hands a higher-order operator to the innermost transform's rule."""
+    return operator.dispatch(DispatchKey.FuncTorchDynamicLayerFrontMode, *args)
+
+
+def set_geometry(x: torch.Tensor, shape: Any, strides: Any, offset: int) -> None:
+    """Gives a wrapper subclass other sizes and strides."""
+    keys = torch._C._dispatch_tls_local_include_set().add(DispatchKey.Meta)
+    with (
+        no_dispatch_modes(),
+        torch._C._ForceDispatchKeyGuard(keys, torch._C._dispatch_tls_local_exclude_set()),
+    ):
+        x.as_strided_(shape, strides, offset)
+
+
+def set_view_bits(x: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
+    torch._C._set_conj(x, is_conj)
+    torch._C._set_neg(x, is_neg)
+
+
+def pending_mutations() -> Iterator[tuple[Any, list[str]]]:
+    """While Dynamo compiles: each object that the code has changed so far, or None for a global variable,
+    with the names of the attributes that it has set."""
+    effects = (
+        _find("torch._dynamo.symbolic_convert", "InstructionTranslator").current_tx().output.side_effects
+    )
+    objects = {id(x): x for x in effects.keepalive}
+    for key, variable in effects.id_to_variable.items():
+        if key in objects and effects.is_modified(variable):
+            holder = None if type(objects[key]) is object else objects[key]
+            yield holder, list(effects.store_attr_mutations.get(variable, ()))
 
 
 def specialized(number: Any) -> Any:

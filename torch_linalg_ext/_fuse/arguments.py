@@ -4,12 +4,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._dispatch import private
-from .closure import is_setting
-from .graph import Slot
+
+SUM = "sum"  # as an `out_dims`
 
 
 class Arguments(NamedTuple):
@@ -19,26 +18,14 @@ class Arguments(NamedTuple):
     structure: Any  # None if the leaves are the positional arguments
     others: list[Any]  # the leaves that are not tensors
 
-    def signature(self) -> Any:
-        """What decides which trace serves the call."""
-        return self.leaves, self.structure, torch.get_default_dtype(), *map(_identity, self.others)
-
-    def slots(self) -> list[Slot]:
-        return [Slot(*leaf[:2]) for leaf in self.leaves if leaf]
-
     def shared(self) -> tuple[bool, ...]:
         return tuple(leaf[2] for leaf in self.leaves if leaf)
 
-    def rebuilt(self, tensors: Sequence[Tensor]) -> Any:
-        """The positional and keyword arguments, with other tensors."""
-        sources = iter(tensors), iter(self.others)
+    def rebuilt(self, tensors: Sequence[Tensor], others: Sequence[Any]) -> Any:
+        """The positional and keyword arguments, with other leaves."""
+        sources = iter(tensors), iter(others)
         given = [next(sources[leaf is None]) for leaf in self.leaves]
         return (given, {}) if self.structure is None else private.tree_unflatten(given, self.structure)
-
-
-def _identity(x: Any) -> tuple[Any, ...]:
-    """repr tells 1 from 1.0 and True, and 0.0 from -0.0, and finds NaN equal to itself."""
-    return (type(x), repr(x)) if is_setting(x) else (id(x),)
 
 
 def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], in_dims: Any) -> Arguments | None:
@@ -78,13 +65,8 @@ def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], in_dims: Any) -> Argu
     return None if count is None else Arguments(tensors, count, tuple(leaves), structure, others)
 
 
-def output_dims(out_dims: Any, structure: Any, slots: Sequence[Slot]) -> list[int] | None:
-    """Where each output's batch goes. None unless every one is an int that is in range."""
+def output_dims(out_dims: Any, structure: Any) -> list[Any] | None:
+    """For each output, where its batch goes; None unless they fit."""
     if structure.is_leaf() and isinstance(out_dims, tuple) and len(out_dims) == 1:
         (out_dims,) = out_dims
-    dims = private.broadcast_to_structure(out_dims, structure)
-    fits = dims is not None and all(
-        isinstance(dim, int) and -len(shape) - 1 <= dim <= len(shape)
-        for dim, (shape, _) in zip(dims, slots, strict=True)
-    )
-    return dims if fits else None
+    return private.broadcast_to_structure(out_dims, structure)

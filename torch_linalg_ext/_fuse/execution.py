@@ -1,64 +1,52 @@
-"""Runs a program on plain tensors: by its tape, and in eager mode for the items that the tape hands back."""
+"""Runs a program on plain tensors: by its tape or kernel, and in eager mode for the items handed back."""
 
 import math
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._dispatch import native
+from .._dispatch import native, plan
 from .._dispatch.shapes import broadcast_shapes
-from .assembly import assemble
-from .isolation import isolated
+from .gpu.run import Kernel
 from .limits import Unsupported
-from .program import Lowered, Program
-from .scalars import REDO
-from .tapes import Tape, WholeTape
+from .program import Program
+from .suspension import suspended
+from .tape.run import Tape
 
-_EAGER_CHUNK = 4096  # items at a time, which bounds the memory of eager mode's temporaries
+_EAGER_ITEMS, _EAGER_ENTRIES = 4096, 1 << 24  # at a time, which bounds the memory of eager mode's temporaries
 
 
 def report(name: str, strict: bool, error: Exception, stacklevel: int = 2) -> None:
     """Says that a function cannot be fused."""
     place = f" at {error.place}" if isinstance(error, Unsupported) and error.place else ""
-    cause = str(error) if isinstance(error, Unsupported) else f"tracing it raised {error!r}"
+    cause = (
+        f"{error}. To fuse it, {error.remedy}."
+        if isinstance(error, Unsupported)
+        else f"tracing it raised {error!r}"
+    )
     if strict:
         raise RuntimeError(f"fuse: {name} cannot be fused{place}: {cause}") from error
     warnings.warn(f"fuse: {name} runs through torch.vmap{place}: {cause}", stacklevel=stacklevel + 1)
 
 
-def build(
-    program: Program,
-    lowered: Lowered,
-    backend: native.Backend,
-    shared: tuple[bool, ...],
-    summed: tuple[int, ...],
-) -> Tape | None:
-    """Makes and keeps the program's tape for one way to call it. It must be called in isolation."""
-    assembled = assemble(lowered, program.inputs, shared, summed)
-    if backend.name not in native.instruction_sets():
-        program.tapes[backend, shared, summed] = None
-        return None
-    tape = WholeTape(backend, assembled, (program.inputs, program.outputs), shared, summed)
-    program.tapes[backend, shared, summed] = tape
-    return tape
-
-
-def _tape(program: Program, *key: Any) -> Tape | None:
-    def built() -> Any:
-        return program.tapes[key] if key in program.tapes else build(program, program.lowered(), *key)
-
-    try:
-        return isolated(built)
-    except Unsupported as error:
-        report(
-            f"a derivative of {program.name}" if program.derivatives else program.name, program.strict, error
-        )
-        program.tapes[key] = None
-        return None
+def runner_for(
+    program: Program, backend: native.Backend | None, shared: tuple[bool, ...], summed: tuple[int, ...]
+) -> Any:
+    """The program's tape or kernel for one way to call it; None if eager mode must serve."""
+    key = backend, shared, summed
+    if key not in program.runners:
+        with suspended():
+            if backend is None or not (backend.runtime or backend.name in native.instruction_sets()):
+                program.runners[key] = None
+            elif backend.runtime:
+                program.runners[key] = Kernel(program.name, program.form(shared, summed), backend.runtime)
+            else:
+                program.runners[key] = Tape(program.form(shared, summed), backend)
+    return program.runners[key]
 
 
 def batch_shape(program: Program, operands: Sequence[Tensor]) -> torch.Size:
@@ -79,88 +67,162 @@ def batch_shape(program: Program, operands: Sequence[Tensor]) -> torch.Size:
     return broadcast_shapes(*batches)
 
 
-def run(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...]) -> list[Tensor]:
-    """For any batch shapes."""
+def on_any_batch(
+    run: Callable[..., Sequence[Tensor]],
+    program: Program,
+    operands: Sequence[Tensor],
+    summed: tuple[int, ...],
+) -> list[Tensor]:
+    """Calls a function like `run_flat` on operands of any batch shapes."""
     batch = batch_shape(program, operands)
     count = math.prod(batch)
     flat = [
         x if x.ndim == len(shape) and batch else x.expand((*batch, *shape)).reshape(count, *shape)
         for x, (shape, _) in zip(operands, program.inputs, strict=True)
     ]
-    outputs = run_flat(program, flat, summed, batch)
-    if len(batch) == 1:
-        return outputs
-    return [y if i in summed else y.view((*batch, *y.shape[1:])).detach() for i, y in enumerate(outputs)]
+    outputs = run(program, flat, summed, batch)
+    return [
+        y if i in summed or len(batch) == 1 else y.view((*batch, *y.shape[1:])) for i, y in enumerate(outputs)
+    ]
+
+
+def sharing(program: Program, operands: Sequence[Tensor]) -> tuple[bool, ...]:
+    return tuple([x.ndim == rank for x, rank in zip(operands, program.ranks, strict=True)])
 
 
 def run_flat(
     program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], batch: Sequence[int]
 ) -> list[Tensor]:
     """Each operand is one item, which all share, or has one batch dimension of all the items."""
-    shared = tuple([x.ndim == rank for x, rank in zip(operands, program.ranks, strict=True)])
+    shared = sharing(program, operands)
     first = operands[shared.index(False)]
-    count, backend = first.shape[0], native.backend_for(first)
     if not first.is_cpu or not all([x.is_cpu for x in operands]):
-        operands = _on_one_device(program, operands, first.device)
-    key = backend, shared, summed
-    tape = program.tapes[key] if key in program.tapes else backend and _tape(program, *key)
-    if not tape:
-        outputs = [
-            first.new_zeros(y.shape if i in summed else (count, *y.shape), dtype=y.dtype)
-            for i, y in enumerate(program.outputs)
-        ]
-        _in_eager_mode(
-            program, operands, shared, summed, torch.arange(count, device=first.device), batch, outputs
+        check_devices(program, operands, shared)
+    backend = native.backend_for(first)
+    try:
+        runner = runner_for(program, backend, shared, summed)
+    except Unsupported as error:
+        report(
+            f"a derivative of {program.name}" if program.derivatives else program.name, program.strict, error
         )
+        runner = program.runners[backend, shared, summed] = None
+
+    if plan.precompiler and runner:
+        key = plan.precompiler.runtime, shared, summed
+        kernel = program.runners[key] = program.runners.get(key) or Kernel(
+            program.name, program.form(shared, summed), key[0]
+        )
+        plan.precompiler.source(*kernel.sources(kernel.prepared(operands)[1]))
+
+    ran = runner and runner(operands, first.shape[0])
+    if ran and ran[1] is None:
+        return ran[0]
+    eager = _Eager(program, operands, shared, summed, batch)
+    return eager.mend(runner, *ran) if ran else eager.run()
+
+
+def check_devices(program: Program, operands: Sequence[Tensor], shared: Sequence[bool]) -> torch.device:
+    """The items' device. A shared tensor may also be on the CPU."""
+    device = operands[shared.index(False)].device
+    for x, is_shared in zip(operands, shared, strict=True):
+        if x.device != device and not (x.is_cpu and is_shared):
+            raise RuntimeError(f"fuse: the tensors of {program.name} are on both {device} and {x.device}")
+    return device
+
+
+def eager_chunk(program: Program) -> int:
+    largest = max(math.prod(slot.shape) for slot in program.outputs)
+    return max(1, min(_EAGER_ITEMS, _EAGER_ENTRIES // max(largest, 1)))
+
+
+class _Eager:
+    def __init__(
+        self,
+        program: Program,
+        operands: Sequence[Tensor],
+        shared: Sequence[bool],
+        summed: Sequence[int],
+        batch: Sequence[int],
+    ) -> None:
+        self.program, self.shared, self.summed, self.batch = program, shared, summed, batch
+        self.first = operands[shared.index(False)]
+        self.operands = [x.detach().to(self.first.device) for x in operands]
+
+    def run(self) -> list[Tensor]:
+        count = len(self.first)
+        outputs = [
+            self.first.new_zeros(y.shape if i in self.summed else (count, *y.shape), dtype=y.dtype)
+            for i, y in enumerate(self.program.outputs)
+        ]
+        self._fill(outputs, torch.arange(count, device=self.first.device))
         return outputs
 
-    outputs, statuses = tape(operands, count)
-    if statuses is not None:
-        again = (statuses & REDO).bool()
-        _in_eager_mode(program, operands, shared, summed, again.nonzero()[:, 0], batch, outputs)
-        for bit, (op, arguments) in enumerate(tape.warnings, 1):
-            if (statuses[~again] & 1 << bit).any():
-                op(torch.ones((), dtype=torch.bool), *arguments)
-    return outputs
+    def mend(self, runner: Any, outputs: list[Tensor], statuses: Tensor) -> list[Tensor]:
+        """Does what the items' signals ask for."""
+        due = [(signal, (statuses & 1 << bit) != 0) for bit, signal in enumerate(runner.signals)]
+        again = next(
+            (items for signal, items in due if signal.kind == "redo"),
+            torch.zeros_like(statuses, dtype=torch.bool),
+        )
+        if self.summed and again.any():  # which have added nonsense to the sums
+            rest = (~again).nonzero()[:, 0]
+            sums = runner(self._of(rest), len(rest))[0]
+            outputs = [sums[i] if i in self.summed else y for i, y in enumerate(outputs)]
+        self._fill(outputs, again.nonzero()[:, 0])
+        for signal, items in due:
+            if signal.kind != "redo" and (items := items & ~again).any():
+                op, arguments, *place = signal.detail
+                try:
+                    op(
+                        items.view(tuple(self.batch)) if place else torch.ones((), dtype=torch.bool),
+                        *arguments,
+                    )
+                except RuntimeError as error:
+                    raise self._located(error, str(error), *place) from None
+        return outputs
 
+    def _of(self, items: Tensor) -> list[Tensor]:
+        return [x if is_shared else x[items] for x, is_shared in zip(self.operands, self.shared, strict=True)]
 
-def _on_one_device(program: Program, operands: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    for x in operands:
-        if x.device != device and not (x.is_cpu and x.ndim == 0):
-            raise RuntimeError(f"fuse: the tensors of {program.name} are on both {device} and {x.device}")
-    return [x.to(device) for x in operands]
+    def _computed(self, items: Tensor) -> Sequence[Tensor]:
+        dims = ([None if is_shared else 0 for is_shared in self.shared],)
+        with suspended():
+            return torch.vmap(self.program.function(mapped=True), dims)(self._of(items))
 
+    def _fill(self, outputs: Sequence[Tensor], items: Tensor) -> None:
+        """Puts these items' results into the outputs, or adds them there."""
+        for some in items.split(eager_chunk(self.program)) if len(items) else ():
+            try:
+                results = self._computed(some)
+            except (RuntimeError, IndexError, ValueError) as error:
+                raise self._first_failure(some, error) from None
+            for i, (y, result) in enumerate(zip(outputs, results, strict=True)):
+                y.add_(result.sum(0)) if i in self.summed else y.index_copy_(0, some, result)
 
-def _in_eager_mode(
-    program: Program,
-    operands: Sequence[Tensor],
-    shared: Sequence[bool],
-    summed: Sequence[int],
-    items: Tensor,
-    batch: Sequence[int],
-    outputs: Sequence[Tensor],
-) -> None:
-    """Puts these items' results into the outputs, or adds them there."""
-    function = torch.vmap(program.function(mapped=True))
-    for some in items.split(_EAGER_CHUNK) if len(items) else ():
-        inputs = [
-            (x.expand(len(some), *x.shape) if is_shared else x[some]).detach().contiguous()
-            for x, is_shared in zip(operands, shared, strict=True)
-        ]
-        try:
-            results = isolated(lambda: function(inputs), some.device)  # noqa: B023
-        except torch.linalg.LinAlgError as error:
-            raise torch.linalg.LinAlgError(_renumbered(str(error), some, batch)) from None
-        for i, (y, result) in enumerate(zip(outputs, results, strict=True)):
-            y.add_(result.sum(0)) if i in summed else y.index_copy_(0, some, result)
+    def _first_failure(self, items: Tensor, error: Exception) -> Exception:
+        while len(items) > 1 and not (items.is_cuda and "CUDA error" in str(error)):
+            for half in items.chunk(2):
+                try:
+                    self._computed(half)
+                except (RuntimeError, IndexError, ValueError) as own:
+                    items, error = half, own
+                    break
+            else:
+                return error
+        index = tuple(map(int, torch.unravel_index(items[0], tuple(self.batch)))) if self.batch else ()
 
+        def element(match: re.Match[str] | None = None) -> str:
+            whole = (*index, *map(int, re.findall(r"\d+", match[0])[1:] if match else ()))
+            return f"Batch element {whole[0] if len(whole) == 1 else whole}"
 
-def _renumbered(message: str, items: Tensor, batch: Sequence[int]) -> str:
-    """An error about one of some items, as it would be about the whole batch."""
+        message, count = re.subn(r"Batch element (\d+|\([\d, ]+\))", element, str(error), count=1)
+        return self._located(
+            error, message if count else f"({element()}): {message}", getattr(error, "place", "")
+        )
 
-    def whole(match: re.Match[str]) -> str:
-        first, *inner = map(int, re.findall(r"\d+", match[0]))
-        index = (*map(int, torch.unravel_index(items[first], tuple(batch))), *inner)
-        return f"Batch element {index[0] if len(index) == 1 else index}"
-
-    return re.sub(r"Batch element (\d+|\([\d, ]+\))", whole, message, count=1)
+    def _located(self, error: Exception, message: str, place: str = "") -> Exception:
+        located = type(error)(
+            f"{message}\n  in the fused function {self.program.name}{f', at {place}' if place else ''}"
+        )
+        located.is_an_items = True  # type: ignore[attr-defined]
+        return located

@@ -1,227 +1,197 @@
-"""`fuse`, and the traces that a fused function keeps."""
+"""`fuse`, and the function that it returns."""
 
 import functools
-import itertools
+import sys
 import warnings
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
 
-from .._dispatch import native, private
-from . import arguments, execution, operator
-from .assembly import assemble
-from .closure import Path, Surroundings, is_setting
-from .isolation import is_isolated, isolated
+from .._dispatch import private
+from . import arguments, compiled, execution, operator, stages
+from .capture.history import History, code_of, history_for
+from .capture.trace import Settings, Traced
+from .form.listing import listing
+from .gpu.run import dense_source
 from .limits import Unsupported
-from .listing import listing
-from .program import Program
-from .routes import WithOurOps
-from .tracing import Captured, trace
+from .suspension import current
+from .unfused import by_vmap, switch
 
 _Result = TypeVar("_Result", covariant=True)
 
-_MOST_SIGNATURES, _MOST_VARIANTS = 64, 4  # that a function keeps traces for
-_MANY_TRACES = 100
 
-
-class Fused(Protocol[_Result]):
+class Fused(Generic[_Result]):
     """What `fuse` returns."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> _Result: ...
+    fused_parts = ("_fn",)  # all that the trace of a function which calls this one need watch
+    _is_method = False
 
-    def program(self, *args: Any, **kwargs: Any) -> str:
-        """The instructions that a call with these arguments runs, as text."""
+    def __init__(self, fn: Callable[..., _Result], in_dims: Any, out_dims: Any, strict: bool) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._in_dims = fn, in_dims
+        self._settings = Settings(str(getattr(fn, "__name__", type(fn).__name__)), out_dims, strict)
+        self._histories: dict[Any, History] = {}
+        self._reported: set[str] = set()
+        self._key = compiled.register(self)
 
-
-class _Trace:
-    """One trace of a function, or the reason why there is none."""
-
-    def __init__(self, key: Any, others: Sequence[Any]) -> None:
-        self.key = key
-        self.others = others  # kept alive, because their ids are in the signature
-        self.error: Exception | None = None
-        self.is_reported = False
-        self.program: Any = None
-        self.captured: list[Captured] = []
-        self.settings: list[tuple[Path, Any]] = []
-        self.structure: Any = None
-        self.dims: list[int] = []
-        self.packing = ""  # "tensor" or "tuple", if that is all there is to the outputs
-
-    def closed_over(self) -> list[Tensor] | None:
-        """The tensors as they are now. None if the surroundings have changed in a way that needs a trace."""
-        tensors = []
-        try:
-            for path, value in self.settings:
-                now = path.follow()
-                if now is not value and not (type(now) is type(value) and now == value):
-                    return None
-            for (path, *aliases), (shape, dtype) in self.captured:
-                x = path.follow()
-                if not isinstance(x, Tensor) or x.shape != shape or x.dtype != dtype:
-                    return None
-                for alias in aliases:
-                    if alias.follow() is not x:
-                        return None
-                tensors.append(x)
-        except (AttributeError, LookupError, TypeError, ValueError):
-            return None
-        return tensors
-
-    def packed(self, outputs: Sequence[Tensor]) -> Any:
-        if self.packing:
-            return outputs[0] if self.packing == "tensor" else tuple(outputs)
-        moved = [y.movedim(0, dim) if dim else y for y, dim in zip(outputs, self.dims, strict=True)]
-        return private.tree_unflatten(moved, self.structure)
-
-
-def _by_vmap(fn: Callable[..., Any], in_dims: Any, out_dims: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with WithOurOps():
-        return torch.vmap(fn, in_dims, out_dims)(*args, **kwargs)
-
-
-class _Function:
-    def __init__(self, fn: Callable[..., Any], in_dims: Any, out_dims: Any, strict: bool) -> None:
-        self.fn, self.in_dims, self.out_dims, self.strict = fn, in_dims, out_dims, strict
-        self.name = str(getattr(fn, "__name__", type(fn).__name__))
-        self.key = str(next(_numbers))  # an int could become symbolic in Dynamo
-        self._traces: dict[Any, list[_Trace]] = {}
-        self._times_traced = 0
-        _functions[self.key] = self
-
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = arguments.flatten(args, kwargs, self.in_dims)
-        if given is not None and torch.compiler.is_dynamo_compiling():
-            return self._call_compiled(given, args, kwargs)
-        if given is None or is_isolated():  # torch.vmap raises its own error, or joins the enclosing trace
-            return self._by_vmap(args, kwargs)
-        found, captured = self.find(given)
-        if found.error is None:
-            return found.packed(operator.call(found.program, given.tensors + captured, (), given.count))
-        if self.strict and isinstance(found.error, Unsupported):
-            execution.report(self.name, True, found.error)
-        result = self._by_vmap(args, kwargs)  # which raises, if the function itself is at fault
-        self.report(found)
+    def __call__(self, *args: Any, **kwargs: Any) -> _Result:
+        in_dims = self._method_dims(len(args)) if self._is_method else self._in_dims
+        given = arguments.flatten(args, kwargs, in_dims)
+        if given is not None and switch.is_on:
+            if torch.compiler.is_dynamo_compiling():
+                result = compiled.call(self, given)
+            else:  # inside another fused function, torch.vmap joins that trace
+                result = NotImplemented if current.recorder else self._call(given)
+            if result is not NotImplemented:
+                return result
+        result = by_vmap(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling() and (error := vars(self).pop("_unreported", None)):
+            self._report(error, stacklevel=2)  # only now, since torch.vmap raises if the function is at fault
         return result
 
-    def report(self, found: _Trace) -> None:
-        if found.error and not found.is_reported:
-            execution.report(self.name, self.strict, found.error, stacklevel=4)
-            found.is_reported = True
-            if not isinstance(found.error, Unsupported):
-                self._keep(found)
-
-    def _by_vmap(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _by_vmap(self.fn, self.in_dims, self.out_dims, *args, **kwargs)
-
-    def _call_compiled(self, given: arguments.Arguments, args: Any, kwargs: Any) -> Any:
-        """Dynamo traces this. It reads the captured tensors itself, and so makes them inputs of its graph."""
-        is_flat = given.structure is None
-        skeleton = None if is_flat else private.tree_unflatten([0] * len(given.leaves), given.structure)
-        others = [private.specialized(x) if isinstance(x, (int, float)) else x for x in given.others]
-        name, text, ranks = _compiled_trace(self.key, given.leaves, skeleton, *others)
-        found = getattr(self, name)
-        captured = found.closed_over()
-        if not text or captured is None:
-            return self._by_vmap(args, kwargs)
-        return found.packed(operator.dispatch(text, ranks, given.tensors + captured, ()))
-
-    def find(self, given: arguments.Arguments) -> tuple[_Trace, list[Tensor]]:
-        key = given.signature()
-        found = self._kept(key)
-        if found is None:
-            backend = native.backend_for(given.tensors[0]) if given.tensors else None
-            found = isolated(lambda: self._kept(key) or self._traced(key, given, backend))
-            self._times_traced += 1
-            if self._times_traced == _MANY_TRACES:
-                warnings.warn(
-                    f"fuse: {self.name} has been traced {_MANY_TRACES} times. If it uses a number that keeps "
-                    "changing, make that a 0-d tensor.",
-                    stacklevel=4,
-                )
-        return found
-
-    def _kept(self, key: Any) -> tuple[_Trace, list[Tensor]] | None:
-        for variant in self._traces.get(key, ()):
-            captured = variant.closed_over()
-            if captured is not None:
-                return variant, captured
-        return None
-
-    def _traced(
-        self, key: Any, given: arguments.Arguments, backend: native.Backend | None
-    ) -> tuple[_Trace, list[Tensor]]:
-        def on_item(tensors: list[Tensor]) -> Any:
-            args, kwargs = given.rebuilt(tensors)
-            return self.fn(*args, **kwargs)
-
-        made = _Trace(key, given.others)
-        surroundings = Surroundings([self.fn, *(x for x in given.others if not is_setting(x))])
+    @private.never_compiled
+    def _call(self, given: arguments.Arguments) -> Any:
+        trace, captured, undo, _ = self._find(given)
+        if trace.error:
+            if self._settings.strict and isinstance(trace.error, Unsupported):
+                self._report(trace.error)
+            undo()
+            self._unreported = trace.error
+            return NotImplemented
+        program, operands = trace.program, [*given.tensors, *captured]
+        split = stages.split(program, trace.shared, trace.summed, operands[trace.shared.index(False)].device)
         try:
-            if any(hasattr(x, "__array__") and not is_setting(x) for x in given.others):
-                raise Unsupported("an argument is an array; pass it as a tensor")
-            graph, lowered, made.captured, made.structure = trace(on_item, given.slots(), surroundings)
-            dims = arguments.output_dims(self.out_dims, made.structure, graph.outputs)
-            if dims is None:
-                raise Unsupported("out_dims must give each output a dimension")
-            made.dims, made.program = dims, Program(self.name, self.strict, graph)
-            plain = {"tensor": 0, "tuple": tuple(dims)} if not any(dims) else {}
-            made.packing = next(
-                (k for k, x in plain.items() if private.tree_flatten(x)[1] == made.structure), ""
-            )
-            if made.closed_over() is None:
-                raise Unsupported("it binds a variable that it closes over to another tensor")
-            if backend:
-                execution.build(
-                    made.program, lowered, backend, given.shared() + (True,) * len(made.captured), ()
+            if split is None:
+                outputs = operator.call(program, operands, trace.summed, given.count)
+            elif split.error or operator.is_direct(operands):
+                outputs = (
+                    split.run(operator.call, program, operands, trace.summed, (given.count,))
+                    if not (split.error and self._settings.strict)
+                    else ()
                 )
+                if split.error:
+                    self._report(split.error, stacklevel=3)
+            else:
+                outputs = operator.call(program, operands, trace.summed, None)
         except Exception as error:
-            made.error, made.captured = error, []
-        captured = made.closed_over() or []
-        # A setting that the function itself has just changed, such as a counter, is no reason to trace again.
-        made.settings = [(path, x) for path, x in surroundings.settings if _still(path, x)]
-        if not made.error or isinstance(made.error, Unsupported):  # another error may not happen again
-            self._keep(made)
-        return made, captured
+            if not (trace.handles_errors and (hasattr(error, "is_an_items") or hasattr(error, "place"))):
+                raise
+            undo()
+            return NotImplemented  # so that the function's own `except` sees it
+        return trace.packed(outputs)
 
-    def _keep(self, made: _Trace) -> None:
-        kept = self._traces | {made.key: [made, *self._traces.get(made.key, ())][:_MOST_VARIANTS]}
-        self._traces = dict(list(kept.items())[-_MOST_SIGNATURES:])
+    def _find(self, given: arguments.Arguments) -> Traced:
+        roots, device = [self._fn, *given.others], None
+        for x, leaf in zip(given.tensors, filter(None, given.leaves), strict=False):
+            if leaf[2]:
+                roots.append(x)
+            elif device is None:
+                device = x.device
+        mode = private.default_device_mode() if private.is_function_mode_enabled() else None
+        signature = (
+            given.leaves,
+            given.structure,
+            device,
+            torch.compiler.is_exporting(),
+            torch.get_default_dtype(),
+            torch.is_grad_enabled(),
+            mode and mode.device,
+        )
+        history = self._histories.get(signature)
+        if history is None:
+            history = history_for((code_of(self._fn), repr(self._settings), signature), self._settings)
+            self._histories = dict([*list(self._histories.items())[-63:], (signature, history)])
+        traced = history.find(roots, given, device)  # type: ignore[arg-type]
+        if history.streak and not history.has_warned and history.is_restless() and not traced.trace.error:
+            history.has_warned = True
+            warnings.warn(
+                f"fuse: {self._settings.name} is traced at every call, which is right but slower, because "
+                f"{history.cause}. Do that outside the function, and pass the result in as a tensor.",
+                stacklevel=4,
+            )
+        return traced
+
+    def _report(self, error: Exception, stacklevel: int = 2) -> None:
+        name, _, strict = self._settings
+        if strict or str(error) not in self._reported:
+            self._reported.add(str(error))
+            execution.report(name, strict, error, stacklevel + 1)
+
+    def _forms(self, args: Any, kwargs: dict[str, Any], on_gpu: bool = False) -> list[Any]:
+        """Of the parts that a call runs; None for one that torch runs."""
+        in_dims = self._method_dims(len(args)) if self._is_method else self._in_dims
+        given = arguments.flatten(args, kwargs, in_dims)
+        if given is None:
+            raise ValueError(
+                f"fuse: the arguments of {self._settings.name} do not match in_dims={self._in_dims}"
+            )
+        trace = self._find(given).trace
+        device = torch.device("cuda") if on_gpu else given.tensors[given.shared().index(False)].device
+        split = trace.program and stages.split(trace.program, trace.shared, trace.summed, device)
+        if error := trace.error or (split and split.error):
+            execution.report(self._settings.name, True, error)
+        return split.forms(trace.summed) if split else [trace.program.form(trace.shared, trace.summed)]
 
     def program(self, *args: Any, **kwargs: Any) -> str:
-        given = arguments.flatten(args, kwargs, self.in_dims)
-        if given is None:
-            raise ValueError(f"fuse: the arguments of {self.name} do not match in_dims={self.in_dims}")
-        found, captured = self.find(given)
-        if found.error:
-            execution.report(self.name, True, found.error)
-        program, shared = found.program, given.shared() + (True,) * len(captured)
-        return listing(program, isolated(lambda: assemble(program.lowered(), program.inputs, shared, ())))
+        """What a call with these arguments runs, as text, with the function's own lines."""
+        name = self._settings.name
+        return "\n\n".join(
+            listing(name, form) if not isinstance(form, str) else form for form in self._forms(args, kwargs)
+        )
+
+    def source(self, *args: Any, **kwargs: Any) -> str:
+        """The CUDA C++ that a GPU runs for a call with arguments like these, which may be on the CPU."""
+        forms = self._forms(args, kwargs, on_gpu=True)
+        return "\n".join(f"// {form}\n" if isinstance(form, str) else dense_source(form) for form in forms)
+
+    # As a method, and as part of a model.
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._is_method = hasattr(self._fn, "__get__") and not hasattr(self._fn, "__self__")
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None or not self._is_method else _Bound(self, instance)
+
+    def _method_dims(self, count: int) -> Any:
+        """All items share `self`, whether or not in_dims lists it."""
+        dims = self._in_dims
+        if isinstance(dims, tuple):
+            return dims if len(dims) == count else (None, *dims)
+        return None, *[dims] * (count - 1)
+
+    def __reduce__(self) -> Any:
+        name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return name
+        return functools.partial(fuse, strict=self._settings.strict), (
+            self._fn,
+            self._in_dims,
+            self._settings.out_dims,
+        )
 
 
-def _still(path: Path, value: Any) -> bool:
-    try:
-        return path.follow() is value
-    except (AttributeError, LookupError, TypeError, ValueError):
-        return False
+class _Bound:
+    """A fused method of one object."""
 
+    fused_parts = ("__func__", "__self__")
 
-_numbers = itertools.count()
-_functions: "weakref.WeakValueDictionary[str, _Function]" = weakref.WeakValueDictionary()
+    def __init__(self, function: Fused[Any], instance: Any) -> None:
+        self.__func__, self.__self__ = function, instance
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
 
-@private.constant_when_compiled
-def _compiled_trace(key: str, leaves: Any, skeleton: Any, *others: Any) -> tuple[str, str, tuple[int, ...]]:
-    """Runs while Dynamo compiles. Returns the attribute in which it leaves the trace, and its program."""
-    function, structure = _functions[key], skeleton and private.tree_flatten(skeleton)[1]
-    found, _ = function.find(arguments.Arguments([], None, leaves, structure, list(others)))
-    function.report(found)
-    name = f"trace_{id(found)}"
-    setattr(function, name, found)
-    return (name, "", ()) if found.error else (name, found.program.text, found.program.ranks)
+    def program(self, *args: Any, **kwargs: Any) -> str:
+        return self.__func__.program(self.__self__, *args, **kwargs)
+
+    def source(self, *args: Any, **kwargs: Any) -> str:
+        return self.__func__.source(self.__self__, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.__self__, self.__func__.__name__)  # type: ignore[attr-defined]
 
 
 def fuse(
@@ -229,20 +199,21 @@ def fuse(
 ) -> Fused[_Result]:
     """`torch.vmap(fn, in_dims, out_dims)` as one kernel, with our linear algebra in the place of torch's.
 
-    `fn` is written for one item, and is traced once for each combination of item shapes and dtypes. The
-    result is differentiable in every mode. What cannot be fused runs through `torch.vmap` with one warning,
-    or raises if `strict`. docs/fuse.md has the details.
+    `fn` is written for one item. It is traced again whenever something that it reads may have changed. An
+    `out_dims` of "sum" adds an output up over the items. The result is differentiable in every mode. What
+    cannot be fused runs through `torch.vmap` with one warning, or raises if `strict`. docs/fuse.md has the
+    details.
     """
     if not callable(fn):
         raise TypeError(f"fuse: fn must be callable, but got {type(fn).__name__}")
-    torch.vmap(fn, in_dims, out_dims)  # which checks what it can without a call
     if torch.compiler.is_dynamo_compiling():  # fn exists only inside the compiler, so it cannot be traced
-        return functools.partial(_by_vmap, fn, in_dims, out_dims)  # type: ignore[return-value]
-    function = _Function(fn, in_dims, out_dims, strict)
+        return functools.partial(by_vmap, fn, in_dims, out_dims)  # type: ignore[return-value]
+    if not all(
+        dim is None or dim == arguments.SUM or isinstance(dim, int)
+        for dim in private.tree_flatten(out_dims)[0]
+    ):
+        raise ValueError(f'fuse: out_dims must be an int, "sum" or a pytree of those, but it is {out_dims!r}')
+    return Fused(fn, in_dims, out_dims, strict)
 
-    @functools.wraps(fn, updated=())
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        return function.call(args, kwargs)
 
-    fused.program = function.program  # type: ignore[attr-defined]
-    return fused  # type: ignore[return-value]
+fuse.__module__ = __name__.partition(".")[0]  # the name under which a saved model refers to it

@@ -5,12 +5,16 @@
 
 Values are numbered: the inputs, then each node's outputs. An argument is a JSON value, or one of
 {"value": number}, {"complex": [re, im]}, {"torch": name of a dtype or layout} and {"device": null}.
-The op "tensor" is a constant, whose arguments are its entries, shape and dtype.
+The op "tensor" is a constant, whose arguments are its entries, shape and dtype. A node that was recorded
+in a backward pass has one more entry, true. The ops of control/ hold graphs of their own, as text.
 """
 
+import collections
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,9 +22,19 @@ from torch import Tensor
 from .._dispatch import private
 from .._dispatch.primitive import NAMESPACE
 from .limits import Unsupported
-from .lowering import tensors_in
+from .suspension import current
+
+HALVES = (torch.float16, torch.bfloat16)
+# How torch checks arguments, and the answer that a graph counts on.
+CHECKS = {"aten._is_all_true.default": True, "aten._is_any_true.default": False}
 
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
+_UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+# Their outputs do not depend on the values of their operands, as far as autograd knows.
+_GRADIENT_STOPS = ("detach", "zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones")
+
+# For the ops that torch.vmap cannot batch as they are: what to call under it instead.
+under_vmap: dict[Any, Callable[..., Any]] = {}
 
 
 class Slot(NamedTuple):
@@ -29,24 +43,54 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @staticmethod
+    def of(x: Tensor) -> "Slot":
+        return Slot(tuple(map(int, x.shape)), x.dtype)
+
     @property
     def is_differentiable(self) -> bool:
         return self.dtype.is_floating_point or self.dtype.is_complex
 
 
-def encode(x: Any, number_of: Callable[[Tensor], int]) -> Any:
+def word_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of the real numbers in which a program holds an entry."""
+    return torch.float32 if dtype in HALVES else dtype.to_real()
+
+
+def map_tensors(function: Callable[[Tensor], Any], x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return function(x)
+    if type(x) in (list, tuple):
+        return type(x)([map_tensors(function, y) for y in x])
+    return {key: map_tensors(function, y) for key, y in x.items()} if type(x) is dict else x
+
+
+def tensors_in(x: Any) -> Iterator[Tensor]:
+    if isinstance(x, Tensor):
+        yield x
+    elif isinstance(x, (list, tuple, dict)):
+        for y in x.values() if isinstance(x, dict) else x:
+            yield from tensors_in(y)
+
+
+@functools.cache
+def is_view(op: Any) -> bool:
+    return bool(op.is_view) or private.op_name(op)[0] in _UNMARKED_VIEWS
+
+
+def encode(x: Any, number_of: Callable[[Tensor], int] = id) -> Any:
     if isinstance(x, Tensor):
         return {"value": number_of(x)}
     if isinstance(x, (list, tuple)):
         return [encode(y, number_of) for y in x]
+    if x is None or isinstance(x, (int, float, str)):
+        return x
     if isinstance(x, complex):
         return {"complex": [x.real, x.imag]}
     if isinstance(x, _NAMED):
         return {"torch": str(x).removeprefix("torch.")}
     if isinstance(x, torch.device):
         return {"device": None}
-    if x is None or isinstance(x, (int, float, str)):
-        return x
     raise Unsupported(f"an argument of type {type(x).__name__} is not supported")
 
 
@@ -65,6 +109,21 @@ def _decode(x: Any, values: Sequence[Any], device: torch.device | None) -> Any:
     raise ValueError(f"{x} is not an argument")
 
 
+def renumbered(node: Sequence[Any], number_of: Callable[[int], int]) -> list[Any]:
+    def changed(x: Any) -> Any:
+        if type(x) is dict and "value" in x:
+            return {"value": number_of(x["value"])}
+        return list(map(changed, x)) if type(x) is list else x
+
+    name, args, kwargs, *rest = node
+    return [
+        name,
+        args if name == "tensor" else changed(args),
+        {k: changed(x) for k, x in kwargs.items()},
+        *rest,
+    ]
+
+
 @functools.cache
 def _op_named(name: str) -> Any:
     namespace, packet, overload = name.split(".")
@@ -80,48 +139,179 @@ def _slot(shape: Any, dtype: Any) -> Slot:
     return slot
 
 
+class Node(NamedTuple):
+    op: Any  # None for a constant
+    reads: list[int]
+    makes: range
+
+
 class Graph:
-    def __init__(self, stored: dict[str, Any]) -> None:
-        """Raises if a node calls an unknown op or reads a value that does not exist yet."""
-        self.stored = stored
+    def __init__(self, stored: dict[str, Any], places: Sequence[str] = ()) -> None:
+        """Raises if a node calls an unknown op or reads a value that does not exist yet.
+
+        `places` has the user's line of each node. They are not stored."""
+        self.stored, self.places = stored, places or [""] * len(stored["nodes"])
         self.inputs = [_slot(*entry) for entry in stored["inputs"]]
         self.outputs = [_slot(*entry[1:]) for entry in stored["outputs"]]
-        owners = list(range(len(self.inputs)))  # for each value, the one whose memory it shares
-        self._edited: set[int] = set()
-        for name, args, kwargs, _, count in stored["nodes"]:
-            op = None if name == "tensor" else _op_named(name)
-            first = _decode([args, list(kwargs.values())], owners, None)[0][:1]
+        self.returned: list[int] = [entry[0] for entry in stored["outputs"]]
+        self.nodes: list[Node] = []
+        self.owners = owners = list(range(len(self.inputs)))  # for each value, the one whose memory it shares
+        self.edits: dict[int, int] = {}  # for each of those that is edited in place, the last node that does
+        for entry in stored["nodes"]:
+            name, args, kwargs, _, count = entry[:5]
+            op, reads = None if name == "tensor" else _op_named(name), list[int]()
+            renumbered(entry, lambda value: reads.append(value) or value)  # type: ignore[func-returns-value]  # noqa: B023
+            _decode([args, list(kwargs.values())], owners, None)
             if op and private.mutates(op):
-                self._edited.add(first[0])
-            aliases = op and (op.is_view or private.mutates(op))
-            owners += first * count if aliases else range(len(owners), len(owners) + count)
-        if not self.inputs or not all(0 <= entry[0] < len(owners) for entry in stored["outputs"]):
+                self.edits[owners[reads[0]]] = len(self.nodes)
+            self.nodes.append(Node(op, reads, range(len(owners), len(owners) + count)))
+            owners += (
+                [owners[reads[0]]] * count
+                if op and (is_view(op) or private.mutates(op))
+                else self.nodes[-1].makes
+            )
+        if not self.inputs or not all(0 <= value < len(owners) for value in self.returned):
             raise ValueError("an input or an output is missing")
 
-    def run(self, inputs: Sequence[Tensor], *, mapped: bool) -> list[Tensor]:
-        """`mapped` says that this runs under torch.vmap."""
-        values, device = list(inputs), inputs[0].device
-        for name, args, kwargs, records_grad, _ in self.stored["nodes"]:
-            args = _decode(args, values, device)
-            kwargs = {key: _decode(x, values, device) for key, x in kwargs.items()}
-            if records_grad:
-                result = _call(name, args, kwargs, device)
-            else:
-                with torch.no_grad():
-                    result = _call(name, args, kwargs, device)
-            for y in tensors_in(result):
-                if mapped and len(values) in self._edited:  # each item needs a temporary of its own
-                    y = inputs[0].new_empty(y.shape, dtype=y.dtype).copy_(y)
-                values.append(y)
-        return [values[entry[0]] for entry in self.stored["outputs"]]
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        *,
+        mapped: bool = False,
+        watch: Callable[[int, list[Tensor]], None] | None = None,
+        device: torch.device | None = None,
+    ) -> list[Tensor]:
+        """`mapped` says that this runs under torch.vmap. `watch` sees each node's index and outputs.
+        An error gets the attributes `place` and `node`."""
+        values, device, outer = list(inputs), device or inputs[0].device, (current.place, current.is_backward)
+        try:
+            for index, (name, args, kwargs, records_grad, count, *is_backward) in enumerate(
+                self.stored["nodes"]
+            ):
+                current.place = self.places[index] or outer[0]
+                current.is_backward = outer[1] or bool(is_backward)
+                args = _decode(args, values, device)
+                kwargs = {key: _decode(x, values, device) for key, x in kwargs.items()}
+                with torch.set_grad_enabled(records_grad and torch.is_grad_enabled()):
+                    result = _call(name, args, kwargs, device, mapped)
+                for y in itertools.islice(tensors_in(result), count):
+                    if mapped and len(values) in self.edits:  # each item needs a temporary of its own
+                        y = (
+                            max(inputs, key=private.transform_level)
+                            .new_empty(y.shape, dtype=y.dtype)
+                            .copy_(y)
+                        )
+                    values.append(y)
+                if watch:
+                    watch(index, values[self.nodes[index].makes.start :])
+        except Exception as error:
+            vars(error).update(place=getattr(error, "place", "") or current.place, node=index)
+            raise
+        finally:
+            current.place, current.is_backward = outer
+        return [values[value] for value in self.returned]
+
+    @functools.cached_property
+    def sources(self) -> list[set[int]]:
+        """For each output, the inputs that its gradient may reach."""
+        found = [1 << i for i in range(len(self.inputs))] + [0] * (len(self.owners) - len(self.inputs))
+        edited = collections.defaultdict[int, int](int)
+        for (op, reads, makes), entry in zip(self.nodes, self.stored["nodes"], strict=True):
+            bits = 0
+            for value in reads:
+                bits |= found[value] | edited[self.owners[value]]
+            if op and private.mutates(op):
+                edited[self.owners[reads[0]]] |= bits
+            if op and private.op_name(op)[0] not in _GRADIENT_STOPS and (entry[3] or is_view(op)):
+                found[makes.start : makes.stop] = [bits] * len(makes)
+        every = (found[value] | edited[self.owners[value]] for value in self.returned)
+        return [{i for i in range(len(self.inputs)) if bits >> i & 1} for bits in every]
+
+    def shared_values(self, inputs: Sequence[bool]) -> set[int]:
+        """Those that no item affects, given which inputs are such."""
+        owners = {i for i, is_shared in enumerate(inputs) if not is_shared}
+        while True:
+            before = len(owners)
+            for _, reads, makes in self.nodes:
+                if any(self.owners[value] in owners for value in reads):
+                    owners.update(self.owners[value] for value in makes)
+            if len(owners) == before or not self.edits:
+                return {value for value, owner in enumerate(self.owners) if owner not in owners}
+
+    def part(
+        self, indices: Sequence[int], given: Sequence[int], returned: Sequence[int], slots: Any
+    ) -> "Graph":
+        """Some of the nodes, as a function of some values. `slots` describes those and the returned ones."""
+        made = (value for index in indices for value in self.nodes[index].makes)
+        numbers = {value: number for number, value in enumerate([*given, *made])}
+        stored = {
+            "inputs": [encode(slots[value]) for value in given],
+            "nodes": [renumbered(self.stored["nodes"][index], numbers.__getitem__) for index in indices],
+            "outputs": [[numbers[value], *encode(slots[value])] for value in returned],
+        }
+        return Graph(stored, [self.places[index] for index in indices])
+
+    def needed_for(
+        self, values: Sequence[int], end: int, stops: Any = (), also: Sequence[int] = ()
+    ) -> list[int]:
+        """The nodes before `end` that compute these values from the inputs and `stops`, and the nodes
+        `also`."""
+        wanted, forced, found = set(values), set(also), []
+        touched = {self.owners[value] for value in values if value not in stops}
+        for index in reversed(range(end)):
+            op, reads, makes = self.nodes[index]
+            edits = op and private.mutates(op) and self.owners[reads[0]] in touched
+            if edits or index in forced or any(value in wanted and value not in stops for value in makes):
+                found.append(index)
+                wanted.update(reads)
+                touched.update(self.owners[value] for value in reads if value not in stops)
+        return found[::-1]
 
 
-def _call(name: str, args: list[Any], kwargs: dict[str, Any], device: torch.device) -> Any:
+def _call(name: str, args: list[Any], kwargs: dict[str, Any], device: torch.device, mapped: bool) -> Any:
     if name == "tensor":
         return torch.tensor(args[0], dtype=args[2], device=device).reshape(args[1])
     if name in ("aten.view.default", "aten._unsafe_view.default"):
-        return args[0].reshape(args[1])  # under vmap, strides may differ from those of the trace
-    result = _op_named(name)(*args, **kwargs)
-    if name == "aten._is_all_true.default" and not result:
-        raise ValueError("fuse: an item fails a check of arguments inside the function")
-    return result
+        return args[0].reshape(args[1])  # strides may differ from those of the trace
+    if name.startswith("aten._assert_async"):  # which torch.vmap cannot batch
+        name, args = "aten._is_all_true.default", [args[0] != 0]
+    op = _op_named(name)
+    if name in CHECKS:
+        if bool(verdict := op(*args)) != CHECKS[name]:
+            raise ValueError("a check of arguments inside the function fails")
+        return verdict
+    return (under_vmap.get(op, op) if mapped else op)(*args, **kwargs)
+
+
+def text_of(stored: Any) -> str:
+    return json.dumps(stored, separators=(",", ":"))
+
+
+_Parsed = TypeVar("_Parsed")
+
+
+class Texts(Generic[_Parsed]):
+    """The objects that texts stand for. One that was made here is kept, since it knows the user's lines."""
+
+    def __init__(self, parse: Callable[[Any], _Parsed], most: int = 256) -> None:
+        self._parse, self._most = parse, most
+        self._kept: dict[str, _Parsed] = {}
+
+    def __getitem__(self, text: str) -> _Parsed:
+        found = self._kept.get(text)
+        if found is None:
+            try:
+                found = self._parse(json.loads(text))
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                raise RuntimeError(f"fuse: the stored program is not valid: {error!r}") from error
+            self[text] = found
+        return found
+
+    def get(self, text: str) -> _Parsed | None:
+        return self._kept.get(text)
+
+    def __setitem__(self, text: str, parsed: _Parsed) -> None:
+        self._kept.pop(text, None)
+        self._kept[text] = parsed
+        for old in list(self._kept)[: -self._most] if len(self._kept) > self._most else ():
+            self._kept.pop(old, None)

@@ -1,40 +1,52 @@
-"""The op that runs a program, and its rules for every transform and tracer.
+"""The op that runs a program.
 
 Like a primitive's, its operands' batches broadcast. Each output has the whole batch, unless `summed` lists
 it: then it is the sum over the batch. A derivative is the same op on another program.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._dispatch import private
-from .._dispatch.inspection import PLAIN_TYPES, has_tangent
-from .._dispatch.primitive import LIBRARY, Primitive, define
-from .execution import batch_shape, run, run_flat
-from .program import Derivative, Program, parse
+from .._dispatch.inspection import PLAIN_TYPES
+from .._dispatch.primitive import Primitive
+from . import anomaly, stages
+from .derivatives import Derivative
+from .execution import batch_shape, on_any_batch, report, run_flat, sharing
+from .list_op import Call, Gradients, ListOp, spread
+from .program import PROGRAMS, Program
 
-FUSED = define("_fused(Tensor[] operands, str program, int[] summed) -> Tensor[]")
+_MOST_UNSUMMED = 4096  # entries of a summed output that torch.vmap may form for each item
 
 
-def call(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], count: int | None) -> Any:
-    """The op, less the dispatcher's cost for plain tensors. A `count` vouches that each operand is a valid
-    item or a batch of that many."""
+def is_direct(operands: Sequence[Tensor]) -> bool:
+    """Whether they are plain, and no transform or tracer is at work."""
     if (
-        count is None
-        or private.in_dual_level()
+        private.in_dual_level()
         or private.is_function_mode_enabled()
         or private.is_jit_tracing()
         or private.are_transforms_active()
     ):
-        return dispatch(program.text, program.ranks, operands, summed)
-    for x in operands:
+        return False
+    for x in operands:  # noqa: SIM110 (a generator costs more)
         if type(x) not in PLAIN_TYPES or private.is_subclass_like(x):
-            return dispatch(program.text, program.ranks, operands, summed)
+            return False
+    return True
+
+
+def call(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], count: int | None) -> Any:
+    """The op, less the dispatcher's cost for plain tensors. A `count` vouches that each operand is a valid
+    item or a batch of that many, and that the program runs whole."""
+    if count is None or not is_direct(operands):
+        PROGRAMS[program.text] = program
+        return dispatch(program.text, program.ranks, operands, summed)
     if torch.is_grad_enabled() and private.any_requires_grad(*operands):
-        return _apply((program, summed, count, None), *operands)
+        compute = functools.partial(run_flat, program, summed=summed, batch=(count,))
+        return _FUSED.record(((program, summed, count), compute, True), *operands)
     return run_flat(program, operands, summed, (count,))
 
 
@@ -50,116 +62,129 @@ class _OnShards(NamedTuple):
 
 def dispatch(text: str, ranks: tuple[int, ...], operands: Sequence[Tensor], summed: Sequence[int]) -> Any:
     for x in operands:
-        if type(x) in Primitive.subclass_handlers and not summed:
-            return Primitive.subclass_handlers[type(x)](_OnShards(text, ranks), tuple(operands))
+        if type(x) in Primitive.subclass_handlers:
+            outputs = Primitive.subclass_handlers[type(x)](_OnShards(text, ranks), tuple(operands))
+            dims = list(range(max(y.ndim - rank for y, rank in zip(operands, ranks, strict=True))))
+            return [y.sum(dims) if i in summed and dims else y for i, y in enumerate(outputs)]
     return FUSED(list(operands), text, list(summed))
 
 
-def _kernel(operands: list[Tensor], text: str, summed: list[int]) -> list[Tensor]:
-    with (
-        private.set_key_excluded(private.DispatchKey.Conjugate, False),
-        private.set_key_excluded(private.DispatchKey.Negative, False),
-        torch.no_grad(),
-        private.set_forward_grad_enabled(False),
-    ):
-        return run(parse(text), operands, tuple(summed))
+def _unpacked(options: Sequence[Any]) -> tuple[Program, tuple[int, ...], int | None]:
+    """From the op's arguments, or from those of the short way."""
+    return (PROGRAMS[options[0]], tuple(options[1]), None) if len(options) == 2 else options  # type: ignore[return-value]
 
 
-def _fake(operands: list[Tensor], text: str, summed: list[int]) -> list[Tensor]:
-    program = parse(text)
-    batch = batch_shape(program, operands)
-    like = max(zip(operands, program.ranks, strict=True), key=lambda pair: pair[0].ndim - pair[1])[0]
-    return [
-        like.new_empty(shape if i in summed else (*batch, *shape), dtype=dtype)
-        for i, (shape, dtype) in enumerate(program.outputs)
-    ]
+def _reaching(
+    program: Program, wrt: tuple[int, ...], of: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those of some inputs and outputs that a derivative connects."""
+    if (wrt, of) not in program.flows:
+        inputs = set(range(len(program.inputs)))
+        sources = {i: set(wrt) & (inputs if program.derivatives else program.graph.sources[i]) for i in of}
+        outputs = tuple(i for i in of if sources[i] and program.outputs[i].is_differentiable)
+        program.flows[wrt, of] = tuple(i for i in wrt if any(i in sources[y] for y in outputs)), outputs
+    return program.flows[wrt, of]
 
 
-def _batched(_: Any, in_dims: Any, operands: list[Tensor], text: str, summed: list[int]) -> Any:
-    """The mapped dimension becomes the outermost one of the batch, and stays out of the sums."""
-    triples = list(zip(operands, in_dims[0], parse(text).ranks, strict=True))
-    depth = max(x.ndim - rank - (dim is not None) for x, dim, rank in triples)
-    moved = []
-    for x, dim, rank in triples:
-        if dim is not None:
-            x = x.movedim(dim, 0)
-            while x.ndim < 1 + depth + rank:
-                x = x.unsqueeze(1)
-        moved.append(x)
-    inner = list(range(1, 1 + depth))
-    outputs = [y.sum(inner) if i in summed and inner else y for i, y in enumerate(FUSED(moved, text, []))]
-    return outputs, [0] * len(outputs)
+def _places(flags: Sequence[Any]) -> tuple[int, ...]:
+    return tuple([i for i, flag in enumerate(flags) if flag is not None and flag is not False])
 
 
-class _Fused(private.SingleLevelFunction):
-    """Records one level of autograd, as _dispatch/autograd.py does. It saves the operands alone."""
+class _Fused(ListOp):
+    """It saves the operands alone."""
 
-    @staticmethod
-    def forward(ctx: Any, state: tuple[Any, ...], *operands: Tensor) -> tuple[Tensor, ...]:
-        program, summed, count, beneath = ctx.state = state
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*operands)
-        if beneath is None:
-            return tuple(run_flat(program, operands, summed, (count,)))
-        ctx.save_for_forward(*operands)
-        keyset, grad_enabled, forward_grad_enabled = beneath
-        with torch.set_grad_enabled(grad_enabled), private.set_forward_grad_enabled(forward_grad_enabled):
-            return tuple(_redispatch(keyset, list(operands), program.text, list(summed)))
+    schema = "_fused(Tensor[] operands, str program, int[] summed) -> Tensor[]"
 
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
-        (program, _, count, _), operands = ctx.state, ctx.saved_tensors
-        wrt = tuple([i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed])
-        of = tuple(
-            [i for i, g in enumerate(cotangents) if g is not None and program.outputs[i].is_differentiable]
+    def compute(self, operands: Sequence[Tensor], text: str, summed: Sequence[int]) -> Sequence[Tensor]:
+        outputs = self.in_parts(operands, text, summed)
+        if outputs is None:
+            return [y.detach() for y in on_any_batch(run_flat, PROGRAMS[text], operands, tuple(summed))]
+        return [y.resolve_conj().clone(memory_format=torch.contiguous_format) for y in outputs]
+
+    def in_parts(
+        self, operands: Sequence[Tensor], text: str, summed: Sequence[int]
+    ) -> Sequence[Tensor] | None:
+        program = PROGRAMS[text]
+        has_batch = bool(batch_shape(program, operands))
+        shared = sharing(program, operands) if has_batch else (False,) * len(operands)
+        split = stages.split(program, shared, tuple(summed), operands[shared.index(False)].device)
+        if split and split.error and (program.strict or not split.is_reported):
+            split.is_reported = True
+            report(program.name, program.strict, split.error)
+        if split is None:
+            return None
+        return on_any_batch(functools.partial(split.run, call), program, operands, tuple(summed))
+
+    def fake(self, operands: Sequence[Tensor], text: str, summed: Sequence[int]) -> list[Tensor]:
+        program = PROGRAMS[text]
+        batch = batch_shape(program, operands)
+        like = max(zip(operands, program.ranks, strict=True), key=lambda pair: pair[0].ndim - pair[1])[0]
+        return [
+            like.new_empty(shape if i in summed else (*batch, *shape), dtype=dtype)
+            for i, (shape, dtype) in enumerate(program.outputs)
+        ]
+
+    def batched(
+        self, size: int, dims: Sequence[int | None], operands: Sequence[Tensor], text: str, summed: Any
+    ) -> Any:
+        """The mapped dimension becomes the outermost one of the batch, and stays out of the sums."""
+        program = PROGRAMS[text]
+        if size and any(torch.Size(program.outputs[i].shape).numel() > _MOST_UNSUMMED for i in summed):
+            each = (
+                [x if dim is None else x.select(dim, i) for x, dim in zip(operands, dims, strict=True)]
+                for i in range(size)
+            )
+            return list(map(torch.stack, zip(*(FUSED(some, text, summed) for some in each), strict=True)))
+        triples = list(zip(operands, dims, program.ranks, strict=True))
+        depth = max(x.ndim - rank - (dim is not None) for x, dim, rank in triples)
+        moved = []
+        for x, dim, rank in triples:
+            if dim is not None:
+                x = x.movedim(dim, 0)
+                while x.ndim < 1 + depth + rank:
+                    x = x.unsqueeze(1)
+            moved.append(x)
+        inner = list(range(1, 1 + depth))
+        return [y.sum(inner) if i in summed and inner else y for i, y in enumerate(FUSED(moved, text, []))]
+
+    def inert(self, needed: Sequence[bool], *options: Any) -> Sequence[int]:
+        program = _unpacked(options)[0]
+        every = tuple(range(len(program.outputs)))
+        moving = _reaching(program, _places(needed), every)[1]
+        return () if moving == every else [i for i in every if i not in moving]
+
+    def vjp(self, call_: Call, cotangents: Gradients) -> Gradients:
+        (program, _, count), operands = _unpacked(call_.options), call_.operands
+        wrt, of = _reaching(program, _places(call_.needed), _places(cotangents))
+        if not of:
+            return [None] * len(operands)
+        summed = tuple([place for place, i in enumerate(wrt) if operands[i].ndim == program.ranks[i]])
+        derived, given = (
+            program.derived(Derivative("vjp", wrt, of)),
+            (*operands, *[cotangents[i] for i in of]),
         )
-        gradients: list[Tensor | None] = [None] * len(operands)
-        if of:
-            summed = tuple([place for place, i in enumerate(wrt) if operands[i].ndim == program.ranks[i]])
-            derived = program.derived(Derivative("vjp", wrt, of))
-            for i, g in zip(
-                wrt, call(derived, (*operands, *[cotangents[i] for i in of]), summed, count), strict=True
-            ):
-                gradients[i] = g
-        return None, *gradients
+        gradients = call(derived, given, summed, count)
+        if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled() and is_direct(given):
+            anomaly.explain(derived, given, gradients)
+        if not gradients[0].is_cpu:
+            gradients = [g.to(operands[i].device) for i, g in zip(wrt, gradients, strict=True)]
+        return spread(gradients, wrt, len(operands))
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Tensor | None, ...]:
-        program, summed, _, _ = ctx.state
-        wrt = tuple(i for i, d in enumerate(tangents) if d is not None)
-        of = tuple(i for i, slot in enumerate(program.outputs) if slot.is_differentiable)
-        results = {}
-        if of:
-            # Forward mode is on again for the levels beneath, so this level's tangents must come off.
-            with private.set_forward_grad_enabled(True):
-                operands = [
-                    *(private.unpack_dual(x, 0)[0] for x in ctx.saved_tensors),
-                    *(tangents[i] for i in wrt),
-                ]
-                derived = program.derived(Derivative("jvp", wrt, of))
-                places = tuple(place for place, i in enumerate(of) if i in summed)
-                results = dict(zip(of, call(derived, operands, places, None), strict=True))
-        return tuple(map(results.get, range(len(program.outputs))))
+    def jvp(self, call_: Call, tangents: Gradients) -> Gradients:
+        program, summed, _ = _unpacked(call_.options)
+        every = tuple(range(len(program.outputs)))
+        of = _reaching(program, tuple(range(len(tangents))), every)[1]
+        if not of:
+            return [None] * len(every)
+        wrt = _places(tangents)
+        derived, places = (
+            program.derived(Derivative("jvp", wrt, of)),
+            tuple(p for p, i in enumerate(of) if i in summed),
+        )
+        return spread(
+            call(derived, (*call_.operands, *(tangents[i] for i in wrt)), places, None), of, len(every)
+        )
 
 
-_apply: Callable[..., Any] = _Fused.apply
-
-
-def _redispatch(keyset: Any, *args: Any) -> Any:
-    with private.below_autograd():
-        return FUSED.redispatch(keyset & private.after_autograd_keyset, *args)
-
-
-def _autograd(keyset: Any, operands: list[Tensor], text: str, summed: list[int]) -> Any:
-    grad_enabled = torch.is_grad_enabled()
-    if not (grad_enabled and private.any_requires_grad(*operands)) and not any(map(has_tangent, operands)):
-        return _redispatch(keyset, operands, text, summed)
-    beneath = keyset, grad_enabled, private.is_forward_grad_enabled()
-    with private.enable_single_level_function():
-        return list(_apply((parse(text), tuple(summed), None, beneath), *operands))
-
-
-LIBRARY.impl(FUSED, _kernel, "CompositeExplicitAutograd")
-LIBRARY.impl(FUSED, _autograd, "Autograd", with_keyset=True)
-torch.library.register_fake(FUSED, _fake, lib=LIBRARY)
-torch.library.register_vmap(FUSED, _batched, lib=LIBRARY)
+_FUSED = _Fused()
+FUSED = _FUSED.op

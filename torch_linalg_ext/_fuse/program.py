@@ -1,42 +1,30 @@
 """A program: a function's graph, and the derivatives that are taken of it. Exported models store its text.
 
-    {"version": 1, "name": "update", "strict": false, "graph": {...}, "derivatives": [[kind, wrt, of], ...]}
+    {"version": 2, "name": "update", "strict": false, "graph": {...}, "derivatives": [[kind, wrt, of], ...]}
 
-Each derivative acts on the function so far; `wrt` lists inputs and `of` lists outputs. A "vjp" takes that
-function's inputs and then cotangents of those outputs, and returns gradients for those inputs. A "jvp" takes
-its inputs and then tangents of those inputs, and returns tangents of those outputs.
+Each derivative (derivatives.py) acts on the function so far. Version 2 adds the ops of control/, and the mark
+on the nodes of a backward pass; a text of version 1 is valid as it is.
 
-The text names ops only. Tapes are made from it where it runs, so they can change between releases.
+The text names ops only. Machine code is made from it where it runs, so that can change between releases.
 """
 
 import functools
-import json
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import torch
-from torch import Tensor
+from .derivatives import Derivative, Function
+from .form.schedule import schedule
+from .form.statements import Form
+from .graph import Graph, Texts, text_of
+from .lower.lowering import Lowered, lower
 
-from .graph import Graph
-from .limits import Unsupported
-from .lowering import Lowering
-from .memory import stand_in
-from .scalars import Scalars
-
-VERSION = 1
-
-Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+VERSION = 2
 
 
-class Derivative(NamedTuple):
-    kind: str
-    wrt: tuple[int, ...]
-    of: tuple[int, ...]
-
-
-class Lowered(NamedTuple):
-    scalars: Scalars
-    outputs: list[list[int]]
+def _text(name: str, strict: bool, graph: Any, derivatives: Sequence[Derivative]) -> str:
+    return text_of(
+        {"version": VERSION, "name": name, "strict": strict, "graph": graph, "derivatives": derivatives}
+    )
 
 
 class Program:
@@ -48,8 +36,21 @@ class Program:
             given, self.outputs = {"vjp": (outputs, inputs), "jvp": (inputs, outputs)}[kind]
             self.inputs = self.inputs + given
         self.ranks = tuple(len(slot.shape) for slot in self.inputs)
-        self.tapes: dict[Any, Any] = {}  # execution.py's cache
+        self.runners: dict[Any, Any] = {}  # execution.py's cache
+        self.splits: dict[Any, Any] = {}  # stages.py's
+        self.flows: dict[Any, Any] = {}  # operator.py's
         self._derived: dict[Derivative, Program] = {}
+        self._lowered: list[Lowered] = []
+
+    @staticmethod
+    def of(name: str, strict: bool, stored: dict[str, Any], places: Sequence[str]) -> "Program":
+        """Equal graphs share one program, and so all that is compiled for it."""
+        text = _text(name, strict, stored, ())
+        program = PROGRAMS.get(text)
+        if program is None:
+            program = Program(name, strict, Graph(stored))
+        program.graph.places, PROGRAMS[text] = places, program
+        return program
 
     def derived(self, derivative: Derivative) -> "Program":
         if derivative not in self._derived:
@@ -59,85 +60,38 @@ class Program:
 
     @functools.cached_property
     def text(self) -> str:
-        stored = {"version": VERSION, "name": self.name, "strict": self.strict}
-        return json.dumps(
-            stored | {"graph": self.graph.stored, "derivatives": self.derivatives}, separators=(",", ":")
-        )
+        return _text(self.name, self.strict, self.graph.stored, self.derivatives)
 
     def function(self, *, mapped: bool) -> Function:
         """The program on one item, in torch's ops."""
         function: Function = functools.partial(self.graph.run, mapped=mapped)
-        # torch.func takes seconds to import, and plain autograd serves where nothing else is nested.
-        plain = not mapped and all(kind == "vjp" for kind, _, _ in self.derivatives)
-        for depth, (kind, wrt, of) in enumerate(self.derivatives, 1):
-            if plain:
-                function = functools.partial(_plain_vjp, function, wrt, of, depth < len(self.derivatives))
-            else:
-                function = functools.partial(_vjp if kind == "vjp" else _jvp, function, wrt, of)
+        for derivative in self.derivatives:
+            function = functools.partial(derivative.applied, function)
         return function
 
-    def lowered(self) -> Lowered:
-        """It must be called in isolation."""
-        lowering = Lowering(quiet=bool(self.derivatives))  # a derivative's forward pass has raised already
-        inputs = [stand_in(*slot) for slot in self.inputs]
-        for x in inputs:
-            lowering.memory.add_input(x)
-        with lowering:
-            outputs = self.function(mapped=False)(inputs)
-        arrays = [lowering.memory.read(y.detach()).keep_exact() for y in outputs]
-        if [(y.shape, y.dtype) for y in arrays] != self.outputs:
-            raise Unsupported("its outputs do not have the shapes and dtypes that it declares")
-        return Lowered(lowering.scalars, [y.words for y in arrays])
+    def _lower(self) -> Lowered:
+        # A derivative's forward pass has raised already.
+        return lower(self.function(mapped=False), self.inputs, self.outputs, quiet=bool(self.derivatives))
+
+    def check(self) -> None:
+        """Raises Unsupported unless it can be lowered."""
+        if not self._lowered:
+            self._lowered.append(self._lower())
+
+    def form(self, shared: Sequence[bool], summed: Sequence[int]) -> Form:
+        kept, self._lowered = self._lowered, []
+        lowered = kept.pop() if kept else self._lower()
+        return schedule(lowered.builder, self.inputs, lowered.outputs, shared, summed)
 
 
-@functools.lru_cache(256)
-def parse(text: str) -> Program:
-    try:
-        stored = json.loads(text)
-        version = stored["version"]
-        if version == VERSION:
-            derivatives = [Derivative(kind, tuple(wrt), tuple(of)) for kind, wrt, of in stored["derivatives"]]
-            return Program(str(stored["name"]), bool(stored["strict"]), Graph(stored["graph"]), derivatives)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise RuntimeError(f"fuse: the stored program is not valid: {error!r}") from error
-    raise RuntimeError(
-        f"fuse: the stored program has format {version!r}, but this torch_linalg_ext reads format {VERSION}"
-    )
+def _parse(stored: Any) -> Program:
+    if stored["version"] not in (1, VERSION):
+        raise RuntimeError(
+            f"fuse: the stored program has format {stored['version']!r}, but this torch_linalg_ext reads "
+            f"formats up to {VERSION}"
+        )
+    derivatives = [Derivative(kind, tuple(wrt), tuple(of)) for kind, wrt, of in stored["derivatives"]]
+    return Program(str(stored["name"]), bool(stored["strict"]), Graph(stored["graph"]), derivatives)
 
 
-def _restricted(function: Function, inputs: Sequence[Tensor], wrt: Sequence[int], of: Sequence[int]) -> Any:
-    """Some of the outputs, as a function of some of the inputs."""
-
-    def restricted(*some: Tensor) -> tuple[Tensor, ...]:
-        replaced = dict(zip(wrt, some, strict=True))
-        outputs = function([replaced.get(i, x) for i, x in enumerate(inputs)])
-        return tuple(outputs[i] for i in of)
-
-    return restricted
-
-
-def _vjp(function: Function, wrt: Sequence[int], of: Sequence[int], inputs: Sequence[Tensor]) -> Any:
-    primals, cotangents = inputs[: -len(of)], tuple(inputs[-len(of) :])
-    return torch.func.vjp(_restricted(function, primals, wrt, of), *(primals[i] for i in wrt))[1](cotangents)
-
-
-def _jvp(function: Function, wrt: Sequence[int], of: Sequence[int], inputs: Sequence[Tensor]) -> Any:
-    primals, tangents = inputs[: -len(wrt)], tuple(inputs[-len(wrt) :])
-    return torch.func.jvp(_restricted(function, primals, wrt, of), tuple(primals[i] for i in wrt), tangents)[
-        1
-    ]
-
-
-def _plain_vjp(
-    function: Function, wrt: Sequence[int], of: Sequence[int], nested: bool, inputs: Sequence[Tensor]
-) -> Any:
-    primals, cotangents = inputs[: -len(of)], inputs[-len(of) :]
-    some = [
-        x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in (primals[i] for i in wrt)
-    ]
-    outputs = _restricted(function, primals, wrt, of)(*some)
-    pairs = [(y, g) for y, g in zip(outputs, cotangents, strict=True) if y.requires_grad]
-    if not pairs:
-        return [torch.zeros_like(x) for x in some]
-    outputs, cotangents = zip(*pairs, strict=True)
-    return torch.autograd.grad(outputs, some, cotangents, create_graph=nested, materialize_grads=True)
+PROGRAMS: Texts[Program] = Texts(_parse)

@@ -1,0 +1,62 @@
+"""ATen's linear algebra as ours, for calls that no function mode sees, such as TorchScript's.
+
+Each entry takes the ATen op's arguments and returns its outputs. UNKNOWN stands for one that only torch's own
+derivative formulas read; a function that comes to need it is refused.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import linalg
+from ..signals import RAISE_WHERE
+
+UNKNOWN = object()
+
+
+def _check_errors(info: Tensor, caller: str, is_matrix: bool = False) -> None:
+    RAISE_WHERE(
+        info % linalg.INFO_NON_FINITE != 0, caller, "the input matrix is singular or not positive definite"
+    )
+
+
+def _solve(A: Tensor, B: Tensor, left: bool = True, check_errors: bool = False) -> Any:
+    X, info = linalg.solve_ex(A, B, left=left, check_errors=check_errors)
+    return X, UNKNOWN, UNKNOWN, info
+
+
+def _eigh(A: Tensor, UPLO: str = "L", compute_v: bool = True) -> Any:
+    return linalg.eigh(A, UPLO) if compute_v else (linalg.eigvalsh(A, UPLO), UNKNOWN)
+
+
+def _svd(A: Tensor, full_matrices: bool = False, compute_uv: bool = True, driver: Any = None) -> Any:
+    return linalg.svd(A, full_matrices) if compute_uv else (UNKNOWN, linalg.svdvals(A), UNKNOWN)
+
+
+AS_OURS: dict[Any, Callable[..., Any]] = {
+    getattr(torch.ops.aten, name).default: function
+    for name, function in {
+        "_linalg_check_errors": _check_errors,
+        "_linalg_solve_ex": _solve,
+        "_linalg_det": lambda A: (linalg.det(A), UNKNOWN, UNKNOWN),
+        "_linalg_slogdet": lambda A: (*linalg.slogdet(A), UNKNOWN, UNKNOWN),
+        "_linalg_eigh": _eigh,
+        "_linalg_svd": _svd,
+        "cholesky_solve": linalg.cholesky_solve,
+        **{
+            f"linalg_{name}": getattr(linalg, name)
+            for name in (
+                "inv_ex",
+                "cholesky_ex",
+                "qr",
+                "eig",
+                "solve_triangular",
+                "lu_factor_ex",
+                "lu_solve",
+                "matrix_exp",
+            )
+        },
+    }.items()
+}

@@ -1,0 +1,145 @@
+"""The function mode around a traced function: it sees what a dispatch mode would not."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._dispatch import private
+from ..control import custom, flow
+from ..graph import map_tensors, tensors_in
+from ..indices import has_scalar_index, with_tensor_indices
+from ..limits import Unsupported
+from ..routes import WithOurOps
+from .numbers import Lifter, Numbers, pinned
+from .recorder import Recorder
+from .stand_ins import StandIn, described
+
+_EXPOSERS = (
+    Tensor.numpy,
+    Tensor.__array__,
+    Tensor.__dlpack__,
+    Tensor.data_ptr,
+    Tensor.untyped_storage,
+    Tensor.__deepcopy__,
+    Tensor.__reduce_ex__,
+)
+_BUILDERS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
+# What these do would be missing from the graph.
+_AUTOGRAD = (
+    Tensor.register_hook,
+    Tensor.retain_grad,
+    Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+)
+_LAYOUTS = (Tensor.as_strided, Tensor.as_strided_, torch.as_strided, Tensor.set_, Tensor.data.__set__)  # type: ignore[attr-defined]
+_SPECIAL = frozenset((*_EXPOSERS, *_BUILDERS, *_AUTOGRAD, *_LAYOUTS, Tensor.tolist))
+
+
+@contextlib.contextmanager
+def around_users_code(recorder: Recorder, numbers: Numbers | None, default_device: Any) -> Iterator[None]:
+    """The code runs in a level of torch.vmap that maps nothing, so torch refuses what it would there. The
+    levels beneath that stand for the caller's, whose wrappers can thereby be told from those that the code
+    makes."""
+    with contextlib.ExitStack() as stack:
+        for _ in range(recorder.level):
+            stack.enter_context(private.vmap_level(1, "error"))
+        if default_device:
+            stack.enter_context(private.function_mode_pushed(default_device))
+        stack.enter_context(_Calls(recorder, numbers))
+        yield
+
+
+class _Calls(WithOurOps):
+    def __init__(self, recorder: Recorder, numbers: Numbers | None) -> None:
+        super().__init__()
+        self._recorder, self._session = recorder, recorder.session
+        lifts = self._session.lifts_constants
+        self._lifter = Lifter(numbers or Numbers(), lifts, self._constant) if numbers or lifts else None
+
+    def _constant(self, data: Any, dtype: Any) -> Tensor:
+        with private.no_dispatch_modes(), private.no_transforms():
+            return self._session.constant(torch.tensor(data, dtype=dtype, device="cpu"))
+
+    @private.never_compiled
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._call(function, *map_tensors(self._own, (args, kwargs or {})))
+        except Unsupported as error:
+            raise self._recorder.refuse(error) from None
+
+    def _own(self, x: Tensor) -> Tensor:
+        """Replaces a wrapper or a subclass from outside, before its own rules can see the call."""
+        recorder, inner = self._recorder, x
+        if recorder.knows(x):
+            return x
+        while not -1 <= private.transform_level(inner) <= recorder.level:  # a finished transform's is -2
+            inner = private.unwrapped_once(inner)
+        if (
+            type(inner) is StandIn
+            or recorder.knows(inner)
+            or recorder.is_plain(inner)
+            or (type(inner) is Tensor and inner.is_meta)
+        ):
+            return x
+        if inner is not x:
+            raise Unsupported(
+                "a transform inside it takes a tensor from a transform or a tracer outside",
+                "pass that tensor as an argument",
+            )
+        return recorder.own(x)
+
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder, name = self._recorder, getattr(function, "__name__", "")
+        is_innermost = private.current_level() == recorder.level
+        if self._lifter:
+            if (result := self._lifter.call(function, args, kwargs)) is not NotImplemented:
+                return result
+            args, kwargs = pinned((args, kwargs))
+        if function in _SPECIAL:
+            self._check(function, args, is_innermost)
+        elif name in ("__getitem__", "__setitem__") and has_scalar_index(
+            args[1], lambda i: self._is_unknown(i, args[0])
+        ):
+            return with_tensor_indices(function, *args)
+        elif name in ("__repr__", "__format__") and not recorder.has_values(_innermost(args[0])):
+            return described(args[0])
+        elif name == "_set_grad_enabled":
+            self._session.ignores_grad_mode = False
+        elif function is private.custom_function_call:
+            with self:
+                return (
+                    custom.recorded_call(*args)
+                    if is_innermost
+                    else private.through_transform(function, *args)
+                )
+        elif name == "cond" and function is torch.ops.higher_order.cond:
+            with self:
+                return flow.cond(*args)
+        return super().__torch_function__(function, (), args, kwargs)
+
+    def _is_unknown(self, index: Tensor, base: Tensor) -> bool:
+        """A shared index into an input is a load too, so that a new value needs no new trace."""
+        recorder = self._recorder
+        return not recorder.has_values(_innermost(index)) or (
+            recorder.is_input(index) and recorder.is_input(base)
+        )
+
+    def _check(self, function: Any, args: Sequence[Any], is_innermost: bool) -> None:
+        recorder = self._recorder
+        if function in _LAYOUTS or (function in _AUTOGRAD and is_innermost):
+            raise Unsupported(f"{function.__name__} hides what it does with a tensor from the trace")
+        if function in _EXPOSERS:
+            recorder.expose(_innermost(args[0]))
+        elif function is Tensor.tolist:
+            recorder.read(_innermost(args[0]))
+        elif function in _BUILDERS:
+            for x in tensors_in([x for x in args if type(x) in (list, tuple)]):
+                recorder.read(_innermost(x))
+
+
+def _innermost(x: Tensor) -> Tensor:
+    return torch.func.debug_unwrap(x)

@@ -1,0 +1,474 @@
+"""The dispatch mode that records a function's ops as a graph.
+
+What depends on the item is a stand-in, with no values. Every other op really runs, with autograd, so that
+whatever the function keeps of it, such as a cached factor, is true.
+"""
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._dispatch import private
+from ..._dispatch.inspection import PLAIN_TYPES, has_tangent
+from ..._dispatch.primitive import NAMESPACE
+from ..graph import CHECKS, Graph, Slot, encode, is_view, map_tensors, renumbered, tensors_in, text_of
+from ..indices import put_where
+from ..limits import MOST_OPS, SHORTEN, Unsupported
+from ..rehearsal import METADATA, is_about_shapes, is_anomaly_check
+from ..sizes import check_growth
+from ..suspension import current, suspended
+from .aten_linalg import AS_OURS, UNKNOWN
+from .stand_ins import Geometry, StandIn, outcome, stand_in, stand_ins
+
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/", contextlib.__file__)
+_MOST_LISTED = 4096  # entries of a constant that the graph's text holds, or of a tensor that Python reads
+_MASKED = ("index", "index_put", "index_put_", "_index_put_impl_")
+_VALUE_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+_BRANCHLESS = "use torch.where, torch.cond or torch_linalg_ext.while_loop"
+
+
+@dataclass(eq=False)
+class Session:
+    """What a function's recorder shares with those of the loops in it."""
+
+    device: torch.device
+    modes: Callable[["Recorder"], Any] = lambda _: contextlib.nullcontext()  # around the user's code
+    lifts_constants: bool = False  # whether they become inputs, so that new values give the same graph
+    ignores_grad_mode: bool = False  # it is off, but not by the function's own doing
+    volatile: str = ""  # why no guard can vouch for the trace
+    failure: Unsupported | None = None  # kept in case the function swallows it
+    constants: dict[int, Tensor] = field(default_factory=dict)  # by id, the inputs that the trace has made
+    tainted: set[Any] = field(default_factory=set)  # real storages into which an item has been written
+    borrowed: set[Any] = field(default_factory=set)  # those that NumPy can change unseen
+    undo: list[Callable[[], Any]] = field(default_factory=list)  # of the edits of the user's tensors
+    has_opaque: bool = False  # whether a shared tensor has no values, under a transform or a tracer
+
+    def constant(self, x: Tensor) -> Tensor:
+        self.constants[id(x)] = x
+        return x
+
+
+class Condition(NamedTuple):
+    """Python has read a value that follows from shared tensors."""
+
+    value: int
+    end: int  # how many nodes had run
+    expected: str
+    place: str
+
+
+class _Facts(NamedTuple):
+    text: str
+    name: str
+    mutates: bool
+    is_view: bool
+    reads_values: bool
+
+
+@functools.cache
+def _facts(op: Any) -> _Facts:
+    name = private.op_name(op)[0]
+    if any(
+        x.alias_info and x.alias_info.is_write for x in private.schema_arguments(op)[1:]
+    ) or name.startswith("_foreach"):
+        raise Unsupported(f"{op} edits several tensors or an `out`", "use the op that returns its result")
+    if op.namespace not in ("aten", NAMESPACE) or name == "from_file":
+        raise Unsupported(f"{op} is not an op of torch's or ours")
+    reads = name not in _MASKED and any(tag in op.tags for tag in _VALUE_TAGS)
+    return _Facts(str(op), name, private.mutates(op), is_view(op), reads)
+
+
+def _on_meta(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") if type(x) is StandIn else x
+
+
+def users_line() -> str:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        if frame.f_code is Recorder.run.__code__:
+            return current.place
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+class Recorder(private.DispatchMode):
+    def __init__(self, session: Session, outer: "Recorder | None" = None) -> None:
+        super().__init__()
+        self.session, self.device, self._outer = session, session.device, outer
+        self.captured: list[Tensor] = []  # the inputs after the arguments
+        self.conditions: list[Condition] = []
+        self.level = (private.current_level() or 0) + 1  # a tensor of a lower one is a wrapper from outside
+        self.outer_backward = private.current_backward()
+        # A value's number is negative for an input, because more inputs may be found.
+        self.slots: dict[int, Slot] = {}
+        self._inputs: list[Tensor] = []
+        self._nodes: list[list[Any]] = []
+        self._places: list[str] = []
+        self._values: dict[int, tuple[Tensor, int]] = {}  # by id
+        self._replaced: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of a captured tensor with no values
+        self._dependent: set[int] = set()  # the numbers of the values that follow from inputs
+        self._outside: set[Any] = set()  # the storages of the real inputs
+        self._count = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares importing it; it watches no frame here
+
+    # Inputs.
+
+    def has_values(self, x: Tensor) -> bool:
+        tainted = self.session.tainted
+        return type(x) in PLAIN_TYPES and not (tainted and x.untyped_storage() in tainted)
+
+    def is_plain(self, x: Tensor) -> bool:
+        if type(x) not in PLAIN_TYPES or private.transform_level(x) != -1 or x.is_meta:
+            return False
+        with private.no_dispatch_modes():
+            return self.has_values(x) and not (private.in_dual_level() and has_tangent(x))
+
+    def add_input(self, x: Tensor | Slot) -> Tensor:
+        """A slot, or a tensor that is not plain, gets a stand-in."""
+        if isinstance(x, Tensor) and (x.layout != torch.strided or x.is_nested):
+            raise Unsupported("it uses a sparse or nested tensor", "make the tensor dense")
+        slot = x if isinstance(x, Slot) else Slot.of(x)
+        if isinstance(x, Tensor) and self.is_plain(x):
+            own = x
+            self._outside.add(x.untyped_storage())
+        else:
+            own = stand_in(slot, self.device)
+            if isinstance(x, Tensor):
+                self._replaced[id(x)] = x, own
+                self.session.has_opaque |= self._outer is None
+        self._inputs.append(own)
+        number = -len(self._inputs)
+        self._values[id(own)], self.slots[number] = (own, number), slot
+        self._dependent.add(number)
+        return own
+
+    def knows(self, x: Tensor) -> bool:
+        return id(x) in self._values
+
+    def own(self, x: Tensor) -> Tensor:
+        """x, or what stands for it in the graph."""
+        if self.session.borrowed and self.has_values(x) and x.untyped_storage() in self.session.borrowed:
+            return self._lifted(x.clone())
+        if id(x) in self._values:
+            return x
+        if id(x) in self._replaced:
+            return self._replaced[id(x)][1]
+        if type(x) is StandIn and not (self._outer and self._outer._can_see(x)):
+            raise Unsupported(
+                "it uses a tensor that has escaped from a loop or from an earlier trace", "return it instead"
+            )
+        own = self.add_input(x)
+        self.captured.append(x)
+        return own
+
+    def _can_see(self, x: Tensor) -> bool:
+        return id(x) in self._values or bool(self._outer and self._outer._can_see(x))
+
+    def _lifted(self, x: Tensor, is_fixed: bool = False) -> Tensor:
+        """Records a constant."""
+        is_input = x.numel() > _MOST_LISTED or (self.session.lifts_constants and x.dtype != torch.bool)
+        if is_input and not is_fixed:
+            self._add_node("aten.clone.default", [self.own(self.session.constant(x.clone()))], {}, x)
+        else:
+            self._add_node("tensor", (x.flatten().tolist(), x.shape, x.dtype), {}, x)
+        return x
+
+    # What Python reads.
+
+    def read(self, x: Tensor) -> None:
+        """Python is about to see x's values."""
+        if not self.has_values(x := self.own(x)):
+            raise Unsupported("Python reads a value that depends on the item or on a transform", _BRANCHLESS)
+        if (number := self._values[id(x)][1]) not in self._dependent:
+            return
+        if self._outer or x.numel() > _MOST_LISTED:
+            self.session.volatile = (
+                self.session.volatile or f"Python reads a tensor's values at {users_line()}"
+            )
+        else:
+            self.conditions.append(Condition(number, len(self._nodes), repr(x.tolist()), users_line()))
+
+    def expose(self, x: Tensor) -> None:
+        """Code outside torch is about to get x's memory."""
+        self.read(x)
+        self.session.volatile = self.session.volatile or f"a tensor leaves torch at {users_line()}"
+        if x.untyped_storage() not in self._outside and not any(y.requires_grad for y in self._sharing(x)):
+            self.session.borrowed.add(x.untyped_storage())
+
+    def _sharing(self, x: Tensor) -> list[Tensor]:
+        storage = x.untyped_storage()
+        return [
+            y for y, _ in self._values.values() if type(y) in PLAIN_TYPES and y.untyped_storage() is storage
+        ]
+
+    # Ops.
+
+    def refuse(self, error: Unsupported) -> Unsupported:
+        error.place = error.place or users_line()
+        self.session.failure = self.session.failure or error
+        return error
+
+    @private.never_compiled
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            with private.disable_torch_function():
+                return self._record(op, args, kwargs or {})
+        except Unsupported as error:
+            raise self.refuse(error) from None
+
+    def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "prim" or op.namespace.startswith(
+            f"_{NAMESPACE}_"
+        ):  # a question, such as for the plan
+            return op(*args, **kwargs)
+        if is_about_shapes(args, kwargs):
+            return op(*map_tensors(_on_meta, args), **kwargs)
+        facts, session = _facts(op), self.session
+        if facts.name in METADATA:
+            return outcome(op, args, kwargs, {})
+        if is_anomaly_check(op) and private.current_backward() != self.outer_backward:
+            return torch.tensor(False)
+        if len(self._nodes) >= MOST_OPS:
+            raise Unsupported(f"it calls more than {MOST_OPS:,} ops", SHORTEN)
+        if facts.name == "lift_fresh":
+            if args[0].untyped_storage().resizable():
+                return self._lifted(args[0])
+            session.borrowed.add(args[0].untyped_storage())
+            return args[0]
+        if facts.name.endswith("batch_norm") and args[3] is not None and args[5]:
+            raise Unsupported("a batch norm updates its running statistics", "put it in eval mode")
+        if op in AS_OURS and not all(map(self.has_values, tensors_in(args))):
+            return self._as_ours(op, args, kwargs)
+        if facts.name == "detach" and type(args[0]) is StandIn and not self._can_see(args[0]):
+            return stand_in(Slot.of(args[0]), self.device)  # autograd is saving what may never be read
+        check_growth(op, args, kwargs)
+        if (facts.mutates or facts.is_view) and isinstance(args[0], Tensor) and self.has_values(args[0]):
+            is_borrowed = args[0].untyped_storage() in session.borrowed
+            if facts.mutates and (
+                is_borrowed or not self.knows(args[0]) or args[0].untyped_storage() in self._outside
+            ):
+                return self._edited_outside(op, args, kwargs)
+            if is_borrowed:
+                return op(*args, **kwargs)
+
+        args, kwargs = map_tensors(self.own, (args, kwargs))
+        masks: dict[int, Tensor] = {}
+        if facts.name in _MASKED and any(
+            x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1]
+        ):
+            if (result := self._with_masks(facts, args, masks)) is not None:
+                return result
+            args = args[0], [masks.get(id(x), x) for x in args[1]], *args[2:]
+        tensors = list(tensors_in((args, kwargs)))
+        if not all(map(self.has_values, tensors)):
+            result = self._without_values(
+                op, facts, args, kwargs, tensors, {id(x): x.cpu() for x in masks.values()}
+            )
+        elif facts.reads_values:
+            return self._read_by(op, facts, args, kwargs, tensors)
+        else:
+            result = op(*args, **kwargs)
+            if facts.text in CHECKS and bool(result) != CHECKS[facts.text]:
+                return self._read_by(op, facts, args, kwargs, tensors)
+        self._add_node(facts.text, args, kwargs, result)
+        if facts.text in CHECKS:
+            self._dependent.discard(self._count - 1)
+        return result
+
+    def _as_ours(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self:
+            result = AS_OURS[op](*args, **kwargs)
+        if not isinstance(result, tuple):
+            return result
+        return tuple(stand_in(Slot((0,), torch.int32), self.device) if y is UNKNOWN else y for y in result)
+
+    def _read_by(
+        self, op: Any, facts: _Facts, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor]
+    ) -> Any:
+        """An op whose result, or its shape, shows values. Under the conditions that result is a constant."""
+        for x in tensors:
+            self.read(x)
+        result = op(*args, **kwargs)
+        for y in tensors_in(result):
+            if not Slot.of(y).is_differentiable:
+                self._lifted(y)
+        return result
+
+    def _with_masks(self, facts: _Facts, args: Any, masks: dict[int, Tensor]) -> Any:
+        """A write of one value under one mask is a `where`. Any other mask must be known."""
+        given = [x for x in args[1] if x is not None and x.dtype in (torch.bool, torch.uint8)]
+        if facts.name != "index" and any(self._values[id(x)][1] in self._dependent for x in given):
+            try:
+                with self:
+                    result = put_where(args[0], args[1], args[2], *args[3:4])
+                    return args[0].copy_(result) if facts.mutates else result
+            except Unsupported:
+                pass
+        for x in given:
+            if not self.has_values(x):
+                raise Unsupported("a mask that depends on the item has no fixed shape", "use torch.where")
+            self.read(x)
+            masks[id(x)] = self._lifted(x.clone(), is_fixed=True)
+        return None
+
+    def _without_values(
+        self,
+        op: Any,
+        facts: _Facts,
+        args: Any,
+        kwargs: dict[str, Any],
+        tensors: Sequence[Tensor],
+        masks: dict[int, Tensor],
+    ) -> Any:
+        if facts.reads_values:
+            raise Unsupported("Python reads a value that depends on the item or on a transform", _BRANCHLESS)
+        if facts.text in CHECKS:
+            return torch.tensor(CHECKS[facts.text])
+        device = kwargs.get("device") or self.device
+        if device.type != self.device.type or device.index not in (None, self.device.index):
+            raise Unsupported(f"it moves a tensor to {device}")
+        made = outcome(op, args, kwargs, masks)
+        if not facts.mutates:
+            return stand_ins(made, self.device)
+        target = args[0]
+        if made != Geometry.of(target):
+            if self._values[id(target)][1] < 0:
+                raise Unsupported("it reshapes an argument in place", "use the op that returns a view")
+            private.set_geometry(target, made.shape, made.strides, made.offset)
+        if self.has_values(target):
+            self.session.tainted.add(target.untyped_storage())
+            if Slot.of(
+                target
+            ).is_differentiable:  # so that no false number is left, should the function keep it
+                target.new_empty(0).set_(target.untyped_storage()).fill_(math.nan)
+        return target
+
+    def _edited_outside(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The function really edits a tensor of the user's, at every call. The graph keeps the old values."""
+        target, session = args[0], self.session
+        if self._outer or not all(map(self.is_plain, tensors_in((args, kwargs)))):
+            raise Unsupported("it edits a tensor from outside in place", "return the new value instead")
+        session.volatile = session.volatile or f"it edits a tensor from outside at {users_line()}"
+        for x in self._sharing(target):
+            number = self._values.pop(id(x))[1]
+            if number < 0:
+                place = -1 - number - (len(self._inputs) - len(self.captured))
+                if x.requires_grad or place < 0:
+                    raise Unsupported(
+                        "it edits a parameter or a shared argument in place", "return the new value instead"
+                    )
+                self.captured[place] = x.clone()
+        session.undo.append(functools.partial(target.data.copy_, target.clone()))
+        return op(*args, **kwargs)
+
+    def _add_node(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        reads: list[int] = []
+
+        def number_of(x: Tensor) -> int:
+            reads.append(self._values[id(x)][1])
+            return reads[-1]
+
+        outputs = list(tensors_in(result))
+        node = [name, encode(args, number_of), {key: encode(x, number_of) for key, x in kwargs.items()}]
+        node += torch.is_grad_enabled() or self.session.ignores_grad_mode, len(outputs)
+        node += [True] * (current.is_backward or private.current_backward() != self.outer_backward)
+        self._nodes.append(node)
+        self._places.append(users_line())
+        is_dependent = not self._dependent.isdisjoint(reads)
+        if is_dependent and outputs and self.knows(outputs[0]) and self.has_values(outputs[0]):  # an edit
+            self._dependent.update(self._values[id(x)][1] for x in self._sharing(outputs[0]))
+        for y in outputs:
+            self._values[id(y)], self.slots[self._count] = (y, self._count), Slot(tuple(y.shape), y.dtype)
+            if is_dependent:
+                self._dependent.add(self._count)
+            self._count += 1
+
+    # The whole.
+
+    def run(self, function: Callable[[list[Tensor]], Any], inputs: Sequence[Tensor | Slot]) -> Any:
+        """What the function returns, with tensors that the graph knows."""
+        place, grad_enabled = self._outer and users_line(), torch.is_grad_enabled() or self._outer is None
+        with suspended():
+            given = [
+                self.own(x) if isinstance(x, Tensor) and self.knows(x) else self.add_input(x) for x in inputs
+            ]
+            current.recorder, current.place = self, place or ""
+            with self, self.session.modes(self), torch.set_grad_enabled(grad_enabled):
+                result = function(given)
+            if self.session.failure:
+                raise self.session.failure
+            return result
+
+    def number(self, value: int) -> int:
+        return -1 - value if value < 0 else len(self._inputs) + value
+
+    def graph(self, outputs: Sequence[Tensor]) -> Graph:
+        return Graph(self.stored(outputs), self._places)
+
+    def stored(self, outputs: Sequence[Tensor]) -> dict[str, Any]:
+        if not all(isinstance(y, Tensor) for y in outputs):
+            raise Unsupported("it must return tensors", "return only tensors")
+        with suspended():
+            returned = [self._values[id(self.own(y))][1] for y in outputs]
+        return {
+            "inputs": [encode(self.slots[-1 - i]) for i in range(len(self._inputs))],
+            "nodes": [renumbered(node, self.number) for node in self._nodes],
+            "outputs": [[self.number(value), *encode(self.slots[value])] for value in returned],
+        }
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        return tuple(self._places)
+
+    def is_input(self, x: Tensor) -> bool:
+        return self._values.get(id(x), (x, -1))[1] < 0 and private.transform_level(x) == -1
+
+    def forget(self) -> None:
+        """Lets go of the stand-ins, so that only those which the function has kept stay alive."""
+        self._values, self._replaced, self._inputs = {}, {}, []
+
+    def stand_ins(self) -> Iterator[tuple[Tensor, int]]:
+        return ((x, self.number(value)) for x, value in self._values.values() if type(x) is StandIn)
+
+    def nested(
+        self, function: Callable[[list[Tensor]], Sequence[Tensor]], slots: Sequence[Slot], *, repeats: bool
+    ) -> tuple[Graph, list[Tensor]]:
+        """The graph of a loop's body or a branch, and the tensors that it closes over.
+
+        One that `repeats` must do the same at every step. It may fill a cache the first time."""
+        before = None
+        for _ in range(3):
+            inner = Recorder(self.session, self)
+            graph = inner.graph(inner.run(function, slots))
+            if not graph.edits.keys().isdisjoint(range(len(graph.inputs))):
+                raise self.refuse(
+                    Unsupported("a loop or a branch edits a tensor from outside in place", "carry the tensor")
+                )
+            with suspended():
+                now = (
+                    text_of(graph.stored),
+                    [repr(x.tolist()) if id(x) in self.session.constants else id(x) for x in inner.captured],
+                )
+            if not repeats or now == before:
+                return graph, inner.captured
+            before, kept = now, inner  # noqa: F841 (its tensors keep their ids)
+        raise self.refuse(
+            Unsupported("a loop's body does something else each time that it is called", "carry what changes")
+        )
+
+
+def record(function: Callable[[list[Tensor]], Sequence[Tensor]], slots: Sequence[Slot]) -> Graph:
+    """The graph of a function of ours, which closes over no tensor."""
+    recorder = Recorder(Session(torch.device("cpu")))
+    return recorder.graph(recorder.run(function, slots))

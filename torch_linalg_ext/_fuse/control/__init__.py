@@ -1,0 +1,1 @@
+"""Loops, branches and custom derivatives: the nodes of a graph that hold graphs of their own."""

@@ -1,0 +1,1 @@
+"""The CPU's back end: an interpreter on SIMD packs (csrc/tape)."""
