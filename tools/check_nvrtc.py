@@ -1,7 +1,7 @@
 """Compiles every kernel with NVRTC, under each of its schemes, and prints what that took. It needs no GPU.
 
-It fails if a kernel does not compile, or if one that has a thread for each matrix needs a stack. Each scheme
-is compiled at the largest square that it takes, where it is the most likely to.
+It fails if a kernel does not compile, or if a thread that should hold its matrix in registers does not. Each
+scheme is compiled at the largest square that it takes, where that is the most likely.
 """
 
 import argparse
@@ -22,6 +22,9 @@ from torch_linalg_ext._dispatch.dtypes import MATRIX_DTYPES
 from torch_linalg_ext._dispatch.kernel import Kernel
 
 _RECENT = 90
+# A table of constants may be on the stack, and the assembler spills a few words to fit more blocks on a
+# multiprocessor. A workspace takes several times this much.
+_MOST_STACK_BYTES = 128
 _SAMPLE = [(torch.float32, _RECENT), (torch.complex128, OLDEST)]
 
 _RUNTIME = native.load("cuda").runtime
@@ -44,7 +47,7 @@ def _compile(job: tuple[Recipe | Comparison, int]) -> tuple[bool, str]:
         main, *_ = [_RUNTIME.compiler.compile(source, capability) for source in recipe.sources()]
     except Unavailable as error:
         return False, f"{title}FAILED: {error}"
-    passed = scheme != "thread" or main.stack_bytes == 0
+    passed = scheme != "thread" or main.stack_bytes <= _MOST_STACK_BYTES
     figures = (
         f"{time.process_time() - start:5.1f} s{main.registers:5} registers{main.stack_bytes:6} bytes of stack"
     )

@@ -22,8 +22,9 @@ constexpr int cuda_thread_words(Family family, int word_bytes, bool complex) {
   return words[int(family)][(word_bytes == 8) + 2 * complex];
 }
 inline constexpr int kMostThreadWords = 224;
-// Nor may both its dimensions exceed this, since the work grows faster than the workspace.
-inline constexpr int kMostThreadExtent = 8;
+// Its shorter side is limited too, since the work grows faster than the workspace; and each
+// operand, since a warp's pass through shared memory together.
+inline constexpr int kMostThreadSide = 8, kMostThreadOperand = 128;
 
 inline constexpr int kBlockThreads = 128;  // at most
 

@@ -41,9 +41,10 @@ inline Choice choose(Aptitude kernel, Problem p, const Layout& layout) {
   Choice choice{Scheme::kTeam, team, {}, kernel.word_bytes};
   if (p.shorter() == 0 || (kernel.has_columns && p.k == 0)) return choice;
 
-  if (layout.words <= kernel.thread_words && p.shorter() <= kMostThreadExtent) {
-    int most = 0;
-    for (const Operand& a : layout.operands) most = std::max(most, staged_words(a));
+  int most = 0;
+  for (const Operand& a : layout.operands) most = std::max(most, staged_words(a));
+  if (layout.words <= kernel.thread_words && p.shorter() <= kMostThreadSide && extent <= kWarp &&
+      most <= (kMostThreadOperand | 1)) {
     choice.scheme = Scheme::kThread, choice.group = {kWarp, kWarp, kWarp * most};
   } else if (extent <= kernel.lockstep_max) {
     const int size = std::max(kLeastLockstep, cuda_team_size(extent)), teams = kWarp / size;
