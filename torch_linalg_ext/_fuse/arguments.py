@@ -17,6 +17,7 @@ class Arguments(NamedTuple):
     leaves: tuple[Any, ...]  # for a tensor, its item's shape and dtype and whether all share it; else None
     structure: Any  # None if the leaves are the positional arguments
     others: list[Any]  # the leaves that are not tensors
+    is_as_passed: bool = False  # whether `tensors` are the positional arguments themselves
 
     def shared(self) -> tuple[bool, ...]:
         return tuple(leaf[2] for leaf in self.leaves if leaf)
@@ -62,7 +63,9 @@ def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], in_dims: Any) -> Argu
             count, shape = shape[0], shape[1:]
         tensors.append(x)
         leaves.append((tuple(map(operator.index, shape)), x.dtype, dim is None))
-    return None if count is None else Arguments(tensors, count, tuple(leaves), structure, others)
+    if count is None:
+        return None
+    return Arguments(tensors, count, tuple(leaves), structure, others, is_flat and not any(dims))
 
 
 def output_dims(out_dims: Any, structure: Any) -> list[Any] | None:

@@ -1,9 +1,11 @@
 """Runs a program on plain tensors: by its tape or kernel, and in eager mode for the items handed back."""
 
+import contextlib
+import gc
 import math
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,13 +35,25 @@ def report(name: str, strict: bool, error: Exception, stacklevel: int = 2) -> No
     warnings.warn(f"fuse: {name} runs through torch.vmap{place}: {cause}", stacklevel=stacklevel + 1)
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Compiling makes a great many objects and no garbage, and searching them would take a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def runner_for(
     program: Program, backend: native.Backend | None, shared: tuple[bool, ...], summed: tuple[int, ...]
 ) -> Any:
     """The program's tape or kernel for one way to call it; None if eager mode must serve."""
     key = backend, shared, summed
     if key not in program.runners:
-        with suspended():
+        with suspended(), _uncollected():
             if backend is None or not (backend.runtime or backend.name in native.instruction_sets()):
                 program.runners[key] = None
             elif backend.runtime:

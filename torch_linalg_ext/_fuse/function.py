@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,6 +15,7 @@ from .capture.trace import Settings, Traced
 from .form.listing import listing
 from .gpu.run import dense_source
 from .limits import Unsupported
+from .repeat import Repeat
 from .suspension import current
 from .unfused import by_vmap, switch
 
@@ -32,10 +33,15 @@ class Fused(Generic[_Result]):
         self._fn, self._in_dims = fn, in_dims
         self._settings = Settings(str(getattr(fn, "__name__", type(fn).__name__)), out_dims, strict)
         self._histories: dict[Any, History] = {}
+        self._repeat: Repeat | None = None
         self._reported: set[str] = set()
         self._key = compiled.register(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> _Result:
+        if not (kwargs or torch.compiler.is_dynamo_compiling()) and switch.is_on:
+            result = self._repeated(args)
+            if result is not NotImplemented:
+                return result
         in_dims = self._method_dims(len(args)) if self._is_method else self._in_dims
         given = arguments.flatten(args, kwargs, in_dims)
         if given is not None and switch.is_on:
@@ -51,6 +57,10 @@ class Fused(Generic[_Result]):
         return result
 
     @private.never_compiled
+    def _repeated(self, args: Sequence[Any]) -> Any:
+        return NotImplemented if self._repeat is None else self._repeat(self._fn, args)
+
+    @private.never_compiled
     def _call(self, given: arguments.Arguments) -> Any:
         trace, captured, undo, _ = self._find(given)
         if trace.error:
@@ -63,6 +73,8 @@ class Fused(Generic[_Result]):
         split = stages.split(program, trace.shared, trace.summed, operands[trace.shared.index(False)].device)
         try:
             if split is None:
+                if given.is_as_passed and trace.guard and not trace.handles_errors and operator.is_direct(operands):
+                    self._repeat = Repeat(trace, given.tensors, given.count)
                 outputs = operator.call(program, operands, trace.summed, given.count)
             elif split.error or operator.is_direct(operands):
                 outputs = (

@@ -151,6 +151,7 @@ class Graph:
 
         `places` has the user's line of each node. They are not stored."""
         self.stored, self.places = stored, places or [""] * len(stored["nodes"])
+        self.slots: Sequence[Slot] = ()  # of every value, once known
         self.inputs = [_slot(*entry) for entry in stored["inputs"]]
         self.outputs = [_slot(*entry[1:]) for entry in stored["outputs"]]
         self.returned: list[int] = [entry[0] for entry in stored["outputs"]]

@@ -112,7 +112,7 @@ class ListOp:
         ctx.save_for_backward(*saved)
         if not is_short:
             ctx.save_for_forward(*saved)
-        if inert := self.inert(ctx.needs_input_grad[1:] if is_short else [True] * len(operands), *options):
+        if inert := self.inert(ctx.needs_input_grad[1:] if is_short else (True,) * len(operands), *options):
             ctx.mark_non_differentiable(*[outputs[i] for i in inert])
         return outputs
 
@@ -131,6 +131,7 @@ class ListOp:
 
 
 def spread(values: Sequence[Any], places: Sequence[int], count: int) -> list[Any]:
-    """A list with the values at the places, and None elsewhere."""
-    found = dict(zip(places, values, strict=True))
-    return list(map(found.get, range(count)))
+    """A list with the values at the places, which ascend, and None elsewhere."""
+    if len(places) == count:
+        return list(values)
+    return list(map(dict(zip(places, values, strict=True)).get, range(count)))

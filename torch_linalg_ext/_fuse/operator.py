@@ -44,6 +44,10 @@ def call(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], 
     if count is None or not is_direct(operands):
         PROGRAMS[program.text] = program
         return dispatch(program.text, program.ranks, operands, summed)
+    return directly(program, operands, summed, count)
+
+
+def directly(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], count: int) -> Any:
     if torch.is_grad_enabled() and private.any_requires_grad(*operands):
         compute = functools.partial(run_flat, program, summed=summed, batch=(count,))
         return _FUSED.record(((program, summed, count), compute, True), *operands)
@@ -149,9 +153,11 @@ class _Fused(ListOp):
 
     def inert(self, needed: Sequence[bool], *options: Any) -> Sequence[int]:
         program = _unpacked(options)[0]
-        every = tuple(range(len(program.outputs)))
-        moving = _reaching(program, _places(needed), every)[1]
-        return () if moving == every else [i for i in every if i not in moving]
+        if needed not in program.flows:
+            every = tuple(range(len(program.outputs)))
+            moving = _reaching(program, _places(needed), every)[1]
+            program.flows[needed] = [i for i in every if i not in moving]
+        return program.flows[needed]
 
     def vjp(self, call_: Call, cotangents: Gradients) -> Gradients:
         (program, _, count), operands = _unpacked(call_.options), call_.operands

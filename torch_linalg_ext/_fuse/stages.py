@@ -126,13 +126,14 @@ def split(
     return program.splits[key]
 
 
-def _slots_of(graph: Graph) -> list[Slot]:
-    """Of every value."""
-    slots = list(graph.inputs)
-    record(
-        lambda inputs: graph.run(inputs, watch=lambda _, made: slots.extend(map(Slot.of, made))), graph.inputs
-    )
-    return slots
+def _slots_of(graph: Graph) -> Sequence[Slot]:
+    if not graph.slots:
+        slots = list(graph.inputs)
+        record(
+            lambda inputs: graph.run(inputs, watch=lambda _, made: slots.extend(map(Slot.of, made))), graph.inputs
+        )
+        graph.slots = slots
+    return graph.slots
 
 
 def _entries(slot: Slot) -> int:

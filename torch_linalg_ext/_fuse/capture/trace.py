@@ -198,17 +198,13 @@ def _bare(error: Exception) -> Exception:
 def _describe(made: Trace, recorder: Recorder) -> None:
     plain = {"tensor": 0, "tuple": tuple(made.dims)} if set(made.dims) <= {0, arguments.SUM} else {}
     made.packing = next((k for k, x in plain.items() if private.tree_flatten(x)[1] == made.structure), "")
-    graph, slots = (
-        made.program.graph,
-        {recorder.number(value): slot for value, slot in recorder.slots.items()}
-        if recorder.conditions
-        else {},
-    )
+    graph = made.program.graph
+    graph.slots = [recorder.slots[value] for value in sorted(recorder.slots, key=recorder.number)]
     for condition in recorder.conditions:
         value, inputs = recorder.number(condition.value), range(len(graph.inputs))
         made.conditions = [
             *made.conditions,
-            (graph.part(graph.needed_for([value], condition.end), inputs, [value], slots), condition),
+            (graph.part(graph.needed_for([value], condition.end), inputs, [value], graph.slots), condition),
         ]
 
 
@@ -250,8 +246,7 @@ def _settle(kept: Sequence[tuple[Any, int]], made: Trace, inputs: Sequence[Tenso
     shared = graph.shared_values(made.shared)
     wanted = [number for number in alive if number in shared]
     if wanted:
-        slots = dict(enumerate(graph.inputs)) | {number: Slot.of(alive[number]) for number in wanted}
-        part = graph.part(graph.needed_for(wanted, len(graph.nodes)), range(len(inputs)), wanted, slots)
+        part = graph.part(graph.needed_for(wanted, len(graph.nodes)), range(len(inputs)), wanted, graph.slots)
         for number, value in zip(wanted, part.run(values), strict=True):
             alive[number].__class__ = Settled
             alive[number].value = value

@@ -39,17 +39,17 @@ def _reached(b: Builder, roots: Iterable[int], stops: Any = ()) -> set[int]:
         if scalar in stops:
             continue
         scope = b.scopes[scalar]
-        for x in (*_needs(b, scalar), scope.node) if scope.parent else _needs(b, scalar):
-            if x not in found:
-                found.add(x)
-                todo.append(x)
+        new = {*_needs(b, scalar), scope.node} if scope.parent else set(_needs(b, scalar))
+        new = new.difference(found)
+        found |= new
+        todo += new
     return found
 
 
 def _varying(b: Builder, live: Sequence[int], shared: Sequence[bool]) -> set[int]:
     """The nodes that depend on the item. A loop's node does if its number of steps does."""
     varying: set[int] = set()
-    has_loops = any(b.nodes[x][0] == "loop" for x in live)
+    has_cycles = any(b.nodes[x][0] in ("loop", *WRITES) for x in live)
     while True:
         before = len(varying)
         for scalar in live:
@@ -70,7 +70,7 @@ def _varying(b: Builder, live: Sequence[int], shared: Sequence[bool]) -> set[int
                         varying.add(detail.buffer.node)
             if is_varying:
                 varying.add(scalar)
-        if len(varying) == before or not (has_loops or any(b.nodes[x][0] in WRITES for x in live)):
+        if len(varying) == before or not has_cycles:
             return varying
 
 
@@ -214,8 +214,8 @@ class _Scheduler:
             self.names[x] = self._value(x, x in self.uniform)
         return self.names.get(x, x)
 
-    def _read(self, scalars: Iterable[int]) -> list[int]:
-        return [self.names.get(x, x) for x in scalars]
+    def _read(self, scalars: Sequence[int]) -> list[int]:
+        return list(map(self.names.get, scalars, scalars) if self.names else scalars)
 
     def _statements(self, x: int) -> Iterator[Statement]:
         b = self.b
@@ -259,11 +259,11 @@ class _Scheduler:
 
     def _loop(self, region: Region, place: str) -> Statement:
         kept = [i for i, x in enumerate(region.carried) if self._is_made(x)]
-        firsts, (enter,) = self._read(region.firsts[i] for i in kept), self._read([region.enter])
+        firsts, (enter,) = self._read([region.firsts[i] for i in kept]), self._read([region.enter])
         step = self.names[region.step] = self._value(ZERO_INT, True)
         carried = [self._defined(region.carried[i]) for i in kept]
         body = self._block(region)
-        nexts, (again,) = self._read(region.nexts[i] for i in kept), self._read([region.again])
+        nexts, (again,) = self._read([region.nexts[i] for i in kept]), self._read([region.again])
         for i, value in zip(kept, carried, strict=True):
             if (result := self.results.get(region.node, {}).get(i)) in self.wanted:
                 assert result is not None

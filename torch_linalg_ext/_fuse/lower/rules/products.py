@@ -13,8 +13,9 @@ from ..numbers import Real
 from .table import Call, Step, aligned, rule
 
 # Below this many terms for a product, ATen's batched one rounds each. Code that relies on an exact
-# cancellation, such as a distance of a point from itself, then gets it here too.
-_ROUNDED_WORK = 400
+# cancellation, such as a distance of a point from itself, gets it here too: in a dot product, and where the
+# sums are as short as those of geometry. Longer sums of matrices would lose a sixth of their speed.
+_ROUNDED_WORK, _ROUNDED_TERMS = 400, 4
 
 
 def _multiplied(step: Step, A: Array, B: Array, shape: Sequence[int], rounds: bool) -> Array:
@@ -65,5 +66,7 @@ def _product(call: Call, A: Tensor, B: Tensor) -> None:
             memory.read(A, aligned(axes[0], len(shape), A.shape)),
             memory.read(B, aligned(axes[1], len(shape), B.shape)),
         )
-    rounds = step.b.is_exact and call.op.namespace == "aten" and math.prod(shape[-2:]) * n < _ROUNDED_WORK
+    entries = math.prod(shape[-2:])
+    is_short = entries * n < _ROUNDED_WORK and (n <= _ROUNDED_TERMS or entries == 1)
+    rounds = step.b.is_exact and call.op.namespace == "aten" and is_short
     call.deliver(_multiplied(step, *arrays, without(shape, axis), rounds), axis)
