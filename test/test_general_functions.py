@@ -206,6 +206,18 @@ def test_a_change_of_units_costs_no_digits(name, n):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+def test_the_slow_modes_of_a_stiff_polynomial(either_path, name):
+    """Balancing down to the size of the fast one would lose them."""
+    A = torch.tensor(scipy.linalg.companion(np.poly([1, 1e-3, 2e-3, 4e-3]))).float()
+    with mpmath.workdps(50):
+        values, V = mpmath.eig(mpmath.matrix(A.tolist()))
+        X = V * mpmath.diag(list(map(getattr(mpmath, name), values))) * V**-1
+    truth = torch.tensor(np.array(X.tolist(), complex))
+    for turn in (lambda A: A, lambda A: A.mT, lambda A: A.flip(0, 1), lambda A: A.flip(0, 1).mT):
+        assert error(ours(name, turn(A)), turn(truth)) < 2e-3
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_small_eigenvalues_of_a_graded_matrix_are_not_taken_as_zero(either_path, name):
     units = torch.tensor([[1e5], [1], [1e-3]])
     A = (0.2 + 0.8 * torch.eye(3)) * units * units.mT
@@ -254,10 +266,17 @@ def test_an_exact_zero_beside_a_tiny_eigenvalue(either_path):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_outside_the_domain(either_path, name, dtype):
-    outside = [np.diag([1, -1, 1]), rotated(np.diag([1, -0.01, 2])), -np.eye(3), jordan(0, 3), jordan(-1, 3)]
-    outside.append(scipy.linalg.expm(generator(math.pi)))
+    outside = [jordan(0, 3), scipy.linalg.block_diag(1e20, jordan(0, 2))]
+    if not dtype.is_complex:
+        outside += [np.diag([1, -1, 1]), rotated(np.diag([1, -0.01, 2])), -np.eye(3), jordan(-1, 3)]
+        outside += [scipy.linalg.expm(generator(math.pi)), np.diag([1e20, -4, 1])]
+        outside += [scipy.linalg.block_diag(1e20, [[1, 2], [2, 1]]), [[1e20, 1e20, 0], [0, -4, 1], [0, 0, 1]]]
     if name == "log":
         outside += [np.zeros((3, 3)), np.ones((3, 3)), rotated(np.diag([1, 0, 2]))]
+        outside += [
+            scipy.linalg.block_diag(1e20, [[3, 7], [6, 14]]),
+            [[-35, 21, 14], [-58, 35, 23], [3, -2, -1]],
+        ]
     A = torch.tensor(np.array([jordan(1, 3), np.full((3, 3), np.nan), *outside])).to(dtype)
     if dtype.is_complex:
         phases = torch.tensor([1, 1j, -1], dtype=dtype)
@@ -267,6 +286,54 @@ def test_outside_the_domain(either_path, name, dtype):
     assert result[1:].isnan().all()
     (gradient,) = torch.autograd.grad(result, A, result.detach())
     assert gradient[0].isfinite().all() and not gradient[1:].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES[2:], ids=str)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_complex_matrix_may_have_negative_eigenvalues(either_path, name, dtype):
+    """They take the value from above the axis, as torch's functions of numbers do."""
+    for values in ([1, -1], [-4], [-2, -2, 3], [1e8, -4]):
+        L = torch.tensor(values, dtype=dtype)
+        assert_close(ours(name, L.diag()), getattr(L, name)().diag())
+    L = torch.tensor([-3, -1, 2, 1j], dtype=torch.complex128)
+    Q, E = torch.linalg.qr(torch.randn(50, 4, 4, dtype=L.dtype)).Q, torch.randn(4, 4, dtype=L.dtype)
+    f = getattr(L, name)()
+    slopes = ((f[:, None] - f) / (L[:, None] - L)).diagonal_scatter(1 / L if name == "log" else 0.5 / f)
+    X, dX = torch.func.jvp(
+        functools.partial(ours, name), ((Q * L @ Q.mH).to(dtype),), (E.expand_as(Q).to(dtype),)
+    )
+    assert error(X, Q * f @ Q.mH).max() < 100 * torch.finfo(dtype).eps
+    assert error(dX, Q @ (slopes * (Q.mH @ E @ Q)) @ Q.mH).max() < 100 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_small_block_has_its_own_root(backend, dtype):
+    block = np.array([[-100.0, -10], [10, -100]])
+    for path in (None, plan.ATEN):
+        for large in (1e8, 1e20):
+            with plan.forced(path):
+                root = linalg.matrix_sqrt(
+                    torch.tensor(scipy.linalg.block_diag(large, block)).to(backend.device, dtype)
+                )
+            assert error(root[1:, 1:], torch.tensor(scipy.linalg.sqrtm(block))) < 100 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("function", [linalg.matrix_sqrt_ex, linalg.matrix_sqrth_ex], ids=["sqrt", "sqrth"])
+def test_noise_beside_a_coordinate_axis_is_still_zero(either_path, function, dtype):
+    """The small variance of such a projector has cancelled, so it has the rounding of the large ones."""
+    normals = torch.randn(200, 3, 1, dtype=dtype) * 10 ** (-9 * torch.rand(200, 1, 1))
+    normals[:, 1] = 1
+    normals = normals / normals.norm(dim=1, keepdim=True)
+    P = torch.eye(3) - normals @ normals.mT
+    assert error(function(P).result, wide(P)).max() < 3 * torch.finfo(dtype).eps ** 0.5
+
+
+def test_products_of_two_covariances_of_rank_one_have_roots(either_path):
+    """The more nearly orthogonal their ranges are, the more of the product has cancelled."""
+    x, y = torch.linalg.qr(torch.randn(300, 3, 2, dtype=torch.float64)).Q.split(1, -1)
+    y = y + x * torch.logspace(-4, -2, 300)[:, None, None]
+    assert error(linalg.matrix_sqrt(x @ x.mT @ (y @ y.mT)), x @ y.mT).max() < 0.01
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -64,3 +64,14 @@ def test_a_smooth_kernel_matrix_is_repaired():
     L, jitter = linalg.cholesky_with_jitter(A)
     assert 0 < jitter <= 1.1e-5
     assert_close(L @ L.mT, A, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("n", [3, 9, 34])
+def test_a_large_variance_does_not_swamp_the_small_ones(backend, n):
+    small = 2.0**-14 * torch.ones(2, 2)
+    A = torch.stack(
+        [torch.block_diag(1e6 * torch.eye(n - 2), block) for block in (small, small - 1e-5 * torch.eye(2))]
+    )
+    L, jitter = (y.cpu() for y in linalg.cholesky_with_jitter(A.to(backend.device)))
+    assert 0 < jitter[0] < 1e-5 * 2.0**-14 and 1e-5 < jitter[1] < 1e-4
+    assert_close((L @ L.mT)[0, -2:, -2:], small, rtol=2e-5, atol=0)

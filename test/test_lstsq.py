@@ -2,6 +2,7 @@
 
 import math
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
@@ -38,27 +39,31 @@ def test_ratios_on_the_hard_matrices(backend, dtype):
         B = torch.cat(
             [consistent, torch.randn_like(consistent) * A.abs().amax((1, 2), True).clamp(max=1)], -1
         )
-        X, _, rank, _, info = (y.cpu() for y in linalg.lstsq_ex(A.to(backend.device), B.to(backend.device)))
-        assert not info.any()
-        assert accuracy.lstsq_ratio(A, B, X).max() < accuracy.LIMITS["lstsq"], (m, n)
-        residual = accuracy.solve_ratio(A, consistent, X[..., :1]) / max(m, n)
-        assert residual[rank == min(m, n)].max() < accuracy.LIMITS["lstsq"], (m, n)
+        rcond = max(m, n) * torch.finfo(dtype).eps
+        for given in (None, rcond):
+            results = linalg.lstsq_ex(A.to(backend.device), B.to(backend.device), given)
+            X, _, rank, _, info = (y.cpu() for y in results)
+            assert not info.any()
+            assert accuracy.lstsq_ratio(A, B, X).max() < accuracy.LIMITS["lstsq"], (m, n)
+            residual = accuracy.solve_ratio(A, consistent, X[..., :1]) / max(m, n)
+            assert residual[rank == min(m, n)].max() < accuracy.LIMITS["lstsq"], (m, n)
         # The rank is that of the true singular values, to within their rounding errors.
         S = torch.from_numpy(np.linalg.svd(A.to(torch.complex128).numpy(), compute_uv=False))
-        cut_off = S[:, :1] * max(m, n) * torch.finfo(dtype).eps
+        cut_off = S[:, :1] * rcond
         assert ((S > 2 * cut_off).sum(-1) <= rank).all() and (rank <= (S >= cut_off / 2).sum(-1)).all(), (
             m,
             n,
         )
 
 
+@pytest.mark.parametrize("rcond", [None, 1e-10])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 @pytest.mark.parametrize(("m", "n"), [(3, 3), (7, 4), (4, 7), (9, 9)])
-def test_the_solution_has_the_least_norm_at_every_rank(backend, dtype, m, n):
+def test_the_solution_has_the_least_norm_at_every_rank(backend, dtype, m, n, rcond):
     ranks = range(min(m, n) + 1)
     A = torch.stack([of_rank(rank, m, n, dtype, 3) for rank in ranks], 1).flatten(0, 1)
     B = torch.randn(len(A), m, 2, dtype=dtype)
-    result = linalg.lstsq(A.to(backend.device), B.to(backend.device), 1e-10, driver="gelsd")
+    result = linalg.lstsq(A.to(backend.device), B.to(backend.device), rcond, driver="gelsd")
     expected = np.stack(
         [scipy.linalg.lstsq(a, b, 1e-10)[0] for a, b in zip(A.numpy(), B.numpy(), strict=True)]
     )
@@ -69,22 +74,25 @@ def test_the_solution_has_the_least_norm_at_every_rank(backend, dtype, m, n):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
-@pytest.mark.parametrize(("m", "n"), [(40, 34), (34, 40), (35, 35)])
-def test_the_fallback_has_the_least_norm_too(dtype, m, n):
+@pytest.mark.parametrize("rcond", [None, 1e-10])
+@pytest.mark.parametrize(("m", "n"), [(40, 34), (34, 40), (35, 35), (300, 7)])
+def test_the_fallback_has_the_least_norm_too(dtype, m, n, rcond):
     A = torch.cat([of_rank(rank, m, n, dtype, 1) for rank in (0, 5, min(m, n))])
     B = torch.randn(3, m, 2, dtype=dtype)
     with plan.forced(plan.ATEN):
-        result = linalg.lstsq(A, B, 1e-10)
+        result = linalg.lstsq(A, B, rcond)
     assert_close(result.solution, torch.from_numpy(np.linalg.pinv(A.numpy(), 1e-10)) @ B)
     assert result.rank.tolist() == [0, 5, min(m, n)]
 
 
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("rcond", [None, 1e-8])
 @pytest.mark.parametrize(
-    ("dtype", "m", "n"), [(torch.float64, 4, 3), (torch.complex128, 3, 3), (torch.float64, 3, 4)], ids=str
+    ("dtype", "m", "n"), [(torch.float64, 18, 3), (torch.complex128, 3, 3), (torch.complex128, 3, 4)], ids=str
 )
-def test_derivatives_along_matrices_of_constant_rank(dtype, m, n):
+def test_derivatives_along_matrices_of_constant_rank(dtype, m, n, rcond):
     def f(left, right, B):
-        return linalg.lstsq(left @ right, B, 1e-8).solution
+        return linalg.lstsq(left @ right, B, rcond).solution
 
     inputs = [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in [(m, 2), (2, n), (m, 2)]]
     assert gradcheck(f, inputs, fast_mode=True, check_forward_ad=True)
@@ -143,16 +151,125 @@ def test_errors_beside_lapacks_on_nearly_singular_matrices(m, n):
 def test_a_small_column_hides_no_large_one():
     """torch gives (1e8, 0) and (1, 0, 0) on most calls."""
     for entries, expected in [([1e-8, 1], [0.0, 1]), ([1, 1e-9, 1], [1.0, 0, 1])]:
-        X = linalg.lstsq(torch.tensor(entries).diag(), torch.ones(len(entries))).solution
+        X = linalg.lstsq(torch.tensor(entries).diag(), torch.ones(len(entries)), 1e-6).solution
         assert_close(X, torch.tensor(expected))
 
 
 @pytest.mark.usefixtures("either_path")
-def test_a_far_pose_is_solved_without_a_cut_off():
-    """Its condition number is the square of its translation, so the default finds it deficient."""
-    A, x = torch.tensor([[0.6, -0.8, 3e4], [0.8, 0.6, -2e4], [0, 0, 1]]), torch.tensor([1e4, 2e4, 1])
-    assert linalg.lstsq(A, A @ x).rank == 2
-    assert_close(linalg.lstsq(A, A @ x, 0.0).solution, x, rtol=1e-5, atol=0)
+def test_a_far_pose_has_full_rank():
+    """Its condition number is the square of its translation."""
+    for A, x in [
+        ([[0.6, -0.8, 3e4], [0.8, 0.6, -2e4], [0, 0, 1]], [1e4, 2e4, 1]),
+        ([[1, 2100.0], [0, 1]], [1.0, 1]),
+    ]:
+        A, x = torch.tensor(A), torch.tensor(x)
+        assert_close(linalg.lstsq(A, A @ x).solution, x, rtol=1e-5, atol=0)
+        assert linalg.lstsq(A, A @ x, 1e-6).rank == len(A) - 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("rows", [300, 3000, 1_000_000])
+def test_the_rank_does_not_depend_on_the_number_of_rows(rows, dtype):
+    x = (torch.arange(rows) % 3000).to(dtype)
+    one = torch.ones_like(x)
+    for columns, expected, rank in [
+        ((one, x), [500, 0.25], 2),
+        ((one, x, one * 0.3), [500 / 1.09, 0.25, 150 / 1.09], 2),
+    ]:
+        with plan.forced(insist=True):
+            result = linalg.lstsq(torch.stack(columns, 1), 500 + 0.25 * x)
+        assert_close(result.solution, torch.tensor(expected, dtype=dtype), rtol=1e-3, atol=0)
+        assert result.rank == rank
+
+
+def exactly(A, B):
+    """The solution of least norm, as the limit of ridge regression."""
+    with mpmath.workdps(200):
+        a, b = mpmath.matrix(A.tolist()), mpmath.matrix(B.tolist())
+        x = mpmath.lu_solve(a.H * a + mpmath.eye(a.cols) * mpmath.mpf(10) ** -90, a.H * b)
+        return torch.tensor([complex(entry) for entry in x], dtype=torch.complex128)
+
+
+def check_units(dtype, device):
+    """Each coefficient is compared with the size that its column gives it."""
+    for m, n, rank in [(6, 4, 4), (4, 4, 4), (3, 5, 3), (7, 5, 3), (4, 6, 2), (40, 4, 3)]:
+        units = 2.0 ** torch.randint(-30, 30, (5, 1, n))
+        A = torch.randint(-99, 100, (5, m, rank)).to(dtype)
+        A = A + 1j * A.roll(1, 0) if dtype.is_complex else A
+        A = (
+            torch.cat([A, A[..., :1].expand(-1, -1, n - rank)], -1) * units
+            if rank < m or m == n
+            else torch.randn(5, m, n, dtype=dtype) * units
+        )
+        B = torch.randn(5, m, dtype=dtype)
+        result = linalg.lstsq(A.to(device), B.to(device))
+        assert result.rank.tolist() == [rank] * 5
+        truth = torch.stack([exactly(a, b) for a, b in zip(A, B, strict=True)])
+        for weights in (1, units[:, 0]):
+            error = errors.relative_errors(result.solution.cpu() * weights, truth * weights)
+            assert error.max() < 1000 * torch.finfo(dtype).eps, (m, n)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_units_of_the_columns_cost_no_digits(backend, dtype):
+    check_units(dtype, backend.device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_units_of_the_columns_cost_no_digits_on_aten(dtype, device):
+    with plan.forced(plan.ATEN):
+        check_units(dtype, device)
+
+
+@pytest.mark.usefixtures("either_path")
+def test_fits_in_the_manner_of_nists():
+    """Degree 10 as in Filip, a parabola of huge loads as in Pontius, and trends as in Longley."""
+    years = torch.arange(1947.0, 1963).double()[:, None]
+    trends = (years - 1930 + torch.randn(16, 3)) * torch.tensor([3, 1e4, 100])
+    for A, digits in [
+        (torch.linspace(-9, -3, 82).double()[:, None] ** torch.arange(11), 5),
+        (torch.linspace(1.5e5, 3e6, 40)[:, None] ** torch.arange(3), 3),
+        (torch.cat([years**0, trends, years], 1).float(), 3),
+    ]:
+        b = (A / A.norm(dim=0)).sum(1) + 1e-4 * torch.randn(len(A))
+        result = linalg.lstsq(A, b)
+        assert result.rank == A.shape[1]
+        weights = A.norm(dim=0)
+        assert (
+            errors.relative_errors(result.solution[None] * weights, exactly(A, b)[None] * weights)
+            < 10**-digits
+        )
+
+
+@pytest.mark.usefixtures("either_path")
+def test_a_small_difference_of_two_columns_is_dependent():
+    """Rounding leaves more of it than its own size would explain."""
+    start, duration = torch.randint(10**5, 10**6, (2, 50, 20)).float(), torch.randint(9, (50, 20))
+    A = torch.stack([start[0], start[0] + duration * 100, duration * 100, start[1]], -1)
+    assert linalg.lstsq(A, torch.ones(50, 20)).rank.eq(3).all()
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize(("m", "n"), [(6, 3), (3, 3), (3, 5)])
+def test_gradients_in_mixed_units(m, n):
+    units = torch.tensor([1e-6, 1, 1e6, 1e-6, 1e-6][:n])
+    A, B, weights = torch.randn(9, m, n) * units, torch.randn(9, m, 1), torch.randn(9, n, 1)
+
+    def gradient(solve, A, B):
+        return torch.autograd.grad(solve(A.requires_grad_(), B), A, weights.to(A))[0] * units
+
+    def by_qr(A, B):
+        """The largest columns come first, which Householder's method needs of a wide matrix."""
+        order = units.argsort(descending=True)
+        Q, R = torch.linalg.qr(A if m >= n else A.mT[:, order])
+        if m >= n:
+            return torch.linalg.solve_triangular(R, Q.mT @ B, upper=True)
+        return (Q @ torch.linalg.solve_triangular(R.mT, B, upper=False))[:, order.argsort()]
+
+    truth = gradient(by_qr, A.double(), B.double())
+    assert (
+        errors.relative_errors(gradient(lambda A, B: linalg.lstsq(A, B).solution, A, B), truth).max() < 1e-3
+    )
 
 
 @pytest.mark.usefixtures("either_path")
@@ -167,9 +284,9 @@ def test_a_zero_leading_column_gives_one_answer_on_every_call():
 @pytest.mark.usefixtures("either_path")
 def test_the_cut_off():
     A, b = torch.diag(torch.tensor([1, 1e-9, 0])), torch.ones(3)
-    for options in [{}, {"rcond": -1.0}, {"rcond": torch.tensor(0.5)}]:
+    for options in [{"rcond": -1.0}, {"rcond": torch.tensor(0.5)}]:
         assert_close(linalg.lstsq(A, b, **options).solution, torch.tensor([1.0, 0, 0]))
-    for options in [{"rcond": 0.0}, {"rcond": 1e-10}, {"driver": "gels"}, {"driver": "GELS"}]:
+    for options in [{}, {"rcond": 0.0}, {"rcond": 1e-10}, {"driver": "gels"}, {"driver": "GELS"}]:
         assert_close(linalg.lstsq(A, b, **options).solution, torch.tensor([1, 1e9, 0]))
     wide_range = torch.tensor([1e20, 1e-20])
     assert_close(linalg.lstsq(wide_range.diag(), b[:2], 0.0).solution, 1 / wide_range, atol=0, rtol=1e-6)

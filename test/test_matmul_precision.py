@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from torch_linalg_ext._dispatch import plan
+from torch_linalg_ext._fallbacks import precision
 from torch_linalg_ext.testing import errors, op_db
 
 ENTRIES = [
@@ -14,27 +15,49 @@ ENTRIES = [
 ]
 
 
-def in_bfloat16(product):
-    def kernel(A, B):
-        if A.dtype == torch.float32:
-            A, B = A.bfloat16().float(), B.bfloat16().float()
-        return product(A, B, out=A.new_empty(0))
+PRODUCTS = ["mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv"]  # oneDNN takes these on a CPU
+SOLVES = ["linalg_solve_triangular", "linalg_lu_solve", "cholesky_solve", "cholesky_inverse"]  # and cuBLAS
+WAYS = ["medium", "high", "as on a GPU"]
+
+
+def rounding_first(original):
+    def kernel(keys, *args, **kwargs):
+        def rounded(x):
+            return x.bfloat16().float() if x.dtype == torch.float32 else x
+
+        return original.call_boxed(keys, *tree_map_only(torch.Tensor, rounded, args), **kwargs)
 
     return kernel
 
 
 @pytest.fixture
-def lower_precision():
-    """Yields the switch, and undoes it. Few CPUs heed the setting, so their products are made to."""
+def lower_precision(monkeypatch):
+    """Yields the switch, and undoes it. Few CPUs heed the setting, so their kernels are made to, in the
+    `out=` forms too, which ATen's own routines call."""
 
-    def switch():
-        torch.set_float32_matmul_precision("medium")
-        for product in (torch.mm, torch.bmm):
-            library.impl(product.__name__, in_bfloat16(product), "CPU")
+    def switch(way):
+        torch.set_float32_matmul_precision("medium" if way == "medium" else "high")
+        names = PRODUCTS
+        if way == "as on a GPU":
+            names = PRODUCTS + SOLVES
+            monkeypatch.setattr(precision, "_has_lossy_solves", precision.has_lossy_products)
+        ops = [getattr(getattr(torch.ops.aten, name), form) for name in names for form in ("default", "out")]
+        for op, original in [(op, torch.library.get_kernel(op, "CPU")) for op in ops]:
+            library.impl(op, rounding_first(original), "CPU", with_keyset=True)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         yield switch
     torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Overriding")
+@pytest.mark.parametrize(
+    "routine", [torch.linalg.matrix_exp, torch.linalg.pinv, torch.linalg.inv], ids=lambda f: f.__name__
+)
+def test_the_stand_ins_reach_inside_atens_routines(routine, lower_precision):
+    A = torch.randn(2, 40, 40) / 20 + torch.eye(40)
+    lower_precision("as on a GPU")
+    assert errors.relative_errors(routine(A), routine(A.double())).min() > 1e-4
 
 
 def outputs_and_gradient(op, arguments, device, dtype=torch.float32):
@@ -53,13 +76,14 @@ def outputs_and_gradient(op, arguments, device, dtype=torch.float32):
 
 
 @pytest.mark.filterwarnings("ignore:.*tie", "ignore:(?s).*Overriding")
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("op", ENTRIES, ids=lambda op: op.name)
-def test_the_shapes_that_go_to_aten_keep_their_precision(op, device, lower_precision):
+def test_the_shapes_that_go_to_aten_keep_their_precision(op, way, device, lower_precision):
     A = op.traits.from_gaussian(torch.randn(2, 40, 40))
     evaluate = functools.partial(outputs_and_gradient, op, op.traits.arguments(A), device)
     with plan.forced(plan.ATEN):
         single, double = evaluate(), evaluate(torch.float64)
-        lower_precision()
+        lower_precision(way)
         X = A.to(device)
         if errors.relative_errors((X @ X).cpu(), A.double() @ A.double()).max() < 1e-5:
             assert X.is_cuda

@@ -52,14 +52,36 @@ def error(x, exact):
     return np.linalg.norm(x.cpu().numpy() - exact) / np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_hard_cases(backend, dtype):
+def check_hard_cases(dtype, device):
     for name in HARD:
         *inputs, X, dX, condition = truth(name, dtype.is_complex)
-        A, E = (torch.tensor(x if dtype.is_complex else x.real).to(backend.device, dtype) for x in inputs)
+        A, E = (torch.tensor(x if dtype.is_complex else x.real).to(device, dtype) for x in inputs)
         value, derivative = jvp(linalg.matrix_exp, (A,), (E,))
         bound = 10 * max(condition, 1) * torch.finfo(dtype).eps
         assert error(value, X) < bound and error(derivative, dX) < bound, name
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_hard_cases(backend, dtype):
+    check_hard_cases(dtype, backend.device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_hard_cases_on_aten(dtype, device):
+    with plan.forced(plan.ATEN):
+        check_hard_cases(dtype, device)
+
+
+@pytest.mark.parametrize("n", [32, 33, 130])
+@pytest.mark.parametrize(("dtype", "step"), [(torch.float64, 1e5), (torch.complex64, 1e3)], ids=str)
+def test_mixed_units_cost_no_digits_at_any_size(n, dtype, step):
+    """torch's has no right digit in double precision."""
+    M, E = np.random.default_rng(0).standard_normal((2, 4, 4))
+    change = step ** np.subtract.outer(np.arange(4), np.arange(4))
+    A, dA = (torch.tensor(np.pad(x * change, (0, n - 4))).to(dtype) for x in (M, E))
+    for y, exact in zip(jvp(linalg.matrix_exp, (A,), (dA,)), scipy.linalg.expm_frechet(M, E), strict=True):
+        assert error(y[:4, :4] / torch.tensor(change), exact) < 30 * torch.finfo(dtype).eps
+    assert linalg.matrix_exp(A)[4:].equal(torch.eye(n, dtype=dtype)[4:])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -72,13 +94,14 @@ def test_every_family_against_scipy(backend, dtype):
             assert error(x, expected) < 30 * max(np.linalg.norm(a, 2), 1) * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize("path", [None, plan.ATEN], ids=["kernel", "fallback"])
 @pytest.mark.parametrize("name", ["overscaling", "stiff", "decaying"])
-def test_each_entry_keeps_its_digits(name):
+def test_each_entry_keeps_its_digits(name, path):
     """Scaling for the largest entry must not flatten the others."""
     A, _, X, *_ = truth(name, False)
-    assert_close(
-        linalg.matrix_exp(torch.tensor(A.real).float()).double(), torch.tensor(X.real), rtol=2e-5, atol=0
-    )
+    with plan.forced(path):
+        ours = linalg.matrix_exp(torch.tensor(A.real).float())
+    assert_close(ours.double(), torch.tensor(X.real), rtol=2e-5, atol=0)
 
 
 @pytest.mark.parametrize("n", [4, 8, 12, 20])

@@ -295,3 +295,20 @@ def test_the_primitives_of_programs_exported_from_the_first_release():
     ):
         assert_close(actual, expected)
         assert_close(*(torch.autograd.grad(X, A, G, retain_graph=True) for X in (actual, expected)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
+@pytest.mark.parametrize("n", [3, 9, 40])
+def test_a_negative_eigenvalue_is_judged_by_its_own_block(backend, n, dtype):
+    def beside_large(block):
+        return torch.block_diag(1e20 * (torch.eye(n - 2) + 1), torch.tensor(block))
+
+    blocks = [[[1.0, 0], [0, -4]], [[1.0, 2], [2, 1]], [[0.1, 0.3], [0.3, 0.9]], [[0.0, 0], [0, 0]]]
+    A = torch.stack(list(map(beside_large, blocks))).to(backend.device, dtype)
+    if dtype == torch.complex128:
+        A[2, -2:, -2:] = torch.tensor([[0.1, 0.3], [0.3, 0.9]], dtype=dtype)
+    for root, info in (linalg.matrix_sqrth_ex(A), linalg.matrix_powh_ex(A, 0.3)):
+        assert info.tolist() == [linalg.INFO_OUTSIDE_DOMAIN] * 2 + [0, 0]
+        assert_close(root[2:, -2:, -2:], A[2:, -2:, -2:], rtol=0, atol=0.01)  # they are projectors
+    with pytest.raises(torch.linalg.LinAlgError, match="semidefinite, but it has the eigenvalue -4"):
+        linalg.matrix_sqrth(A)

@@ -222,14 +222,6 @@ def test_wrong_call_raises_torchs_error(call):
     assert (actual.type, str(actual.value)) == (expected.type, str(expected.value))
 
 
-@pytest.mark.parametrize(
-    "call", ["torch.linalg.inv(A * 0)", "torch.linalg.cholesky(-P)", "torch.linalg.eigvals(A * torch.nan)"]
-)
-def test_a_failed_matrix_raises_our_error(call):
-    with pytest.raises(torch.linalg.LinAlgError, match=r"^linalg\.\w+: .*the input"), override():
-        evaluate(call)
-
-
 def test_our_own_ops_do_not_recurse():
     A = torch.randn(1, 130, 130, dtype=torch.float64, requires_grad=True)
 
@@ -281,7 +273,7 @@ def test_autocast(kernels):
 
 
 def is_routed():
-    return bool(torch.linalg.cholesky_ex(-torch.eye(2)).L.isnan().all())
+    return bool(torch.linalg.eigh(torch.tensor([[1.0, 1], [1, 2]])).eigenvectors[0, 0] > 0)  # our sign
 
 
 def test_nests_and_ends():

@@ -89,12 +89,12 @@ def test_a_pose_keeps_its_angle_whatever_the_translation(backend, transposed):
     assert errors.value_errors(L[None], torch.tensor([expected])) < 1e-6
 
 
-def test_vectors_that_balancing_spoils_are_repaired(backend):
+def test_vectors_that_balancing_spoils_are_repaired(backend, device):
     A = (30 * torch.randn(40 if backend.emulated else 2000, 4, 4)).softmax(-1)
-    L, V = (y.cpu() for y in linalg.eig(A.to(backend.device)))
+    L, V = (y.cpu() for y in linalg.eig(A.to(device)))
     assert (accuracy.eig_ratio(A, *torch.linalg.eig(A)) > 1000).any()
     assert accuracy.eig_ratio(A, L, V).max() < accuracy.LIMITS["eig"]
-    assert errors.value_errors(linalg.eigvals(A.to(backend.device)), L).max() == 0
+    assert errors.value_errors(linalg.eigvals(A.to(device)), L).max() == 0
 
 
 def test_a_covariance_in_mixed_units_in_every_order(device):
@@ -154,6 +154,35 @@ def test_the_least_singular_value_of_a_bidiagonal_matrix(backend, dtype, n):
     A = torch.eye(n, dtype=dtype) + 8 * torch.ones(n - 1, dtype=dtype).diag(1)
     for S in (linalg.svdvals(A.to(backend.device)), linalg.svd(A.to(backend.device)).S):
         assert abs(S.double().log().sum()) < 100 * torch.finfo(dtype).eps  # the determinant is 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "decades"), [(FLOAT, 4), (FLOAT, 24), (DOUBLE, 13), (torch.complex128, 40)], ids=str
+)
+@pytest.mark.parametrize("n", [12, 40])
+@pytest.mark.parametrize("share_of_rows", [0, 0.5, 1])
+def test_the_svd_of_rows_or_columns_many_decades_apart(n, dtype, decades, share_of_rows):
+    """The scales are powers of two, so the inverse and the determinant follow from an even matrix's."""
+    B = torch.linalg.qr(torch.randn(3, n, n, dtype=dtype)).Q
+    exponents = torch.linspace(0, -decades * math.log2(10), n, dtype=DOUBLE)
+    rows, columns = (
+        (exponents * x).round().exp2()[torch.randperm(n)] for x in (share_of_rows, 1 - share_of_rows)
+    )
+    A, ulp = (B * rows[:, None] * columns).to(dtype), torch.finfo(dtype).eps
+    inverse = B.mH / rows / columns[:, None]
+    with plan.forced(plan.ATEN):
+        for S in (linalg.svdvals(A), linalg.svd(A).S):
+            assert (S.double().log().sum(-1) - (rows * columns).log().sum()).abs().max() < max(
+                100 * n * ulp, 1e-9
+            )
+        X = linalg.pinv(A, rtol=0.0 if decades > 13 else None)
+        assert errors.relative_errors(X, inverse).max() < max(
+            1000 * ulp if share_of_rows == 0.5 else 10 * ulp, 1e-9
+        )
+        tall = torch.cat([A, A[:, :3]], 1)
+        tall[..., 1], tall[..., 2] = tall[..., 0], 0
+        for M, full in itertools.product((tall, tall.mT), (False, True)):
+            assert accuracy.svd_ratio(M, *linalg.svd(M, full)).max() < accuracy.LIMITS["svd"]
 
 
 @functools.cache

@@ -1,10 +1,12 @@
 """The equations of Sylvester and Lyapunov: residuals, errors beside SciPy's, and failures."""
 
+import itertools
 import math
 
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.signal
 import torch
 
 from torch_linalg_ext import linalg
@@ -159,3 +161,52 @@ def test_gradients_at_defective_matrices(backend, discrete, dtype):
             by_kronecker(A, A.mH, Q, discrete),
         )
         assert_close(*(torch.autograd.grad(X, A, G) for X in (mine, truth)), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize("size", [4, 33])
+def test_filters_in_companion_form(backend, size, dtype):
+    """Their entries span ten decades, and the other coefficient may be of any size beside them."""
+
+    def padded(A):
+        return torch.block_diag(torch.tensor(A), -torch.eye(size - 4).double()).to(dtype)
+
+    filters = [scipy.linalg.companion(scipy.signal.butter(4, x, analog=True)[1]) for x in (300, 0.01)]
+    for a, b in itertools.product(filters, [*filters, -1e8 * np.eye(4), -np.diag([1e-3, 1, 1e3, 1e6])]):
+        Q = torch.zeros(size, size, dtype=dtype)
+        Q[0, 0] = 1
+        A, B = padded(a).requires_grad_(), padded(b)
+        X = linalg.solve_sylvester(*(x.to(backend.device) for x in (A, B, Q))).cpu()[:4, :4]
+        truth = by_kronecker(A[:4, :4], B[:4, :4], Q[:4, :4])
+        assert (X - truth).norm() < 1e-4 * truth.norm()
+        ours, exact = (torch.autograd.grad(Y.real.sum(), A)[0] for Y in (X, truth))
+        assert (ours - exact).norm() < 1e-4 * exact.norm()
+
+
+def check_hidden_singularities(dtype, device, count):
+    for n in (3, 6):
+        left, right = torch.randint(-9, 10, (2, count, n, n - 1)).to(device, dtype)
+        A, Q = torch.randn(count, n, n, dtype=dtype).to(device), torch.eye(n, dtype=dtype, device=device)
+        chain = torch.randint(1, 2**20 // n, (count, n, n)).to(device, dtype) / 2**20
+        chain = chain + (1 - chain.sum(-1)).diag_embed()
+        for X, info in [
+            linalg.solve_continuous_lyapunov_ex(left @ right.mT, Q),
+            linalg.solve_discrete_lyapunov_ex(chain, Q),
+            linalg.solve_sylvester_ex(A, -A.mT, Q),
+            linalg.matrix_log_ex(left @ right.mT),
+        ]:
+            assert info.eq(linalg.INFO_OUTSIDE_DOMAIN).all() and X.isnan().all()
+        leaky = chain * (1 - 1000 * torch.finfo(dtype).eps)
+        assert not linalg.solve_discrete_lyapunov_ex(leaky, Q).info.any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_rounding_hides_no_singular_equation(backend, dtype):
+    """Far from normal, an eigenvalue is off by many ulps."""
+    check_hidden_singularities(dtype, backend.device, 8 if backend.emulated else 300)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128], ids=str)
+def test_rounding_hides_no_singular_equation_on_aten(dtype):
+    with plan.forced(plan.ATEN):
+        check_hidden_singularities(dtype, "cpu", 10)

@@ -25,6 +25,48 @@ struct SafeScale {
   }
 };
 
+// Scales a and each column of b into a safe range, and gives the factors that undo that in the
+// solution. A non-finite a becomes zero, and a square one may be `flipped` to its transpose.
+// Returns the finite lanes.
+template <class Team, class T, class R = Real<T>>
+TLE_FN Mask<R> prepare_system(Team team, Matrix<T> a, Matrix<T> b, Vector<R> units, bool flipped) {
+  const R largest = largest_entry(team, a);
+  const Mask<R> finite = is_finite(largest);
+  const SafeScale<R> scale(largest);
+  assign(team, a, [&](int i, int j) { return select(finite, a(i, j) * scale.factor, zero<T>()); });
+  TLE_UNROLL for (int j : team.share(0, b.cols)) {
+    const SafeScale<R> column(largest_entry(Solo(), b.col(j).as_column()));
+    TLE_UNROLL for (int i = 0; i < b.rows; ++i) b(i, j) = b(i, j) * column.factor;
+    units[j] = scale.factor * column.inverse;
+  }
+  TLE_UNROLL for (int i : team.share(0, flipped ? a.cols : 0)) {
+    TLE_UNROLL for (int j = 0; j < i; ++j) {
+      const T held = a(i, j);
+      a(i, j) = a(j, i);
+      a(j, i) = held;
+    }
+  }
+  team.sync();
+  return finite;
+}
+
+// b <- Q^H b, for the Q that qr_factor has left in a and tau.
+template <class Team, class T>
+TLE_FN void multiply_by_adjoint_q(Team team, Matrix<T> a, Vector<T> tau, Matrix<T> b) {
+  TLE_UNROLL for (int k = 0; k < a.cols; ++k) {
+    reflect(team, a.col(k).from(k), conj(tau[k]), b.from(k, 0));
+  }
+}
+
+// b <- conj(Q) times the leading rows of b, for the thin Q.
+template <class Team, class T>
+TLE_FN void multiply_by_conjugate_q(Team team, Matrix<T> a, Vector<T> tau, Matrix<T> b) {
+  assign(team, b.from(a.cols, 0), [](int, int) { return zero<T>(); });
+  TLE_UNROLL for (int k = a.cols - 1; k >= 0; --k) {
+    reflect<true>(team, a.col(k).from(k), conj(tau[k]), b.from(k, 0));
+  }
+}
+
 // The pseudoinverse of a tall matrix a = Q R, in factored form.
 template <class T>
 struct LeastSquares {
@@ -112,9 +154,7 @@ struct LeastSquares {
   // The first n rows of b <- a^+ b.
   template <class Team>
   TLE_FN void solve(Team team, Rank rank, Matrix<T> b) const {
-    TLE_UNROLL for (int k = 0; k < n; ++k) {
-      reflect(team, a.col(k).from(k), conj(tau[k]), b.from(k, 0));
-    }
+    multiply_by_adjoint_q(team, a, tau, b);
     const Matrix<T> x = corner(b, n, b.cols);
     solve_upper(team, r, x, Diagonal::kStored);
     if (any(rank.deficient)) truncate(team, rank.deficient, svd.w, svd.u, x);
@@ -126,10 +166,7 @@ struct LeastSquares {
     const Matrix<T> x = corner(b, n, b.cols);
     solve_lower(team, r.transposed(), x, Diagonal::kStored);
     if (any(rank.deficient)) truncate(team, rank.deficient, svd.u, svd.w, x);
-    assign(team, b.from(n, 0), [](int, int) { return zero<T>(); });
-    TLE_UNROLL for (int k = n - 1; k >= 0; --k) {
-      reflect<true>(team, a.col(k).from(k), conj(tau[k]), b.from(k, 0));
-    }
+    multiply_by_conjugate_q(team, a, tau, b);
   }
 
   // x <- conj(left) diag(svd.s) right^H x, in the deficient lanes.

@@ -2,8 +2,8 @@
 //
 // balance.h serves eigenvalues, and scales all that it can. A function of the matrix, or the
 // solution of an equation, has to be scaled back, and its rounding with it. That is harmless only
-// where the true result is scaled likewise, which entries far below the problem's own scale do not
-// bring about. So here every row and column counts as at least that large.
+// where the true result is scaled likewise, which entries far below a coordinate's own scale do not
+// bring about. So here its row and column count as at least that large.
 #pragma once
 
 #include "core/scaling.h"
@@ -11,20 +11,19 @@
 
 namespace tle {
 
-// The root of the largest |a(i, j) a(j, i)|: a size that no diagonal similarity changes.
+// The root of the largest |a(i, j) a(j, i)|: a size of coordinate i that no diagonal similarity
+// changes.
 template <class T>
-TLE_FN Real<T> invariant_size(Matrix<T> a) {
+TLE_FN Real<T> invariant_size(Matrix<T> a, int i) {
   Real<T> largest = 0;
-  TLE_UNROLL for (int i = 0; i < a.rows; ++i) {
-    TLE_UNROLL for (int j = 0; j <= i; ++j) largest = max(largest, peak(a(i, j)) * peak(a(j, i)));
-  }
+  TLE_UNROLL for (int j = 0; j < a.rows; ++j) largest = max(largest, peak(a(i, j)) * peak(a(j, i)));
   return sqrt(largest);
 }
 
 // a <- D^-1 a D for powers of two d (Parlett and Reinsch, "Balancing a
-// matrix...", 1969, with `floor` in the place of each diagonal entry). It is serial.
+// matrix...", 1969, with `floors` in the place of the diagonal). It is serial.
 template <class T>
-TLE_FN void balance_above(Matrix<T> a, Real<T> floor, Vector<Real<T>> d) {
+TLE_FN void balance_above(Matrix<T> a, Vector<Real<T>> floors, Vector<Real<T>> d) {
   using R = Real<T>;
   const int n = a.rows;
   // A right-hand side is scaled from both sides, and must keep half of the range for itself.
@@ -32,11 +31,11 @@ TLE_FN void balance_above(Matrix<T> a, Real<T> floor, Vector<Real<T>> d) {
   for (int sweep = 0; sweep < 16 + 4 * n; ++sweep) {
     bool changed = false;
     TLE_UNROLL for (int i = 0; i < n; ++i) {
-      R row = floor, col = floor;
+      R row = floors[i], col = row;
       TLE_UNROLL for (int j = 0; j < n; ++j) {
         if (j != i) row = row + abs1(a(i, j)), col = col + abs1(a(j, i));
       }
-      auto uneven = max(row, col) > R(4) * min(row, col) && min(row, col) > R(0);
+      auto uneven = max(row, col) > R(2.34) * min(row, col) && min(row, col) > R(0);
       if (!any(uneven)) continue;
       const Scale<R> f(sqrt(R(2) * row) / sqrt(col));
       const R scaled = d[i] * f.up;

@@ -1,6 +1,7 @@
 // The matrix product.
 #pragma once
 
+#include "core/kernel.h"
 #include "core/team.h"
 
 namespace tle {
@@ -45,8 +46,15 @@ TLE_FN void multiply_in_tiles(Team team, A a, B b, Matrix<T> c) {
   team.sync();
 }
 
-// c <- a b.
-template <class Team, class A, class B, class T>
+// Below this many terms in all, ATen multiplies a CPU's batches by plain loops that round each
+// term. Programs count on that: x . x is then exactly (x * x).sum(), and a distance is not
+// negative.
+inline constexpr int kLeastBlasTerms = 400;
+
+constexpr bool rounds_each_term(Problem p) { return p.m * p.n * p.k < kLeastBlasTerms; }
+
+// c <- a b. With kRounded, a solo team rounds each term before it is added.
+template <bool kRounded = false, class Team, class A, class B, class T>
 TLE_FN void multiply(Team team, A a, B b, Matrix<T> c) {
   if constexpr (!is_solo<Team>) {
     if (c.rows > 8 && c.cols > 8) return multiply_in_tiles(team, a, b, c);
@@ -61,7 +69,11 @@ TLE_FN void multiply(Team team, A a, B b, Matrix<T> c) {
       TLE_UNROLL for (int k = 0; k < a.cols; ++k) {
         TLE_UNROLL for (int r = 0; r < height; ++r) {
           TLE_UNROLL for (int s = 0; s < width; ++s) {
-            sum[r][s] = plus_product(sum[r][s], a(i + r, k), b(k, j + s));
+            if constexpr (kRounded) {
+              sum[r][s] = sum[r][s] + rounded_product(a(i + r, k), b(k, j + s));
+            } else {
+              sum[r][s] = plus_product(sum[r][s], a(i + r, k), b(k, j + s));
+            }
           }
         }
       }

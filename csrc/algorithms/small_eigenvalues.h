@@ -5,28 +5,10 @@
 // summed in extra precision, what is left in doubt is the rounding of A's own entries.
 #pragma once
 
+#include "algorithms/long_sum.h"
 #include "algorithms/prepare.h"
 
 namespace tle {
-
-// A sum of products with half as many digits again. The leading halves of two factors multiply
-// exactly, and Knuth's two-sum recovers what adding that product loses.
-template <class R>
-struct LongSum {
-  R head = 0, tail = 0;
-
-  TLE_OP void add(R a, R x) {
-    const R a1 = leading_half(a), x1 = leading_half(x), product = a1 * x1;
-    const R sum = head + product, added = sum - head;
-    tail = tail + ((head - (sum - added)) + (product - added)) + (a1 * (x - x1) + (a - a1) * x);
-    head = sum;
-  }
-
-  static TLE_OP R leading_half(R x) {
-    using L = Limits<R>;
-    return reinterpret<R>(to_bits(x) & -(typename L::Int(2) << L::fraction_bits / 2));
-  }
-};
 
 // The eigenvector z of a triangular t for its k-th value, from entry k back. Values within
 // `least_gap` of that one count as the same, with independent vectors.
@@ -78,15 +60,14 @@ TLE_RARE void refine_small_eigenvalues(Team team, Matrix<T> a, Matrix<C> t, Matr
     team.sync();
     // Each row's share of the quotient goes to y, and that of its terms' squares to z.
     TLE_UNROLL for (int i : team.share(0, n)) {
-      LongSum<R> re, im;
+      LongSum<C> sum;
       R squares = 0;
       TLE_UNROLL for (int j = 0; j < n; ++j) {
-        re.add(real(a(i, j)), x[j].re), im.add(real(a(i, j)), x[j].im);
-        if constexpr (is_complex<T>) re.add(-a(i, j).im, x[j].im), im.add(a(i, j).im, x[j].re);
+        sum.add(a(i, j), x[j]);
         squares = squares + abs2(a(i, j)) * abs2(x[j]);
       }
       z[i] = C(squares * abs2(y[i]));
-      y[i] = y[i] * C(re.head + re.tail, im.head + im.tail);
+      y[i] = y[i] * (sum.head + sum.tail);
     }
     team.sync();
     if (team.leader()) {

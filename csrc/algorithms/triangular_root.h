@@ -19,47 +19,53 @@ TLE_OP Complex<R> principal_root(Complex<R> z) {
   return {select(left, smaller, larger), times_sign(select(left, larger, smaller), z.im)};
 }
 
-// The lanes in which a diagonal entry is real and negative or, if `with_zero`, zero.
+// The lanes in which a diagonal entry is real and negative.
 template <class T>
-TLE_FN Mask<Real<T>> meets_branch_cut(Matrix<T> t, bool with_zero) {
+TLE_FN Mask<Real<T>> meets_branch_cut(Matrix<T> t) {
   using R = Real<T>;
   Mask<R> found = R(0) > R(0);
   TLE_UNROLL for (int i = 0; i < t.rows; ++i) {
-    const R re = real(t(i, i));
-    found = found || (imag(t(i, i)) == R(0) && (with_zero ? re <= R(0) : re < R(0)));
+    found = found || (imag(t(i, i)) == R(0) && real(t(i, i)) < R(0));
   }
   return found;
 }
 
+// For each zero eigenvalue: the root of the noise that it stands for, and how much of an entry in
+// its row or column may be noise.
+template <class R>
+struct Zeros {
+  Vector<R> floors, slack;
+};
+
 // Overwrites t with its root U in the lanes that are wanted, one superdiagonal at a time.
 //
-// A t that may be singular comes with `floors`: for each zero eigenvalue, the root of the noise
-// that it stands for. In its row and column, a remainder below `error` is divided by no less.
-// Between two zeros U U = T does not determine the entry. It is then the one that gives U the null
-// space of T, as a polynomial in T has: row j of the lower triangle receives the z for which
-// (-z, 1) is the null vector of a zero at (j, j). Returns the largest residual of those entries,
-// which is more than rounding only if zero is a defective eigenvalue.
-template <class Team, class T, class Floors = std::nullptr_t>
-TLE_FN Real<T> triangular_root(Team team, Matrix<T> t, Mask<Real<T>> wanted,
-                               [[maybe_unused]] Floors floors = {},
-                               [[maybe_unused]] Real<T> error = 0) {
+// A t that may be singular comes with its `zeros`. A remainder within their slack is divided by no
+// less than their floors. Between two zeros U U = T does not determine the entry. It is then the
+// one that gives U the null space of T, as a polynomial in T has: row j of the lower triangle
+// receives the z for which (-z, 1) is the null vector of a zero at (j, j). Returns the lanes in
+// which such an entry's residual is more than noise, so that zero is a defective eigenvalue.
+template <class Team, class T, class MaybeZeros = bool>
+TLE_FN Mask<Real<T>> triangular_root(Team team, Matrix<T> t, Mask<Real<T>> wanted,
+                                     [[maybe_unused]] MaybeZeros zeros = false) {
   using R = Real<T>;
-  constexpr bool kSingular = !std::is_null_pointer_v<Floors>;
+  constexpr bool kSingular = !std::is_same_v<MaybeZeros, bool>;
   const int n = t.rows;
   TLE_UNROLL for (int i : team.share(0, n)) {
     t(i, i) = select(wanted, principal_root(t(i, i)), t(i, i));
   }
   team.sync();
-  R residual = 0;
+  R defective = 0;
   TLE_UNROLL for (int distance = 1; distance < n; ++distance) {
     TLE_UNROLL for (int i : team.share(0, n - distance)) {
       const int j = i + distance;
       T rest = t(i, j);
       TLE_UNROLL for (int k = i + 1; k < j; ++k) rest = minus_product(rest, t(i, k), t(k, j));
       T sum = t(i, i) + t(j, j);
+      R slack = 0;
       if constexpr (kSingular) {
-        const R floor = max(floors[i], floors[j]);
-        sum = select(peak(sum) < floor && peak(rest) < error, T(floor), sum);
+        const R floor = max(zeros.floors[i], zeros.floors[j]);
+        slack = max(zeros.slack[i], zeros.slack[j]);
+        sum = select(peak(sum) < floor && peak(rest) < slack, T(floor), sum);
       }
       T entry = rest / Divisor<T>(sum);
       if (kSingular && any(is_zero(t(j, j)))) {
@@ -67,14 +73,14 @@ TLE_FN Real<T> triangular_root(Team team, Matrix<T> t, Mask<Real<T>> wanted,
         TLE_UNROLL for (int k = i + 1; k < j; ++k) image = plus_product(image, t(i, k), t(j, k));
         const auto free = is_zero(t(i, i)) && is_zero(t(j, j));
         entry = select(free, image, entry);
-        residual = max(residual, select(free, peak(rest), R(0)));
+        defective = select(free && peak(rest) > R(4) * slack, R(1), defective);
         t(j, i) = (entry - image) / Divisor<T>(nonzero(sum));
       }
       t(i, j) = select(wanted, entry, t(i, j));
     }
     team.sync();
   }
-  return kSingular ? team.largest(residual) : residual;
+  return (kSingular ? team.largest(defective) : defective) > R(0);
 }
 
 }  // namespace tle

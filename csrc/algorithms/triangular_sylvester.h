@@ -40,14 +40,14 @@ struct TriangularSylvester {
     }
   }
 
-  // The lanes in which some pivot is no larger than the rounding of its two terms.
-  template <class Team>
-  TLE_FN Mask<R> is_singular(Team team, Matrix<T> a, Matrix<T> b, bool discrete) const {
+  // The lanes in which some pivot is no larger than the bound for its two eigenvalues.
+  template <class Team, class Bound>
+  TLE_FN Mask<R> has_pivot_within(Team team, Matrix<T> a, Matrix<T> b, bool discrete,
+                                  Bound bound) const {
     R found = 0;
     TLE_UNROLL for (int i : team.share(0, m)) {
       TLE_UNROLL for (int j = 0; j < b.rows; ++j) {
-        const R terms = discrete ? R(1) : max(peak(a(i, i)), peak(b(j, j)));
-        const auto lost = peak(pivot(a(i, i), b(j, j), discrete)) <= terms * R(2 * Limits<R>::ulp);
+        const auto lost = peak(pivot(a(i, i), b(j, j), discrete)) <= bound(a(i, i), b(j, j));
         found = select(lost, R(1), found);
       }
     }

@@ -28,7 +28,7 @@ constexpr BreakEven kSpectral = {"", {3.5, 4, 7}}, kSchur = {"", {2, 2.5, 4}};
 // Null for a kernel that is mostly products, where BLAS wins at these sizes.
 const BreakEven* break_even_of(const CompiledKernel& kernel) {
   std::string_view name = kernel.name;
-  if (name == "lstsq") name = "qr";  // which is most of its work, and of ATen's
+  if (name.find("lstsq") == 0) name = "qr";  // which is most of its work, and of ATen's
   if (name == "cholesky_with_jitter") name = "cholesky";
   if (name == "generalized_eigh") return &kSpectral;
   // ATen has nothing like these: their fallbacks are loops that cost more than its `eig`.

@@ -15,8 +15,7 @@ inline int64_t saving_on_cpu(int dtype, Problem p, int64_t k) {
   const int64_t m = p.m, n = p.n, work = m * n * k;
   // Torch makes one large product of the whole batch, which is slow only if its rows are short.
   if (p.has(kFolded)) return dtype == 0 && m > 2 && n <= 4 && k <= 8 ? 2 * m : 0;
-  // Below this, ATen runs three plain loops; from there on, it calls BLAS for each item.
-  if (work < 400) return 3 * work + 8 * m * k - (m + k) * n;
+  if (work < kLeastBlasTerms) return 3 * work + 8 * m * k - (m + k) * n;
   const bool has_long_dots = p.has(kByColumns) && n > 32 && k > 1;
   return work <= (dtype == 0 ? 4096 : 2200) && k <= 32 && !has_long_dots ? 200 : 0;
 }

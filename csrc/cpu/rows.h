@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "algorithms/product.h"
 #include "cpu/driver.h"
 
 namespace tle::rows {
@@ -35,7 +36,7 @@ struct Run {
 // C = A B for `count` items, in tiles of Height x Width; a last tile overlaps the one before it.
 // Rows of B and C are contiguous. If they are shorter than Width, it reads and writes past their
 // ends, in the order of memory, so that the next row of C mends what this one spilled.
-template <class S, int Width, int Height>
+template <class S, bool kRounded, int Width, int Height>
 void multiply(Problem p, Run<S> a, Run<S> b, Run<S> c, int count) {
   typedef S Row __attribute__((vector_size(Width * sizeof(S)), aligned(sizeof(S)), may_alias));
   const auto tile = [&](const S* left, const S* right, S* target) __attribute__((always_inline)) {
@@ -43,7 +44,10 @@ void multiply(Problem p, Run<S> a, Run<S> b, Run<S> c, int count) {
     for (int l = 0; l < p.n; ++l, left += a.col_stride, right += b.row_stride) {
       const Row row = *reinterpret_cast<const Row*>(right);
 #pragma GCC unroll 8
-      for (int r = 0; r < Height; ++r) sum[r] += left[r * a.row_stride] * row;
+      for (int r = 0; r < Height; ++r) {
+        const auto term = left[r * a.row_stride] * row;
+        sum[r] += kRounded ? simd::opaque(term) : term;
+      }
     }
 #pragma GCC unroll 8
     for (int r = 0; r < Height; ++r) *reinterpret_cast<Row*>(target + r * c.row_stride) = sum[r];
@@ -72,14 +76,15 @@ struct Tiling {
 };
 
 inline constexpr int kMaxHeight = 8;  // enough independent sums to hide the latency of each
+using Heights = std::make_integer_sequence<int, kMaxHeight>;
 
 // The narrowest register that holds a row, and rows in equal blocks.
-template <class S, int Width = 16 / sizeof(S), int... H>
+template <class S, bool kRounded, int Width = 16 / sizeof(S), int... H>
 Tiling<S> tiling_of(Problem p, std::integer_sequence<int, H...> heights) {
   if constexpr (Width < kLanes<S>) {
-    if (p.k > Width) return tiling_of<S, 2 * Width>(p, heights);
+    if (p.k > Width) return tiling_of<S, kRounded, 2 * Width>(p, heights);
   }
-  static constexpr Tiling<S> tilings[] = {{Width, multiply<S, Width, H + 1>}...};
+  static constexpr Tiling<S> tilings[] = {{Width, multiply<S, kRounded, Width, H + 1>}...};
   const int blocks = (p.m - 1) / kMaxHeight + 1;
   return tilings[(p.m - 1) / blocks];
 }
@@ -92,7 +97,8 @@ class Product {
   explicit Product(const Launch& launch)
       : launch_(launch),
         p_(launch.problem),
-        tiling_(tiling_of<S>(p_, std::make_integer_sequence<int, kMaxHeight>())),
+        tiling_(rounds_each_term(p_) ? tiling_of<S, true>(p_, Heights())
+                                     : tiling_of<S, false>(p_, Heights())),
         pitch_(std::max(p_.k, tiling_.width)),
         buffered_(std::max(1, kBufferSize / (std::max(p_.m, p_.n) * pitch_))) {
     const Strided &b = launch.tensors[1], &c = launch.tensors[2];

@@ -1,5 +1,6 @@
 // L with L L^H = A + jitter I, from A's lower triangle. The jitter is the first that works of zero
-// and first * growth^k times the mean of A's diagonal, for k below `rungs`.
+// and first * growth^k times the mean of A's diagonal, for k below `rungs`. The ladder reaches down
+// to `first` times the least positive entry of that diagonal.
 #pragma once
 
 #include "algorithms/cholesky.h"
@@ -26,19 +27,37 @@ struct CholeskyWithJitter {
   TLE_FN R run(Team team) const {
     R mean = 0, added = 0, rung = first[0], info;
     TLE_UNROLL for (int i = 0; i < p.n; ++i) mean = mean + real(a(i, i)) * (R(1) / R(p.n));
+    R left = rungs[0];
     // A lane that has succeeded repeats its factorization, to the bit, while others climb.
     for (int climbed = 0;; ++climbed) {
       assign(team, l, [&](int i, int j) { return i == j ? a(i, j) + added : a(i, j); });
       info = cholesky_factor(team, l);
-      const auto again =
-          info != R(0) && info != R(kInfoNonFinite) && mean > R(0) && R(climbed) < rungs[0];
-      if (!any(again) || climbed == kMostRungs) break;
+      const auto again = info != R(0) && info != R(kInfoNonFinite) && mean > R(0) && left > R(0);
+      if (!any(again) || climbed == 2 * kMostRungs) break;
+      if (climbed == 0) left = left + descend(mean, rung);
+      left = left - R(1);
       added = select(again, rung * mean, added);
       rung = rung * growth[0];
     }
     if (team.leader()) jitter[0] = added;
     team.sync();
     return info;
+  }
+
+  // Lowers the first rung, and returns by how many.
+  TLE_FN R descend(R mean, R& rung) const {
+    R least = mean, count = 0;
+    TLE_UNROLL for (int i = 0; i < p.n; ++i) {
+      least = select(real(a(i, i)) > R(0), min(least, real(a(i, i))), least);
+    }
+    for (int k = 0; k < kMostRungs; ++k) {
+      least = least * growth[0];
+      const R lower = rung / growth[0];
+      const auto fits = least > R(0) && least <= mean && lower >= R(Limits<R>::min);
+      if (!any(fits)) break;
+      rung = select(fits, lower, rung), count = select(fits, count + R(1), count);
+    }
+    return count;
   }
 };
 

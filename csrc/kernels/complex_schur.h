@@ -31,7 +31,7 @@ struct ComplexSchur {
   Matrix<T> original = room_for_original();
   Matrix<C> scratch{memory, 3, p.n};
   Vector<C> values{memory, p.n}, tops = scratch.row(0);
-  Vector<R> isolating{memory, p.n}, balance{memory, p.n}, weights{memory, p.n}, noise{memory, p.n};
+  Vector<R> isolating{memory, p.n}, balance{memory, p.n}, levels{memory, p.n}, noise{memory, p.n};
 
   constexpr ComplexSchur(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
@@ -44,7 +44,7 @@ struct ComplexSchur {
     team.sync();
     const R center = remove_center(team, schur.h);
     const R up = normalize(team, schur.h, kModerate<R>).scale.up;
-    weigh_coordinates(team, schur.h, weights);
+    find_levels(team, schur.h);
     assign(team, original, [&](int i, int j) { return schur.h(i, j); });
 
     const Mask<R> open = schur.solve(team, true);
@@ -53,14 +53,11 @@ struct ComplexSchur {
       triangularize(team, schur.h, schur.z, tops, t, v);
       refine_blocks(team);
     }
-    const R heaviest = nonzero(largest_of(weights));
-    assign(team, noise.as_column(),
-           [&](int k, int) { return noise_of(values[k], v.col(k), heaviest); });
+    assign(team, noise.as_column(), [&](int k, int) { return noise_of(values[k], v.col(k)); });
     refine_small_eigenvalues(team, original, t, v, values, noise, scratch, center == R(0),
                              p.has(kAsGiven));
     assign(team, values.as_column(),
            [&](int k, int) { return without_noise(values[k] * up + center, noise[k] * up); });
-    if (p.has(kAsGiven)) show_noise_of_zeros(team, up);
     assign(team, t, [&](int i, int j) {
       const C below = i == p.n - 1 && j == 0 ? select(open, one<C>(), zero<C>()) : zero<C>();
       return i > j ? below : (i == j ? values[i] : t(i, j) * up) * input.scale.up;
@@ -73,7 +70,8 @@ struct ComplexSchur {
     return info_of(input.finite, R(0));
   }
 
-  // Permutes the matrix towards a triangle, and balances it down to its own size or to `floor`.
+  // Permutes the matrix towards a triangle, and balances each coordinate down to its own size or
+  // to `floor`.
   TLE_FN void rearrange(R floor) const {
     R least = 1;
     TLE_UNROLL for (int i = 0; i < p.n; ++i) {
@@ -81,7 +79,9 @@ struct ComplexSchur {
       TLE_UNROLL for (int j = 0; j < p.n; ++j) least = min(least, abs1(schur.h(i, j)));
     }
     if (any(least == R(0))) isolate_rows(schur.h.reversed(), isolating, R(p.n));
-    if (p.has(kBalanced)) balance_above(schur.h, max(floor, invariant_size(schur.h)), balance);
+    if (!p.has(kBalanced)) return;
+    TLE_UNROLL for (int i = 0; i < p.n; ++i) levels[i] = max(floor, invariant_size(schur.h, i));
+    balance_above(schur.h, levels, balance);
   }
 
   // If a is near a real multiple of I, subtracts that and returns it. The iteration then resolves
@@ -118,16 +118,32 @@ struct ComplexSchur {
     team.sync();
   }
 
-  // The rounding in the eigenvalue of the Schur vector q: some ulps of |q|^T |A| |q|, taking an
-  // entry as the product of two weights over the heaviest. That spares the small values of a graded
-  // matrix. There is none if the iteration never touched the vector.
-  TLE_FN R noise_of(C value, Vector<C> q, R heaviest) const {
-    R sum = 0, support = 0;
+  // The size of the matrix at each coordinate, so that |q|^T |A| |q| is about the sum of the levels
+  // times |q|^2. A heavier neighbour counts only by the ratio of their weights. That spares the
+  // small values of a graded matrix, and leaves a small block its own size.
+  template <class Team>
+  TLE_FN void find_levels(Team team, Matrix<T> a) const {
+    const Vector<R> weights = noise;
+    weigh_coordinates(team, a, weights);
+    assign(team, levels.as_column(), [&](int i, int) {
+      R row = 0, col = 0;
+      TLE_UNROLL for (int j = 0; j < p.n; ++j) {
+        const R share = weights[i] / nonzero(max(weights[i], weights[j]));
+        row = row + abs1(a(i, j)) * share, col = col + abs1(a(j, i)) * share;
+      }
+      return min(row, col);
+    });
+  }
+
+  // The rounding in the eigenvalue of the Schur vector q: some ulps of its level. There is none if
+  // the iteration never touched the vector.
+  TLE_FN R noise_of(C value, Vector<C> q) const {
+    R level = 0, support = 0;
     TLE_UNROLL for (int i = 0; i < p.n; ++i) {
-      sum = sum + abs2(q[i] * weights[i]);
+      level = level + abs2(q[i]) * levels[i];
       support = select(is_zero(q[i]), support, support + R(1));
     }
-    return select(support > R(1), max(sum / heaviest, peak(value)) * R(3 * Limits<R>::ulp), R(0));
+    return select(support > R(1), max(level, peak(value)) * R(3 * Limits<R>::ulp), R(0));
   }
 
   // An eigenvalue that only rounding separates from the imaginary axis or the negative real one is
@@ -135,17 +151,6 @@ struct ComplexSchur {
   static TLE_OP C without_noise(C value, R noise) {
     const R re = select(abs(value.re) <= noise, R(0), value.re);
     return {re, select(abs(value.im) <= noise && re <= R(0), R(0), value.im)};
-  }
-
-  // The square root has to know how well a zero is known, so it gets minus its noise: no more than
-  // an ulp of the largest value, which kernels/schur_sqrt.h is sure to take as zero again.
-  template <class Team>
-  TLE_FN void show_noise_of_zeros(Team team, R up) const {
-    const R most = largest_entry(team, values.as_column()) * R(Limits<R>::ulp);
-    team.sync();
-    assign(team, values.as_column(), [&](int k, int) {
-      return select(is_zero(values[k]), C(-min(noise[k] * up, most)), values[k]);
-    });
   }
 
   // The complex Schur form shares the memory of a complex matrix's own.

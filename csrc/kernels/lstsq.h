@@ -31,27 +31,8 @@ struct Lstsq {
 
   template <class Team>
   TLE_FN R run(Team team) const {
-    const Matrix<T> a = system.a;
-    const R largest = largest_entry(team, a);
-    const Mask<R> finite = is_finite(largest);
-    const SafeScale<R> scale(largest);
-    assign(team, a,
-           [&](int i, int j) { return select(finite, a(i, j) * scale.factor, zero<T>()); });
-    TLE_UNROLL for (int j : team.share(0, p.k)) {
-      const SafeScale<R> column(largest_entry(Solo(), corner(b, p.m, p.k).col(j).as_column()));
-      TLE_UNROLL for (int i = 0; i < p.m; ++i) b(i, j) = b(i, j) * column.factor;
-      units[j] = scale.factor * column.inverse;
-    }
     const bool flipped = p.m == p.n && p.has(kByRows);
-    TLE_UNROLL for (int i : team.share(0, flipped ? p.n : 0)) {
-      TLE_UNROLL for (int j = 0; j < i; ++j) {
-        const T held = a(i, j);
-        a(i, j) = a(j, i);
-        a(j, i) = held;
-      }
-    }
-    team.sync();
-
+    const Mask<R> finite = prepare_system(team, system.a, corner(b, p.m, p.k), units, flipped);
     const auto found = system.factor(team, rcond[0]);
     if (p.m < p.n || flipped) {
       system.solve_transposed(team, found, b);

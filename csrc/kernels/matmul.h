@@ -3,6 +3,7 @@
 // set none of them, and so keep this kernel's guarantees.
 #pragma once
 
+#include "algorithms/blocked.h"
 #include "algorithms/product.h"
 #include "core/kernel.h"
 #ifdef TLE_CPU_DRIVER
@@ -27,6 +28,9 @@ struct Matmul {
 
   template <class Team>
   TLE_FN R run(Team team) const {
+    if constexpr (is_packed<T>) {
+      if (rounds_each_term(p)) return multiply<true>(team, a, b, c), R(0);
+    }
     multiply(team, a, b, c);
     return R(0);
   }

@@ -1,8 +1,10 @@
 // The principal logarithm of a Schur factor or, with `derivative`, its Frechet derivative in the
-// direction of the second input.
+// direction of the second input. A negative eigenvalue has the imaginary part pi, unless the
+// matrix is `real`.
 #pragma once
 
 #include "algorithms/schur_factor.h"
+#include "algorithms/substitution.h"
 #include "algorithms/triangular_log.h"
 
 namespace tle {
@@ -10,9 +12,9 @@ namespace tle {
 template <class T>
 struct SchurLog {
   using R = Real<T>;
-  static constexpr Signature signature{"(n,n), (n,n) -> (n,n), info", "derivative"};
+  static constexpr Signature signature{"(n,n), (n,n) -> (n,n), info", "derivative real"};
   static constexpr Family family = Family::kCompound;
-  static constexpr int kDerivative = signature.flag("derivative");
+  static constexpr int kDerivative = signature.flag("derivative"), kReal = signature.flag("real");
   Workspace<R>& memory;
   Problem p;
   Matrix<T> t{memory, p.n, p.n}, e{memory, p.n, p.n}, x{memory, p.n, p.n};
@@ -24,8 +26,9 @@ struct SchurLog {
 
   template <class Team>
   TLE_FN R run(Team team) const {
-    const R outside = select(meets_branch_cut(t, true), R(kInfoOutsideDomain), R(0));
-    const R info = first_code(schur_info(team, t), outside);
+    Mask<R> outside = first_zero_pivot(t) > R(0);
+    if (p.has(kReal)) outside = outside || meets_branch_cut(t);
+    const R info = first_code(schur_info(team, t), select(outside, R(kInfoOutsideDomain), R(0)));
     const Mask<R> open = log.solve(team, t, e, x, p.has(kDerivative), info == R(0));
     return first_code(info, select(open, R(1), R(0)));
   }

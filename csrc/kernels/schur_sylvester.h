@@ -26,14 +26,29 @@ struct SchurSylvester {
 
   template <class Team>
   TLE_FN R run(Team team) const {
+    const R info = prepare(team);
+    solve(team, info == R(0));
+    return info;
+  }
+
+  // Makes both factors upper triangular, and returns the equation's `info`.
+  template <class Team>
+  TLE_FN R prepare(Team team) const {
     if (p.has(kLowerA)) reverse_rows(team, a), reverse_rows(team, a.transposed());
     if (p.has(kLowerB)) reverse_rows(team, b), reverse_rows(team, b.transposed());
     const R info = max(schur_info(team, a), schur_info(team, b));
-    const Mask<R> singular = sylvester.is_singular(team, a, b, p.has(kDiscrete));
-    reverse_unknowns(team);
-    sylvester.solve(team, a, b, y, p.has(kDiscrete), !singular);
-    reverse_unknowns(team);
+    const Mask<R> singular =
+        sylvester.has_pivot_within(team, a, b, p.has(kDiscrete), [&](T x, T y) {
+          return (p.has(kDiscrete) ? R(1) : max(peak(x), peak(y))) * R(2 * Limits<R>::ulp);
+        });
     return first_code(info, select(singular, R(kInfoOutsideDomain), R(0)));
+  }
+
+  template <class Team>
+  TLE_FN void solve(Team team, Mask<R> wanted) const {
+    reverse_unknowns(team);
+    sylvester.solve(team, a, b, y, p.has(kDiscrete), wanted);
+    reverse_unknowns(team);
   }
 
   template <class Team>

@@ -40,6 +40,9 @@ class Fallible(Primitive):
     saved_ranks: ClassVar[tuple[int, ...]]  # of the tensors that `save` returns
     # If not, a plain form returns NaN for a non-finite matrix, as loss scaling expects.
     raises_on_non_finite: ClassVar[bool] = True
+    # checked(outputs, arguments, whether it may wait for a GPU) adds the failures that take more work to
+    # find. Derivative formulas, whose matrices have passed, are spared it.
+    checked: Any = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,6 +59,8 @@ class Fallible(Primitive):
     def compute(self, *args: Any) -> Tensors:
         caller, mode = args[-2:]
         outputs = self.planned(0 if mode == MASKED else OMIT_CLEAN_INFO, args[:-2])
+        if self.checked and (caller, mode) != QUIET:
+            outputs = self.checked(outputs, args[:-2], bool(caller) and not is_capturing(args[0]))
         if caller and outputs[-1] is not None:
             self._raise_for(outputs[-1], args[0], caller, mode)
         return outputs

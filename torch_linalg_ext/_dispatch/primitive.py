@@ -16,6 +16,7 @@ from torch import Tensor
 
 from . import private, thread
 from .autograd import Call, Derivatives
+from .compile_cache import tag_cache_keys
 from .inspection import are_unwatched
 from .kernel import Kernel, Spec, Tensors
 from .shapes import broadcast_shapes
@@ -39,6 +40,8 @@ class Primitive:
     differentiable: ClassVar[bool] = True
     # Whether the gradient can be infinite, so that a zero cotangent must be kept from making it NaN.
     spares_unused: ClassVar[bool] = True
+
+    defined: ClassVar[list["Primitive"]] = []
 
     # How a tensor subclass runs primitives, if not through the dispatcher: handler(primitive, args).
     subclass_handlers: ClassVar[dict[type, Callable[[Any, tuple[Any, ...]], Tensors]]] = {}
@@ -108,6 +111,7 @@ class Primitive:
 
     def __init__(self) -> None:
         self.op = define(self.schema)
+        self.defined.append(self)
         if self.kernel:
             self.ranks, bits = self.kernel.ranks, self.kernel.bits
             names = [argument.name for argument in private.schema_arguments(self.op)]
@@ -136,7 +140,8 @@ class Primitive:
         for operand in operands:
             if type(operand) in self.subclass_handlers:
                 return self.subclass_handlers[type(operand)](self, args)
-        outputs = self.op(*args)
+        twins = thread.current.twins
+        outputs = (twins.get(self, self) if twins else self).op(*args)
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
     def batch_shape(self, args: Sequence[Any]) -> torch.Size:
@@ -144,10 +149,14 @@ class Primitive:
         return shapes[0] if len(shapes) == 1 else broadcast_shapes(*shapes)
 
     def fake(self, *args: Any) -> Any:
+        tag_cache_keys()
         batch = self.batch_shape(args)
-        return _returned(
-            [args[0].new_empty((*batch, *shape), dtype=dtype) for shape, dtype in self.specs(*args)]
-        )
+        outputs = [args[0].new_empty((*batch, *shape), dtype=dtype) for shape, dtype in self.specs(*args)]
+        return _returned([self.laid_out(y, args) for y in outputs])
+
+    def laid_out(self, y: Tensor, args: tuple[Any, ...]) -> Tensor:
+        """An output with the layout that tracers are promised."""
+        return _canonical(y)
 
     def _kernel(self, *args: Any) -> Any:
         # Under __torch_dispatch__ these two keys are off, and `compute` may make such views.
@@ -158,7 +167,9 @@ class Primitive:
             private.set_forward_grad_enabled(False),
         ):
             outputs = [
-                args[0].new_zeros(self.batch_shape(args), dtype=torch.int32) if y is None else _canonical(y)
+                args[0].new_zeros(self.batch_shape(args), dtype=torch.int32)
+                if y is None
+                else self.laid_out(y, args)
                 for y in self.compute(*args)
             ]
         return _returned(outputs)
@@ -199,7 +210,6 @@ def on_batches(function: Callable[..., Any], ranks: tuple[int, ...], *operands: 
 
 
 def _canonical(y: Tensor) -> Tensor:
-    """y with the layout that the fake kernel promises."""
     return y.resolve_conj().contiguous()
 
 

@@ -59,6 +59,8 @@ TRACING_TYPES = (
     _find_optional("torch._subclasses.fake_tensor", "FakeTensor"),
     _find_optional("torch._subclasses.functional_tensor", "FunctionalTensor"),
 )
+_dispatch_mode_count = _find("torch._C", "_len_torch_dispatch_stack")
+_dispatch_modes = _find_optional("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
 _top_hooks = _find_optional("torch._C._autograd", "_top_saved_tensors_default_hooks")
 _find("torch.autograd.forward_ad", "_current_level")
 _forward_ad: Any = torch.autograd.forward_ad
@@ -67,6 +69,11 @@ _forward_ad: Any = torch.autograd.forward_ad
 def in_dual_level() -> bool:
     """Whether Python code has opened a level of forward-mode AD. Compiled graphs do not say so."""
     return bool(_forward_ad._current_level >= 0)
+
+
+def has_watching_mode() -> bool:
+    """Whether a dispatch mode is active that is not one of torch's tracers."""
+    return _dispatch_mode_count() > 0 and not all(mode.is_infra_mode() for mode in _dispatch_modes())
 
 
 def schema_arguments(op: Any) -> list[Any]:

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from .._dispatch.kernel import Tensors
 from .._dispatch.shapes import per_matrix
-from .grading import can_widen, narrowed, widened
+from .grading import can_widen
 from .handover import no_failures
+from .precision import narrowed, substituting, widened
 
 
 def _careful_slogdet(A: Tensor) -> Tensors:
@@ -55,7 +56,7 @@ def _singular_adjugate(A: Tensor) -> Tensor:
 def large_adjugate(A: Tensor) -> Tensors:
     """det(A) A^-1, with more care where that is out of range, and by the SVD where A is singular."""
     determinant = torch.linalg.det(A)
-    adjugate = torch.linalg.inv_ex(A).inverse * per_matrix(determinant, 2)
+    adjugate = substituting(torch.linalg.inv_ex, A)[0] * per_matrix(determinant, 2)
     lost = ~adjugate.isfinite().flatten(-2).all(-1) | _out_of_range(determinant)
     if lost.any():
         chosen = widened(A[lost]) if can_widen(A) else A[lost]

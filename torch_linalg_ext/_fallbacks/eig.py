@@ -1,4 +1,4 @@
-"""eig for the shapes that go to ATen, with our order and signs."""
+"""eig for the shapes that go to ATen, with our order and signs, and with the vectors repaired."""
 
 import math
 
@@ -7,11 +7,14 @@ from torch import Tensor
 
 from .._dispatch.kernel import Tensors
 from .._formulas import spectrum
+from .._formulas.algebra import diagonal, eye
 from .._formulas.ties import tie_tolerance
 from .grading import Routine, can_widen, with_care_for
 from .handover import one_by_one_on_failure
+from .precision import exact_product, widened
 
 _BALANCING_STEPS = 200
+_SPOILED_ULPS = 16  # in a vector's residual; LAPACK's tests allow 20
 
 
 def _negligible(logarithms: Tensor, dtype: torch.dtype) -> Tensor:
@@ -80,8 +83,49 @@ def _order(L: Tensor, real: bool) -> Tensor:
     return _sorted_by(L.real, by_size if real else 2 * by_size + (L.imag < -tolerance))
 
 
+def _residuals(A: Tensor, L: Tensor, V: Tensor) -> Tensor:
+    """Of each vector, in units of A's norm, which must be moderate."""
+    lengths = V.abs().sum(-2) * A.abs().sum(-2).amax(-1, keepdim=True)
+    return (exact_product(A.to(V.dtype), V) - V * L.unsqueeze(-2)).abs().sum(-2) / lengths
+
+
+def _repaired(A: Tensor, value: Tensor, x: Tensor, acceptable: float) -> Tensor:
+    """The steps of csrc/algorithms/inverse_iteration.h, for one column in double precision."""
+    LU, pivots, _ = torch.linalg.lu_factor_ex(A - value * eye(A, len(A)))
+    diagonal(LU).masked_fill_(diagonal(LU) == 0, 2.0**-100)
+    start, least = x, _residuals(A, value[None], x)
+    for attempt in range(2):
+        if attempt:
+            start = torch.arange(2, len(A) + 2, device=A.device).sqrt().to(x.dtype).unsqueeze(1)
+            start = torch.linalg.lu_solve(LU, pivots, start, adjoint=True)
+        y = torch.linalg.lu_solve(LU, pivots, start / start.abs().max())
+        y = y / y.abs().max()
+        if least > acceptable and (achieved := _residuals(A, value[None], y)) < least:
+            x, least = y / torch.linalg.vector_norm(y), achieved
+    return x
+
+
+def _repair_vectors(A: Tensor, L: Tensor, V: Tensor) -> None:
+    """Replaces the vectors that LAPACK's balancing has spoiled. It scales only uneven rows and columns."""
+    sizes = A.abs()
+    rows, columns = sizes.sum(-1), sizes.sum(-2)
+    if not (torch.maximum(rows, columns) > 2 * torch.minimum(rows, columns)).any():
+        return
+    largest, acceptable = sizes.amax((-2, -1), keepdim=True), _SPOILED_ULPS * torch.finfo(A.dtype).eps
+    is_real, A, L = not A.is_complex(), A / largest, L / largest.squeeze(-1)
+    spoiled = (_residuals(A, L, V) > acceptable) & ((L.imag >= 0) | (not is_real))
+    for *index, j in spoiled.nonzero().tolist():
+        matrix, value, vectors = A[tuple(index)], L[(*index, j)], V[tuple(index)]
+        x = _repaired(widened(matrix.to(V.dtype)), widened(value), widened(vectors[:, j : j + 1]), acceptable)
+        vectors[:, j : j + 1] = x
+        if is_real and value.imag > 0:
+            vectors[:, j + 1] = vectors[:, j].conj()
+
+
 def large_eig(A: Tensor) -> Tensors:
     L, V, info = _solved(torch.linalg.eig, A)
+    if can_widen(A):
+        _repair_vectors(A, L, V)
     order = _order(L, not A.is_complex())
     V = V.mT.gather(-2, order.unsqueeze(-1).expand(V.shape)).mT
     return L.gather(-1, order), spectrum.orient(V)[0], info

@@ -11,6 +11,7 @@ from .._dispatch.shapes import per_matrix
 from .._formulas import spectrum
 from .._formulas.algebra import eye
 from .handover import by_aten, lower_hermitian
+from .precision import exact_quotient
 
 
 def by_reduction(A: Tensor, B: Tensor, eigh: Callable[[Tensor], Tensors]) -> Tensors:
@@ -18,9 +19,9 @@ def by_reduction(A: Tensor, B: Tensor, eigh: Callable[[Tensor], Tensors]) -> Ten
     n = A.shape[-1]
     factor, minor = by_aten(torch.linalg.cholesky_ex, B, lower_hermitian)
     factor = torch.where(per_matrix(minor == 0, 2), factor, eye(B, n))
-    half = torch.linalg.solve_triangular(factor, lower_hermitian(A) + A.tril(-1).mH, upper=False)
-    L, V, info = eigh(torch.linalg.solve_triangular(factor.mH, half, upper=True, left=False))
-    V = torch.linalg.solve_triangular(factor.mH, V, upper=True)
+    half = exact_quotient(factor, lower_hermitian(A) + A.tril(-1).mH, upper=False)
+    L, V, info = eigh(exact_quotient(factor.mH, half, upper=True, left=False))
+    V = exact_quotient(factor.mH, V, upper=True)
     if V.numel() > 0:  # the pivot is found from squares
         sizes = V.abs().amax(-2, keepdim=True)
         V = spectrum.orient((V / sizes).nan_to_num())[0] * sizes

@@ -6,22 +6,12 @@ import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
+from .precision import narrowed, widened
 
 Routine = Callable[[Tensor], Tensors]
 
 # LAPACK knows a value to an ulp of the largest. In double precision that is 10 digits of this share.
 RESOLVED = 1e-6
-
-
-def widened(A: Tensor) -> Tensor:
-    return A.to(torch.complex128 if A.is_complex() else torch.float64)
-
-
-def narrowed(y: Tensor, like: Tensor) -> Tensor:
-    """An output in the precision of `like`."""
-    if y.is_complex():
-        return y.to(like.dtype.to_complex())
-    return y.to(like.dtype.to_real()) if y.is_floating_point() else y
 
 
 def is_single(A: Tensor) -> bool:

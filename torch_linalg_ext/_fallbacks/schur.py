@@ -18,42 +18,54 @@ _BALANCING_SWEEPS, _ATTEMPTS = 100, 8
 def _balancing(A: Tensor, floor: Tensor, widest: float) -> Tensor:
     """The powers of two of csrc/algorithms/norm_balance.h, as a column."""
     sizes, d = A.abs(), torch.ones_like(A.real[:, :1])
-    diagonal(sizes).copy_(torch.maximum(floor, (sizes.sqrt() * sizes.sqrt().mT).max()))
+    diagonal(sizes).copy_(torch.maximum(floor, (sizes.sqrt() * sizes.sqrt().mT).amax(1)))
     for _ in range(_BALANCING_SWEEPS):
         scaled = sizes * (d.mT / d)
         # Half of the step that would balance a row, because all the rows move at once.
-        steps = ((scaled.sum(1) / scaled.sum(0)).log2() / 4).round().nan_to_num(0, 0, 0)
-        if not steps.any():
+        steps = ((scaled.sum(1) / scaled.sum(0)).log2() / 4).nan_to_num(0, 0, 0)
+        if steps.abs().max() < 0.25:
             break
         d = (d * steps.exp2().unsqueeze(1)).clamp(1 / widest, widest)
-    return d
+    return d.log2().round().exp2()
 
 
-def _turn(R: Tensor, Q: Tensor, first: int, vectors: Tensor) -> None:
-    """Changes the coordinates from `first` on to an orthonormal basis of the vectors, in their order."""
+def _irreducible_blocks(A: Tensor) -> tuple[Tensor, list[int]]:
+    """The order of the coordinates that makes A block triangular, and where those blocks end. Decomposed
+    apart, a small one gets none of the rounding of a large one."""
+    reaches = (A != 0) | (eye(A, len(A)) != 0)
+    while not (further := reaches.float() @ reaches.float() > 0).equal(reaches):
+        reaches = further
+    keys, order = ((reaches & reaches.mT).int().argmax(1) - len(A) * reaches.sum(1)).sort(stable=True)
+    return order, keys.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+
+
+def _turn(R: Tensor, Q: Tensor, part: slice, vectors: Tensor) -> None:
+    """Changes that part of the coordinates to an orthonormal basis of the vectors, in their order."""
     turn = torch.linalg.qr(vectors).Q
-    R[first:, first:] = turn.mH @ R[first:, first:]
-    R[:, first:] = R[:, first:] @ turn
-    Q[:, first:] = Q[:, first:] @ turn
+    R[part, part.start :] = turn.mH @ R[part, part.start :]
+    R[:, part] = R[:, part] @ turn
+    Q[:, part] = Q[:, part] @ turn
 
 
-def _deflate(R: Tensor, Q: Tensor, first: int, tolerance: Tensor) -> int:
-    """Brings at least one more diagonal block of R, from `first` on, to Schur form. Returns the next."""
-    block, generator = R[first:, first:], torch.Generator().manual_seed(0)
+def _deflate(R: Tensor, Q: Tensor, part: slice, tolerance: Tensor) -> int:
+    """Brings at least one leading block of that part of R to Schur form. Returns how many columns it did."""
+    block, generator = R[part, part], torch.Generator().manual_seed(0)
+    if len(block) == 1:
+        return 1
     for attempt in range(_ATTEMPTS):
         values, vectors = torch.linalg.eig(block)
         opens_pair = (values.imag > 0) & (not R.is_complex())
         if not R.is_complex():
             vectors = torch.where(values.imag < 0, vectors.imag, vectors.real)
-        _turn(R, Q, first, vectors)
+        _turn(R, Q, part, vectors)
         stray = block.tril(-2) + (block.diagonal(-1) * ~opens_pair[:-1]).diag_embed(-1)
         right = (torch.linalg.vector_norm(stray, dim=0) <= tolerance * (attempt + 1)).cumprod(0).bool()
         if len(ends := (right & ~opens_pair).nonzero()):
             count = int(ends[-1]) + 1
             block[:, :count] -= stray[:, :count]
-            return first + count
+            return count
         # Only LAPACK's balancing can spoil the first vector, and in random coordinates it does little.
-        _turn(R, Q, first, torch.randn(block.shape, dtype=R.dtype, device=R.device, generator=generator))
+        _turn(R, Q, part, torch.randn(block.shape, dtype=R.dtype, device=R.device, generator=generator))
     raise torch.linalg.LinAlgError
 
 
@@ -87,16 +99,19 @@ def _decompose(A: Tensor, ulp: float, balanced: bool, floor: float, as_given: bo
     A, corner = A / scale * (d.mT / d), A[0, 0].real / scale
     center = corner * (2 * torch.linalg.matrix_norm(A - corner * eye(A, len(A)), torch.inf) < corner.abs())
     B = A - center * eye(A, len(A))
-    R, Q = B.clone(), eye(A, len(A))
-    tolerance = torch.linalg.matrix_norm(B) * max(4 * torch.finfo(A.dtype).eps, ulp / len(A))
-    first = 0
-    while first < len(A):
-        first = _deflate(R, Q, first, tolerance)
+    order, ends = _irreducible_blocks(B)
+    R, Q, first = B[order][:, order], eye(A, len(A))[:, order], 0
+    for end in ends:
+        size = torch.linalg.matrix_norm(R[first:end, first:end])
+        while first < end:
+            first += _deflate(R, Q, slice(first, end), size * max(4 * torch.finfo(A.dtype).eps, ulp / len(A)))
     T, Q = _triangularized(R, Q)
 
     # The kernel's rule for eigenvalues that only rounding keeps off an axis.
-    weights = torch.minimum(B.abs().sum(0), B.abs().sum(1)).unsqueeze(1)
-    level = (Q.abs() * weights).square().sum(0) / weights.max().clamp(min=torch.finfo(A.dtype).tiny)
+    sizes = B.abs()
+    weights = torch.minimum(sizes.sum(0), sizes.sum(1)).unsqueeze(1)
+    shares = (weights / torch.maximum(weights, weights.mT)).nan_to_num(0)
+    level = torch.minimum((sizes * shares).sum(1), (sizes.mT * shares).sum(1)) @ Q.abs().square()
     noise = 3 * ulp * torch.maximum(level, diagonal(T).abs()) * ((Q != 0).sum(0) > 1)
     if center == 0:
         refine_small_eigenvalues(B, T, Q, noise, ulp, as_given)

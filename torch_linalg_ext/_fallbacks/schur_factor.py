@@ -9,7 +9,8 @@ from torch import Tensor
 from .._dispatch.failure import INFO_NON_FINITE, INFO_OUTSIDE_DOMAIN
 from .._dispatch.kernel import Tensors
 from .._dispatch.shapes import broadcast_shapes, per_matrix
-from .._formulas.algebra import diagonal, exact_product, eye
+from .._formulas.algebra import diagonal, eye
+from .precision import exact_product, exact_quotient
 
 _RADIUS, _NODES = 0.28, 8  # as in csrc/algorithms/triangular_log.h
 _MOST_ROOTS = 120
@@ -31,8 +32,7 @@ def _reported(X: Tensor, info: Tensor) -> Tensors:
 
 
 def _divide(T: Tensor, B: Tensor) -> Tensor:
-    quotient: Tensor = torch.linalg.solve_triangular(T, B, upper=True)
-    return quotient
+    return exact_quotient(T, B, upper=True)
 
 
 def _shifted(T: Tensor, shift: Tensor | float) -> Tensor:
@@ -64,37 +64,63 @@ def sylvester(A: Tensor, B: Tensor, C: Tensor, discrete: bool, lower_a: bool, lo
     return _reported(Y, _with_domain(torch.maximum(_info(A), _info(B)), singular))
 
 
-def _root(T: Tensor) -> Tensor:
-    """The root, a column at a time. That of a zero eigenvalue keeps the null vector (-z, 1) of T."""
+def _is_negative(values: Tensor) -> Tensor:
+    return (values.imag == 0) & (values.real < 0)
+
+
+def _root(T: Tensor, *noise: Tensor) -> Tensor:
+    """The root, a column at a time. That of a zero eigenvalue keeps the null vector (-z, 1) of T. If there
+    may be any, `noise` is their floors and slack, as columns."""
     U = diagonal(T).sqrt().diag_embed()
     zeros = diagonal(T) == 0
-    singular = bool(zeros.any())
+    singular = bool(noise and zeros.any())
     for j in range(1, T.shape[-1]):
         above = T[..., :j, j : j + 1]
         column = _divide(_shifted(U[..., :j, :j], U[..., j, j : j + 1]), above)
         if singular:
-            free = zeros[..., :j, None]
+            (floors, slack), free = (x[..., :j, :] for x in noise), zeros[..., :j, None]
+            sums = (diagonal(U)[..., :j] + U[..., j, j : j + 1]).unsqueeze(-1)
+            is_noise = free & (sums.abs() < floors) & ((column * sums).abs() < slack)
+            pivots = torch.where(is_noise, floors, sums).squeeze(-1)
+            column = _divide(U[..., :j, :j].diagonal_scatter(pivots, 0, -2, -1), above)
             z = _divide(torch.where(free, eye(T, j), T[..., :j, :j]), torch.where(free, 0, above))
             column = torch.where(per_matrix(zeros[..., j], 2), exact_product(U[..., :j, :j], z), column)
         U[..., :j, j : j + 1] = column
     return U
 
 
-def sqrt(T: Tensor) -> Tensors:
+def _noise(T: Tensor, V: Tensor, W: Tensor) -> Tensors:
+    """How far each eigenvalue may be from zero, and the floor and the slack that it would have as one."""
+    ulp = torch.finfo(T.dtype).eps
+    rounding, overlaps = 8 * T.shape[-1] * ulp, exact_product(V.abs().mT, W.abs())
+    touches = overlaps > ulp / 64
+
+    def largest_touching(sizes: Tensor) -> Tensor:
+        return (sizes * touches).amax(-1, keepdim=True)
+
+    coupling, others = torch.maximum(T.abs(), T.abs().mT), diagonal(T).abs().unsqueeze(-2)
+    largest, radius = largest_touching(largest_touching(coupling).mT), largest_touching(others)
+    gain = coupling / others.masked_fill(others == 0, 1)
+    cancelled = 4 * ulp * largest * (largest / radius.masked_fill(radius == 0, 1))
+    far = torch.minimum(cancelled * gain, torch.minimum(others / 16, largest * 2.0**-14))
+    moved = torch.minimum(rounding * largest * gain, others / 4)
+    noise = largest_touching(torch.maximum(moved, far))
+    noise = torch.maximum(noise, ((64 * overlaps).clamp(max=rounding) * others).amax(-1, keepdim=True))
+    slack = torch.maximum(noise, rounding * torch.maximum(largest, coupling.amax(-1, keepdim=True)))
+    return noise.squeeze(-1), torch.maximum(others.mT, ulp * radius).sqrt(), slack
+
+
+def sqrt(T: Tensor, V: Tensor, W: Tensor, real: bool) -> Tensors:
     if T.numel() == 0:
         return T.clone(), _info(T)
-    info, T = _info(T), T.clone()
-    values, rounding = diagonal(T), 8 * T.shape[-1] * torch.finfo(T.dtype).eps
-    sizes, others = T.abs(), values.abs().unsqueeze(-2)
-    error = rounding * sizes.amax((-2, -1))
-    moved = per_matrix(error, 2) * (torch.maximum(sizes, sizes.mT) / others.masked_fill(others == 0, 1))
-    noise = torch.maximum(rounding * others, torch.minimum(moved, others / 4)).amax(-1)
+    info, T, (noise, floors, slack) = _info(T), T.clone(), _noise(T, V, W)
+    values = diagonal(T)
     values.masked_fill_((values.real < 0) & (values.abs() <= noise), 0)
-    U = _root(T)
+    U = _root(T, floors, slack)
     between_zeros = (values == 0).unsqueeze(-1) & (values == 0).unsqueeze(-2)
-    residual = ((exact_product(U, U) - T).abs() * between_zeros).amax((-2, -1))
-    defective = residual > 4 * torch.maximum(error, (noise * (values == 0)).amax(-1))
-    return _reported(U, _with_domain(info, ((values.imag == 0) & (values.real < 0)).any(-1) | defective))
+    residual = (exact_product(U, U) - T).abs() * between_zeros
+    defective = (residual > 4 * torch.maximum(slack, slack.mT)).any((-2, -1))
+    return _reported(U, _with_domain(info, (_is_negative(values) & real).any(-1) | defective))
 
 
 def _gauss_rule() -> list[tuple[float, float]]:
@@ -104,10 +130,10 @@ def _gauss_rule() -> list[tuple[float, float]]:
     return list(zip(((roots + 1) / 2).tolist(), vectors[0].square().tolist(), strict=True))
 
 
-def log(T: Tensor, E: Tensor | None) -> Tensors:
+def log(T: Tensor, E: Tensor | None, real: bool = False) -> Tensors:
     """log T, or its derivative in the direction E."""
     values, identity = diagonal(T), eye(T, T.shape[-1])
-    info = _with_domain(_info(T), ((values.imag == 0) & (values.real <= 0)).any(-1))
+    info = _with_domain(_info(T), ((values == 0) | (_is_negative(values) & real)).any(-1))
     T = torch.where(per_matrix(info == 0, 2), T, identity)
     offsets, power = diagonal(T) - 1, torch.ones_like(T.real[..., :1, :1])
     for roots in range(_MOST_ROOTS + 1):

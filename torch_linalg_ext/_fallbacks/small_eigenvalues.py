@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._formulas.algebra import diagonal, eye
+from .precision import split_product
 
 
 def _vectors(T: Tensor, places: Tensor, least_gaps: Tensor) -> Tensor:
@@ -13,18 +14,6 @@ def _vectors(T: Tensor, places: Tensor, least_gaps: Tensor) -> Tensor:
         gaps = values - T[i, i]
         Z[i] += torch.where(gaps.abs() > least_gaps, T[i, i + 1 :] @ Z[i + 1 :] / gaps, 0)
     return Z
-
-
-def _long_product(A: Tensor, X: Tensor) -> Tensor:
-    """A X with 20 more bits. The leading parts of the rows and columns multiply without rounding (Ozaki,
-    Ogita, Oishi and Rump, "Error-free transformations of matrix multiplication...", 2012)."""
-
-    def leading(M: Tensor, dim: int) -> Tensor:
-        shift = (torch.frexp(M.abs().amax(dim, keepdim=True)).exponent + 33).double().exp2() * (1.5 + 1.5j)
-        return (M + shift) - shift
-
-    A1, X1 = leading(A, 1), leading(X, 0)
-    return A1 @ X1 + (A1 @ (X - X1) + (A - A1) @ X)
 
 
 def refine_small_eigenvalues(
@@ -39,7 +28,7 @@ def refine_small_eigenvalues(
     least = noise[places] / 64
     X = Q @ _vectors(T, places, least)
     Y = Q.conj() @ _vectors(T.mT.flip(0, 1), len(T) - 1 - places, least).flip(0)
-    quotients = (Y * _long_product(A.to(T.dtype), X)).sum(0)
+    quotients = (Y * torch.add(*split_product(A.to(T.dtype), X))).sum(0)
     rounding = (Y.abs().square() * (A.abs().square() @ X.abs().square())).sum(0).sqrt()
     rounding *= 0.433 * max(len(T), 3) ** 0.5 * ulp * (len(places) - as_given)
     taken = ((quotients - values[places]).abs() < noise[places]) & rounding.isfinite()

@@ -12,6 +12,7 @@ from .._dispatch.autograd import Call
 from .._dispatch.inspection import PLAIN_TYPES, has_tangent, is_plain
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.primitive import Primitive, on_batches
+from .._fallbacks.precision import exact_product
 
 
 def conj(x: Tensor) -> Tensor:
@@ -52,22 +53,6 @@ def lower_half(A: Tensor) -> Tensor:
 def total(*terms: Tensor | None) -> Any:
     present = [term for term in terms if term is not None]
     return functools.reduce(operator.add, present) if present else None
-
-
-def has_lossy_products(A: Tensor) -> bool:
-    """Whether `set_float32_matmul_precision` lets ATen's products of such a tensor lose bits. That setting
-    is the whole process's, so it is not ours to suspend: double precision is beyond its reach."""
-    backend, lossy = (torch.backends.cuda, "tf32") if A.is_cuda else (torch.backends.mkldnn, "bf16")
-    is_single = A.dtype in (torch.float32, torch.complex64)
-    return is_single and (A.is_cuda or A.is_cpu) and backend.matmul.fp32_precision == lossy
-
-
-def exact_product(A: Tensor, B: Tensor) -> Tensor:
-    """ATen's A @ B, to the operands' own precision."""
-    if has_lossy_products(A):
-        wide = torch.promote_types(A.dtype, torch.float64)
-        return (A.to(wide) @ B.to(wide)).to(A.dtype)
-    return A @ B
 
 
 class _Matmul(Primitive):

@@ -45,15 +45,12 @@ class _ComplexSchur(Primitive):
 _COMPLEX_SCHUR = _ComplexSchur()
 
 
-def form_of(
-    run: Run, A: Tensor, *, balanced: bool = True, beside_identity: bool = False, as_given: bool = False
-) -> Form:
+def form_of(run: Run, A: Tensor, *, beside_identity: bool = False, as_given: bool = False) -> Form:
     """Balancing is safe only down to the size of what stands beside A in the problem: A itself, or I too.
 
     An eigenvalue that the rounding of A's entries could account for is zero, unless they count `as_given`.
-    Then the kernel gives a zero as minus its noise, for the square root.
     """
-    return Form(*run(_COMPLEX_SCHUR, A.detach(), balanced, beside_identity, as_given))
+    return Form(*run(_COMPLEX_SCHUR, A.detach(), True, beside_identity, as_given))
 
 
 def from_basis(left: Form, Y: Tensor, right: Form, dtype: torch.dtype) -> Any:

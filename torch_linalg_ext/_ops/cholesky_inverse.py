@@ -14,6 +14,7 @@ from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import by_aten
+from .._fallbacks.precision import substituting
 from .._formulas.algebra import H, diagonal, eye, mm
 from .triangular import divide_right
 
@@ -27,8 +28,8 @@ def _invert_by_aten(L: Tensor) -> Tensors:
     if singular.any():  # ATen would raise for the whole batch
         L = torch.where(per_matrix(singular, 2), eye(L, L.shape[-1]), L)
     if L.is_complex() and diagonal(L).imag.any():  # which LAPACK takes to be real
-        return torch.cholesky_solve(eye(L, L.shape[-1]), L), info
-    return torch.cholesky_inverse(L), info
+        return substituting(torch.cholesky_solve, eye(L, L.shape[-1]), L), info
+    return substituting(torch.cholesky_inverse, L), info
 
 
 class _CholeskyInverse(Fallible):
@@ -64,10 +65,20 @@ class _CholeskyInverse(Fallible):
 
 
 class _RoutedCholeskyInverse(_CholeskyInverse):
-    """Torch differentiates A = L L^H with respect to every entry of L."""
+    """Torch differentiates A = L L^H with respect to every entry of L, and takes the triangle that is not
+    read for part of L. That adds the terms in U, the strict upper triangle."""
 
     schema = "_linalg_cholesky_inverse_routed(Tensor L, str caller, int mode) -> (Tensor, Tensor)"
     whole = True
+
+    def jvp(self, call: Call, dL: Tensor) -> Tensors:
+        L, X = call.saved
+        K = mm(X, dL, H(L.triu(1)), X)
+        return (super().jvp(call, dL)[0] - (K + H(K)),)
+
+    def vjp(self, call: Call, gX: Tensor) -> Tensors:
+        L, X = call.saved
+        return (super().vjp(call, gX)[0] - mm(X, gX + H(gX), mm(X, L.triu(1))),)
 
 
 CHOLESKY_INVERSE = _CholeskyInverse()

@@ -19,21 +19,22 @@ from .._dispatch.results import Out, Outs, deliver, deliver_as
 from .._fallbacks import schur_factor
 from .._formulas.algebra import H, mm, total
 from .._formulas.schur import Form, form_of, from_basis, in_basis
+from .._formulas.singular_equations import refusing_singular
 from .sylvester import SYLVESTER, ResultEx
 
 _LOG, _LOG_DERIVATIVE = Kernel("schur_log"), Kernel("schur_log", "derivative")
 
 
-class _SchurSqrt(Primitive):
-    schema = "_linalg_schur_sqrt(Tensor T) -> (Tensor, Tensor)"
+class _SchurRoot(Primitive):
+    schema = "_linalg_schur_root(Tensor T, Tensor V, Tensor W, bool real) -> (Tensor, Tensor)"
     kernel = Kernel("schur_sqrt")
     differentiable = False
 
-    def by_aten(self, T: Tensor) -> Tensors:
-        return schur_factor.sqrt(T)
+    def by_aten(self, T: Tensor, V: Tensor, W: Tensor, real: bool) -> Tensors:
+        return schur_factor.sqrt(T, V, W, real)
 
 
-_SCHUR_SQRT = _SchurSqrt()
+SCHUR_ROOT = _SchurRoot()
 
 
 def _blocks(diagonal: Tensor, corner: Tensor | None = None) -> Tensor:
@@ -124,18 +125,19 @@ class _OfSchurForm(Fallible):
     def specs(self, A: Tensor, *_: Any) -> list[Spec]:
         return [(A.shape[-2:], A.dtype), ((), torch.int32)]
 
-    def of_factor(self, flags: int, T: Tensor) -> Tensors:
+    def of_factor(self, flags: int, form: Form, real: bool) -> Tensors:
         raise NotImplementedError
 
     def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
         form = Form(*args[1:])
-        F, info = self.of_factor(flags, form.T)
+        F, info = self.of_factor(flags, form, not args[0].is_complex())
         return from_basis(form, F, form, args[0].dtype), info
 
-    def cause(self, code: int) -> str:
+    def explain(self, code: int, A: Tensor) -> str:
         if code == INFO_OUTSIDE_DOMAIN:
-            return f"the input matrix has an eigenvalue that is {self.excluded}"
-        return super().cause(code)
+            negative = "" if A.is_complex() else ", or real and negative"
+            return f"the input matrix has an eigenvalue that is {self.excluded}{negative}"
+        return self.cause(code)
 
     def vjp(self, call: Call, g: Tensor) -> Tensors:
         return (_adjoint(self.jvp(call, H(g))[0]),)
@@ -150,11 +152,11 @@ class _Sqrt(_OfSchurForm):
         "_linalg_matrix_sqrt(Tensor A, Tensor T, Tensor V, Tensor W, str caller, int mode)"
         " -> (Tensor, Tensor)"
     )
-    excluded = "real and negative, or zero and defective"
+    excluded = "zero and defective"
     defined_at_zero = True
 
-    def of_factor(self, flags: int, T: Tensor) -> Tensors:
-        return _SCHUR_SQRT.planned(flags, (T,))
+    def of_factor(self, flags: int, form: Form, real: bool) -> Tensors:
+        return SCHUR_ROOT.planned(flags, (*form, real))
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return outputs[0], *operands[1:]
@@ -162,7 +164,7 @@ class _Sqrt(_OfSchurForm):
     def jvp(self, call: Call, dA: Tensor, *_: None) -> Tensors:
         # X X = A, so X dX + dX X = dA.
         X, T, V, W = call.saved
-        form = Form(_SCHUR_SQRT(T)[0], V, W)
+        form = Form(SCHUR_ROOT(T, V, W, False)[0], V, W)
         return SYLVESTER(X, X, dA, *form, *form, False, False, False, *QUIET)[:1]
 
 
@@ -170,10 +172,16 @@ class _Log(_OfSchurForm):
     schema = (
         "_linalg_matrix_log(Tensor A, Tensor T, Tensor V, Tensor W, str caller, int mode) -> (Tensor, Tensor)"
     )
-    excluded = "zero, or real and negative"
+    excluded = "zero"
 
-    def of_factor(self, flags: int, T: Tensor) -> Tensors:
-        return _LOG(flags, T, None) or schur_factor.log(T, None)
+    def of_factor(self, flags: int, form: Form, real: bool) -> Tensors:
+        return _LOG(flags | _LOG.bits["real"] * real, form.T, None) or schur_factor.log(form.T, None, real)
+
+    def checked(self, outputs: Tensors, args: tuple[Any, ...], may_wait: bool) -> Tensors:
+        """A is singular if the equation A x + x 0 = c is."""
+        A, form = args[0], Form(*args[1:])
+        zero, one = form.T.new_zeros(1, 1), form.T.new_ones(1, 1)
+        return refusing_singular(outputs, A, zero, form, Form(zero, one, one), (False,) * 3, may_wait)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands
@@ -190,8 +198,9 @@ _log, _log_ex = fallible_operator("linalg_matrix_log(Tensor A) -> Tensor result"
 def matrix_sqrt(A: Tensor, *, out: Out = None) -> Tensor:
     """The principal square root of square matrices: the one whose eigenvalues have real parts of at least 0.
 
-    It is real if A is. An eigenvalue that is real and negative by more than rounding, or zero and defective,
-    raises `LinAlgError`, as does a non-finite matrix. A singular matrix has NaN derivatives.
+    It is real if A is. A negative eigenvalue has a positive imaginary root; in a real matrix it raises
+    `LinAlgError`, unless it is only rounding. So does one that is zero and defective, and a non-finite
+    matrix. A singular matrix has NaN derivatives.
     """
     return deliver("linalg.matrix_sqrt", _sqrt(A), out)
 
@@ -204,8 +213,9 @@ def matrix_sqrt_ex(A: Tensor, *, check_errors: bool = False, out: Outs = None) -
 def matrix_log(A: Tensor, *, out: Out = None) -> Tensor:
     """The principal logarithm of square matrices: the one whose eigenvalues have imaginary parts within pi.
 
-    It is real if A is. An eigenvalue that is zero, or real and negative, raises `LinAlgError`, as does a
-    non-finite matrix. Derivatives of every order are exact at repeated and defective eigenvalues.
+    It is real if A is. A negative eigenvalue gets the imaginary part pi; in a real matrix it raises
+    `LinAlgError`. So does a singular or non-finite matrix. Derivatives of every order are exact at repeated
+    and defective eigenvalues.
     """
     return deliver("linalg.matrix_log", _log(A), out)
 

@@ -15,12 +15,11 @@ from .._dispatch.operator import Run, fallible_operator, unviewed
 from .._dispatch.results import Outs, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import by_aten, lower_hermitian
-from .._fallbacks.jitter import climb
+from .._fallbacks.jitter import MOST_RUNGS, climb
 from .._formulas.algebra import diagonal, eye, total
 from .cholesky import CHOLESKY
 
 _KERNEL = Kernel("cholesky_with_jitter")
-_MOST_RUNGS = 100  # kMostRungs of that kernel
 
 
 def _trace(A: Tensor) -> Tensor:
@@ -94,9 +93,9 @@ def _count_rungs(op: str, smallest: float, largest: float, growth: float) -> int
     if not 1 < growth < math.inf:
         raise RuntimeError(f"{op}: growth must be finite and greater than 1, but got {growth}")
     rungs = int((math.log(largest) - math.log(smallest)) / math.log(growth) + 1e-9) + 1
-    if rungs > _MOST_RUNGS:
+    if rungs > MOST_RUNGS:
         raise RuntimeError(
-            f"{op}: the ladder may have {_MOST_RUNGS} rungs, but growth={growth} gives it {rungs}"
+            f"{op}: the ladder may have {MOST_RUNGS} rungs, but growth={growth} gives it {rungs}"
         )
     return rungs
 
@@ -150,9 +149,10 @@ def cholesky_with_jitter(
 ) -> CholeskyWithJitter:
     """`(L, jitter)`, where L is the `cholesky` factor of A + jitter I and each matrix has its own jitter.
 
-    That is zero if it can be. Otherwise it is the mean of A's diagonal times the first rung that works of
-    `smallest`, `smallest * growth`, ... up to `largest`. `smallest` defaults to 1e-6 in single precision and
-    1e-14 in double. A matrix for which none works, or which is not finite, raises `LinAlgError`.
+    That is zero if it can be. Otherwise it is the first rung that works of a ladder with the ratio `growth`,
+    from about `smallest` times the least positive entry of A's diagonal up to `largest` times its mean.
+    `smallest` defaults to 1e-6 in single precision and 1e-14 in double. A matrix for which none works,
+    or which is not finite, raises `LinAlgError`.
     """
     results = _plain(A, upper, smallest, largest, growth)
     return deliver_as(CholeskyWithJitter, "linalg.cholesky_with_jitter", results, out)

@@ -1,6 +1,7 @@
 """Least squares."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,41 +10,51 @@ from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import as_number, check_alike, check_broadcast, check_choice, check_matrix
 from .._dispatch.failure import MASKED, QUIET, Fallible, Policy
+from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator, unviewed
 from .._dispatch.results import Outs, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import by_aten
-from .._fallbacks.lstsq import large_lstsq
+from .._fallbacks.lstsq import large_lstsq, large_lstsq_in_any_units
 from .._formulas.algebra import MATMUL, H, conj, mm, total
 from .svd import SVDVALS
 
 _DRIVERS = (None, "gels", "gelsy", "gelsd", "gelss")
+_PROJECTIONS = 3
 
 
 class _Solved:
     """A solved system, in the terms of its derivatives."""
 
-    def __init__(self, call: Call) -> None:
-        self.A, self._B, self._rcond, self.X, self._rank = call.saved
+    def __init__(self, solve: Fallible, call: Call) -> None:
+        self.A, self._B, *self._rcond, self.X, self._rank = call.saved
+        self._solve = solve
         (self._by_rows,) = call.options[:1]
 
     def divide(self, Y: Tensor) -> Any:
         """A^+ Y."""
-        return LSTSQ(self.A, Y, self._rcond, self._by_rows, *QUIET)[0]
+        return self._solve(self.A, Y, *self._rcond, self._by_rows, *QUIET)[0]
 
     def divide_by_adjoint(self, Y: Tensor) -> Any:
         """(A^H)^+ Y."""
-        return LSTSQ(H(self.A), Y, self._rcond, not self._by_rows, *QUIET)[0]
+        return self._solve(H(self.A), Y, *self._rcond, not self._by_rows, *QUIET)[0]
 
     # At full rank these two are zero, and their rounding errors would be magnified by the condition number.
 
     def residual(self) -> Tensor:
         return torch.where(per_matrix(self._rank < self.A.shape[-2], 2), self._B - mm(self.A, self.X), 0)
 
+    def has_null_space(self) -> bool:
+        """False only where that is free to know."""
+        return not is_free_to_read(self._rank) or bool((self._rank < self.A.shape[-1]).any())
+
     def null_part(self, Y: Tensor) -> Tensor:
-        """(I - A^+ A) Y."""
-        return torch.where(per_matrix(self._rank < self.A.shape[-1], 2), Y - self.divide(mm(self.A, Y)), 0)
+        """(I - A^+ A) Y. Where no cut-off bounds the condition number, one projection leaves an error that
+        may be far larger than Y. It lies in the space that the next one removes."""
+        for _ in range(1 if self._rcond else _PROJECTIONS):
+            Y = Y - self.divide(mm(self.A, Y))
+        return torch.where(per_matrix(self._rank < self.A.shape[-1], 2), Y, 0)
 
 
 class _Lstsq(Fallible):
@@ -56,17 +67,18 @@ class _Lstsq(Fallible):
     )
     kernel = Kernel("lstsq")
     raises_on_non_finite = False
-    saved_ranks = (2, 2, 0, 2, 0)
+    saved_ranks: ClassVar[tuple[int, ...]] = (2, 2, 0, 2, 0)
+    large: Callable[..., Tensors] = staticmethod(large_lstsq)
 
-    def by_aten(self, A: Tensor, B: Tensor, rcond: Tensor, by_rows: bool) -> Tensors:
-        X, rank, info = by_aten(lambda A: large_lstsq(A, B, rcond, by_rows), A)
+    def by_aten(self, A: Tensor, *others: Any) -> Tensors:
+        X, rank, info = by_aten(lambda A: self.large(A, *others), A)
         return X, rank.nan_to_num().int(), info  # a failed matrix has rank 0
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return *operands, *outputs[:2]
 
-    def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None, _: None) -> Tensors:
-        system = _Solved(call)
+    def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None, *_: None) -> Tensors:
+        system = _Solved(self, call)
         if dA is None:
             return (system.divide(total(dB)),)
         moved = system.divide_by_adjoint(mm(H(dA), system.residual())) - mm(dA, system.X)
@@ -74,15 +86,39 @@ class _Lstsq(Fallible):
         return (system.divide(total(dB, moved)) + turned,)
 
     def vjp(self, call: Call, gX: Tensor, _: None) -> Tensors:
-        system = _Solved(call)
+        system = _Solved(self, call)
         gB = system.divide_by_adjoint(gX)
         if not call.needed[0]:
             return None, gB
         moved = mm(system.residual(), H(system.divide(gB))) - mm(gB, H(system.X))
+        if not system.has_null_space():
+            return moved, gB
         return moved + mm(system.divide_by_adjoint(system.X), H(system.null_part(gX))), gB
 
 
-LSTSQ = _Lstsq()
+class _LstsqInAnyUnits(_Lstsq):
+    """The default: a column is dependent if rounding the entries could make it so."""
+
+    schema = (
+        "_linalg_lstsq_in_any_units(Tensor A, Tensor B, bool by_rows, str caller, int mode)"
+        " -> (Tensor, Tensor, Tensor)"
+    )
+    kernel = Kernel("lstsq_in_any_units")
+    saved_ranks = (2, 2, 2, 0)
+    large = staticmethod(large_lstsq_in_any_units)
+
+
+class _LstsqOfFullRank(_LstsqInAnyUnits):
+    """For routed calls of the driver "gels". A deficient matrix fails, so torch decides whether to raise."""
+
+    schema = _LstsqInAnyUnits.schema.replace("in_any_units", "of_full_rank")
+
+    def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
+        X, rank, info = super().planned(0, args)
+        return X, rank, torch.maximum(info, (rank < min(args[0].shape[-2:])).int())
+
+
+LSTSQ, LSTSQ_IN_ANY_UNITS, _OF_FULL_RANK = _Lstsq(), _LstsqInAnyUnits(), _LstsqOfFullRank()
 
 
 def _holds_vectors(op: str, A: Tensor, B: Tensor) -> bool:
@@ -97,15 +133,16 @@ def _holds_vectors(op: str, A: Tensor, B: Tensor) -> bool:
     return vectors
 
 
-def _cut_off(A: Tensor, rcond: float | None, driver: str | None) -> Tensor:
-    ulp = torch.finfo(A.dtype).eps
+def _divide(
+    run: Run, policy: Policy, A: Tensor, B: Tensor, rcond: float | None, driver: str | None
+) -> Tensors:
     if driver == "gels":  # which takes the rank to be full
         rcond = 0.0
     elif rcond is None:
-        rcond = ulp * torch.sym_max(A.shape[-2], A.shape[-1])
+        return run(LSTSQ_IN_ANY_UNITS, A, B, False, *policy)
     elif rcond < 0:  # as in LAPACK
-        rcond = ulp / 2
-    return torch.full((), rcond, dtype=A.dtype.to_real(), device=A.device)
+        rcond = torch.finfo(A.dtype).eps / 2
+    return run(LSTSQ, A, B, torch.full((), rcond, dtype=A.dtype.to_real(), device=A.device), False, *policy)
 
 
 def _residuals(run: Run, policy: Policy, A: Tensor, B: Tensor, X: Tensor, info: Tensor) -> Tensor:
@@ -127,10 +164,9 @@ def _fit(
     driver = driver and driver.lower()
     check_choice(op, "driver", driver, _DRIVERS)
     B = B.unsqueeze(-1) if vectors else B
-    cut_off = _cut_off(A, rcond, driver)
-    X, rank, info = run(LSTSQ, A, B, cut_off, False, *policy)
+    X, rank, info = _divide(run, policy, A, B, rcond, driver)
     if X.shape[:-2] != A.shape[:-2]:  # the rank and `info` describe A alone
-        _, rank, info = run(LSTSQ, A.detach(), A.detach().narrow(-1, 0, 0), cut_off, False, *policy)
+        _, rank, info = _divide(run, policy, A.detach(), A.detach().narrow(-1, 0, 0), rcond, driver)
 
     # The driver says only which outputs are wanted. torch's default is "gelsy" on the CPU, else "gels".
     real = A.dtype.to_real()
@@ -175,9 +211,10 @@ def lstsq(
 ) -> Lstsq:
     """`(solution, residuals, rank, singular_values)`: the X of least norm that minimizes |A X - B|.
 
-    Singular values at or below `rcond` times the largest count as zero; it defaults to max(m, n) ulp. B holds
-    vectors or matrices as in `solve`. `driver` chooses which of the other outputs are filled, as in torch,
-    and "gels" also sets `rcond` to zero. A non-finite matrix gives NaN.
+    A column counts as dependent if rounding could make it so, whatever its units. Given `rcond`, singular
+    values at or below that share of the largest count as zero instead. B holds vectors or matrices as in
+    `solve`. `driver` chooses which of the other outputs are filled, as in torch, and "gels" also sets `rcond`
+    to zero. A non-finite matrix gives NaN.
     """
     return deliver_as(Lstsq, "linalg.lstsq", _lstsq(input, b, as_number(rcond), driver), out)
 
@@ -196,4 +233,12 @@ def lstsq_ex(
     return deliver_as(LstsqEx, "linalg.lstsq_ex", results, out)
 
 
-routes.column_major(_lstsq)
+@routes.alias("linalg_lstsq", level="above autograd")
+def _routed_lstsq(run: Run, A: Tensor, B: Tensor, rcond: float | None, driver: str | None) -> Any:
+    def strictly(primitive: Fallible, *args: Any) -> Tensors:
+        return run(_OF_FULL_RANK, *args[:2], *args[3:]) if primitive is LSTSQ else run(primitive, *args)
+
+    return _lstsq.body(strictly if driver and driver.lower() == "gels" else run, A, B, rcond, driver)
+
+
+routes.column_major(_routed_lstsq)

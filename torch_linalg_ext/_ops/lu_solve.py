@@ -15,6 +15,7 @@ from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, deliver
 from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import by_aten
+from .._fallbacks.precision import substituting
 from .._formulas.algebra import H, conj, diagonal, mm, total
 from .._formulas.pivots import pivoted, unpivoted
 from .lu import divide_by_lower
@@ -50,9 +51,8 @@ class _LuSolve(Primitive):
         def solve(LU: Tensor) -> Tensors:
             failed = (diagonal(LU) == 0).any(-1) | _names_no_row(pivots).any(-1)
             rows = pivots.clamp(1, max(n, 1)).expand(*own, n)
-            return torch.linalg.lu_solve(LU.expand(*own, n, n), rows, B, adjoint=adjoint), failed.expand(
-                batch
-            )
+            X = substituting(torch.linalg.lu_solve, LU.expand(*own, n, n), rows, B, adjoint=adjoint)
+            return X, failed.expand(batch)
 
         return by_aten(solve, LU)[:1]
 

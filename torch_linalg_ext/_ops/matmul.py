@@ -165,4 +165,4 @@ def _baddbmm(run: Run, C: Tensor, A: Tensor, B: Tensor, beta: Any, alpha: Any) -
         raise routes.Declined("a factor is zero, or does not fit the dtype")
     product = _bmm(run, A, B)
     product = product if alpha == 1 else product * alpha
-    return product if beta == 0 else product.add(C, alpha=beta)
+    return product if beta == 0 else product + (C if beta == 1 else C * beta)

@@ -13,6 +13,7 @@ from .._dispatch.operator import Run, operator
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, deliver
 from .._dispatch.shapes import broadcast_shapes
+from .._fallbacks.exponential import large_exp
 from .._fallbacks.handover import by_aten, no_failures
 from .._formulas.algebra import H, total
 
@@ -36,8 +37,8 @@ def _size(E: Tensor) -> Tensor:
     return torch.where(size == 0, 1, size)
 
 
-def _exp_by_aten(A: Tensor) -> Any:
-    return by_aten(lambda A: (torch.linalg.matrix_exp(A.contiguous()), no_failures(A)), A)[0]
+def _by_products(A: Tensor, *direction: Tensor) -> Tensors:
+    return by_aten(lambda A: (large_exp(A, *direction), no_failures(A)), A)[:1]
 
 
 class _Frechet(Primitive):
@@ -47,9 +48,7 @@ class _Frechet(Primitive):
     kernel = Kernel("matrix_exp_frechet")
 
     def by_aten(self, A: Tensor, E: Tensor) -> Tensors:
-        size = _size(E)
-        A = torch.where((E == 0).flatten(-2).all(-1)[..., None, None], 0, A)
-        return (_corner(_exp_by_aten(_block_triangle(A, E / size))) * size,)
+        return _by_products(torch.where((E == 0).flatten(-2).all(-1)[..., None, None], 0, A), E)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands
@@ -78,7 +77,7 @@ class _MatrixExp(Primitive):
     spares_unused = False  # the derivative's primitive does
 
     def by_aten(self, A: Tensor) -> Tensors:
-        return (_exp_by_aten(A),)
+        return _by_products(A)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands

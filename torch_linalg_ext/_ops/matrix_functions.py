@@ -18,13 +18,14 @@ from .._dispatch.operator import Operator, Run, fallible_operator
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, Outs, deliver, deliver_as
 from .._dispatch.shapes import per_matrix
-from .._formulas.algebra import conj, hermitian_part, total
+from .._fallbacks.handover import mirrored
+from .._formulas.algebra import conj, diagonal, hermitian_part, mm, total
 from .._formulas.congruence import checked_congruence, raise_outside
 from .._formulas.decomposition import first_info
 from .._formulas.divided_differences import in_basis, out_of_basis, second_derivative
 from .._formulas.lyapunov import solve_lyapunov
-from .._formulas.scalar_functions import scalar_function
-from .._formulas.ties import reciprocal_unless, sums
+from .._formulas.scalar_functions import ScalarFunction, scalar_function
+from .._formulas.ties import reciprocal_unless, sums, tie_ratio
 from .eigh import EIGH
 from .sylvester import ResultEx
 
@@ -98,6 +99,18 @@ def _domain(function: str, p: float) -> str:
     return f"the input matrix must be positive {'definite' if function == 'log' or p < 0 else 'semidefinite'}"
 
 
+def _outside(f: ScalarFunction, A: Tensor, L: Tensor, V: Tensor) -> Tensor:
+    """The eigenvalues that are not in the domain. One that f would take as zero is negative beyond doubt by
+    the rule of csrc/kernels/matrix_function.h."""
+    raised = f.L > L
+    if L.is_cpu and not raised.any():
+        return f.outside()
+    A = mirrored(A)
+    rounding = diagonal(A).real.clamp(min=0).unsqueeze(-1) * tie_ratio(L)
+    noise = torch.minimum(rounding, 64 * mm(A.abs(), V.abs())).sum(-2)
+    return f.outside() | (raised & ((conj(V) * mm(A, V)).real.sum(-2) < -noise))
+
+
 class _HermitianFunction(Fallible):
     """`function` names a `scalar_function`, and p is the exponent of a power."""
 
@@ -111,22 +124,23 @@ class _HermitianFunction(Fallible):
         return [(A.shape[-2:], A.dtype), ((), torch.int32)]
 
     def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
-        _, L, V, p, function = args
-        if function in _FLAGS and (outputs := _FORWARD(flags | _FLAGS[function], V, L, p)):
+        A, L, V, p, function = args
+        read = A if function in ("sqrt", "power") else None
+        if function in _FLAGS and (outputs := _FORWARD(flags | _FLAGS[function], V, L, p, read)):
             return outputs
         f = scalar_function(function, L, p)
         status = (L.isnan().any(-1).int() * INFO_NON_FINITE).expand(self.batch_shape(args))
-        return checked_congruence(V, f.values(), status, f.outside())
+        return checked_congruence(V, f.values(), status, _outside(f, A, L, V))
 
     def compute(self, *args: Any) -> Tensors:
-        _, L, _, p, function, caller, mode = args
+        A, L, V, p, function, caller, mode = args
         X, info = super().compute(*args[:-2], "", mode)
         if caller and info is not None:
             raise_outside(
                 caller,
                 info,
                 L,
-                lambda: scalar_function(function, L, p).outside(),
+                lambda: _outside(scalar_function(function, L, p), A, L, V),
                 lambda *index: _domain(function, float(p.expand(info.shape)[index])),
             )
         return X, info

@@ -213,6 +213,19 @@ def pinv_ex(
     return deliver_as(PinvEx, "linalg.pinv_ex", results, out)
 
 
+def _routed(name: str) -> None:
+    @routes.alias(f"linalg_pinv{name}", level="above autograd")
+    def body(run: Run, A: Tensor, *options: Any) -> Any:
+        """Torch's ends with a product, whose dtype autocast chooses."""
+        X, device = _PLAIN_OPS[name].body(run, A, *options), A.device.type
+        is_cast = X.dtype == torch.float32 and torch.is_autocast_enabled(device)
+        return X.to(torch.get_autocast_dtype(device)) if is_cast else X
+
+
+for _name in _OVERLOADS:
+    _routed(_name)
+
+
 @routes.alias("pinverse")
 def _pinverse(run: Run, A: Tensor, rcond: float) -> Any:
     return _PLAIN_OPS[""].body(run, A, rcond, False)

@@ -15,6 +15,7 @@ from .._dispatch.operator import Run, fallible_operator, unviewed
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import by_aten, large_lu_factor, nan_of
+from .._fallbacks.precision import substituting
 from .._formulas.algebra import H, mm, total
 from .._formulas.systems import matrix_gradient, wants_each_gradient
 
@@ -77,7 +78,7 @@ class _Solve(_ByLu):
 
         def solve_matrices(A: Tensor) -> Tensors:
             # With the whole batch shape, B cannot be mistaken for vectors.
-            X, info = torch.linalg.solve_ex(A, B.expand(*batch, *B.shape[-2:]))
+            X, info = substituting(torch.linalg.solve_ex, A, B.expand(*batch, *B.shape[-2:]))
             return X, info.expand(batch)
 
         return by_aten(solve_matrices, A)
@@ -91,12 +92,12 @@ class _Solve(_ByLu):
 
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         # gB = A^-H gX and gA = -gB X^H (Giles, "Collected matrix derivative results", 2008).
-        gB = solve_quietly(H(call.saved[0]), gX)
+        gB, _ = self(H(call.saved[0]), gX, *QUIET)
         return matrix_gradient(call, gX, gB) if call.needed[0] else None, gB
 
     def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None) -> Tensors:
         A, X = call.saved
-        return (solve_quietly(A, total(dB, mm(dA, -X))),)
+        return self(A, total(dB, mm(dA, -X)), *QUIET)[:1]
 
 
 class _Inv(_ByLu):
@@ -105,7 +106,7 @@ class _Inv(_ByLu):
     saved_ranks = (2,)
 
     def by_aten(self, A: Tensor) -> Tensors:
-        return by_aten(torch.linalg.inv_ex, A)
+        return by_aten(lambda A: substituting(torch.linalg.inv_ex, A), A)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return outputs[:1]
@@ -123,10 +124,6 @@ class _Inv(_ByLu):
 
 
 SOLVE, INV = _Solve(), _Inv()
-
-
-def solve_quietly(A: Tensor, B: Tensor) -> Any:
-    return SOLVE(A, B, *QUIET)[0]
 
 
 def invert_quietly(A: Tensor) -> Any:

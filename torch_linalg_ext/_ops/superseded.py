@@ -9,9 +9,10 @@ from .._dispatch.autograd import Call
 from .._dispatch.failure import ANY_PHASE, QUIET
 from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.primitive import LIBRARY, Primitive, define
-from .._formulas.algebra import H, diagonal, hermitian_part, mm, total
+from .._formulas.algebra import H, diagonal, eye, hermitian_part, mm, total
 from .._formulas.congruence import checked_congruence, raise_outside
 from .._formulas.lyapunov import weighted_in_basis
+from .general_functions import SCHUR_ROOT
 from .matrix_functions import HERMITIAN_FUNCTION
 from .polar import NEAREST_ROTATION, POLAR, signs_of_values
 from .spectral_map import DOMAIN
@@ -39,6 +40,11 @@ def _polar_factor(A: Tensor, U: Tensor, S: Tensor, Vh: Tensor, proper: bool) -> 
     U, S, Vh = U.detach(), S.detach(), Vh.detach()
     Q = (NEAREST_ROTATION if proper else POLAR)(A, U, S, Vh, *QUIET)[0]
     return Q, S * signs_of_values(U, Vh, Q) if proper else S.clone()
+
+
+@_composite("_linalg_schur_sqrt(Tensor T) -> (Tensor, Tensor)")
+def _schur_sqrt(T: Tensor) -> Tensors:
+    return SCHUR_ROOT(T, *[eye(T, T.shape[-1])] * 2, False)
 
 
 class _ApplySpectral(Primitive):

@@ -296,9 +296,9 @@ def _older_svd(run: Run, A: Tensor, some: bool, compute_uv: bool) -> Tensors:
     if not compute_uv:
         S = _svdvals.body(run, A, None)
         *batch, m, n = A.shape
-        return A.new_zeros((*batch, m, m)), S, A.new_zeros((*batch, n, n))
+        return A.new_zeros((*batch, m, m)), S, A.new_zeros((*batch, n, n)).mT
     U, S, Vh = _svd.body(run, A, not some, None)
-    return U, S, Vh.mH.contiguous()  # as torch's is, so that callers can view it
+    return U.mT.contiguous().mT, S, Vh.mH.contiguous()  # as torch's are, so that callers can view them
 
 
 routes.column_major(_svd)

@@ -1,5 +1,7 @@
 """Sylvester's equation, and Lyapunov's in continuous and discrete time."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +13,42 @@ from .._dispatch.failure import INFO_OUTSIDE_DOMAIN, QUIET, Fallible, Policy
 from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
-from .._dispatch.shapes import broadcast_shapes
-from .._fallbacks import schur_factor
+from .._dispatch.shapes import broadcast_shapes, per_matrix
 from .._formulas.algebra import H, mm, total
 from .._formulas.schur import Form, form_of, in_basis
+from .._formulas.singular_equations import (
+    flags_of,
+    long_residual,
+    refusing_singular,
+    residual,
+    solve_triangular,
+)
 
-# The first needs more memory than a GPU has at the largest sizes. They have the same options.
-_WHOLE, _TRIANGULAR = Kernel("sylvester"), Kernel("schur_sylvester")
+_WHOLE = Kernel("sylvester")  # It needs more memory than a GPU has at the largest sizes.
+_MOST_REFINEMENTS, _RESIDUAL_ULPS = 4, 64  # as in that kernel
+
+
+def _refined(A: Tensor, B: Tensor, C: Tensor, discrete: bool, solve: Callable[[Tensor], Tensors]) -> Tensors:
+    """The steps of that kernel."""
+    X, info = solve(C)
+    if X.numel() == 0:
+        return X, info
+    is_open, last = torch.ones((), dtype=torch.bool, device=X.device), math.inf
+    for _ in range(_MOST_REFINEMENTS):
+        a, b, x = A.abs(), B.abs(), X.abs()
+        terms = x + mm(a, x, b) if discrete else mm(a, x) + mm(x, b)
+        rows, columns = terms.amax(-1, keepdim=True), terms.amax(-2, keepdim=True)
+        rounding = (
+            rows * (_RESIDUAL_ULPS * torch.finfo(X.dtype).eps) * (columns / rows.amax(-2, keepdim=True))
+        )
+        is_open = is_open & (residual(A, B, C, X, discrete).abs() > rounding).any((-2, -1))
+        if X.is_cpu and not is_open.any():
+            break
+        step, _ = solve(long_residual(A, B, C, X, discrete))
+        size = step.abs().amax((-2, -1))
+        is_open, last = is_open & (size < last), size / 2
+        X = torch.where(per_matrix(is_open, 2), X + step, X)
+    return X, info
 
 
 class _Sylvester(Fallible):
@@ -40,14 +71,17 @@ class _Sylvester(Fallible):
         return [(C.shape[-2:], C.dtype), ((), torch.int32)]
 
     def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
-        C, a, b, options = args[2], Form(*args[3:6]), Form(*args[6:9]), args[9:]
-        flags |= sum(bit for bit, on in zip(_TRIANGULAR.bits.values(), options, strict=True) if on)
+        (A, B, C), a, b, options = args[:3], Form(*args[3:6]), Form(*args[6:9]), args[9:]
 
         def solve(C: Tensor) -> Tensors:
-            return _TRIANGULAR(flags, a.T, b.T, C) or schur_factor.sylvester(a.T, b.T, C, *options)
+            return in_basis(a, C, b, lambda C: solve_triangular(a.T, b.T, C, options, flags))
 
         C = C.expand(*self.batch_shape(args), *C.shape[-2:])
-        return _WHOLE(flags, C, *a, *b) or in_basis(a, C, b, solve)
+        return _WHOLE(flags | flags_of(options), C, A, B, *a, *b) or _refined(A, B, C, options[0], solve)
+
+    def checked(self, outputs: Tensors, args: tuple[Any, ...], may_wait: bool) -> Tensors:
+        forms = Form(*args[3:6]), Form(*args[6:9])
+        return refusing_singular(outputs, args[0], args[1], *forms, args[9:], may_wait)
 
     def cause(self, code: int) -> str:
         if code == INFO_OUTSIDE_DOMAIN:
@@ -97,9 +131,8 @@ def _solve(
         raise RuntimeError(f"{op}: Q must be a batch of {m}x{n} matrices, but got shape {tuple(Q.shape)}")
     batch = check_broadcast(op, "batch shapes", **batches, Q=Q.shape[:-2])
 
-    # A's form may serve many a B, of any size beside it, so neither is balanced.
-    a = form_of(run, A, balanced=B is None, beside_identity=discrete)
-    b = a.adjoint() if B is None else form_of(run, B, balanced=False)
+    a = form_of(run, A, beside_identity=discrete)
+    b = a.adjoint() if B is None else form_of(run, B)
     how = (*a, *b, discrete, False, B is None, *policy)
     B = H(A) if B is None else B
     # `info` describes A and B alone. Where Q's batch is the larger, or is empty, they are checked apart.

@@ -15,6 +15,7 @@ from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, deliver
 from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import by_aten
+from .._fallbacks.precision import exact_quotient, substituting
 from .._formulas.algebra import H, diagonal, mm, total
 from .._formulas.systems import matrix_gradient, wants_each_gradient
 
@@ -48,7 +49,7 @@ class _SolveTriangular(_Substitution):
 
     def by_aten(self, A: Tensor, B: Tensor, upper: bool, unit: bool) -> Tensors:
         return _substitute_by_aten(
-            lambda A: torch.linalg.solve_triangular(A, B, upper=upper, unitriangular=unit), A, upper, unit
+            lambda A: exact_quotient(A, B, upper=upper, unitriangular=unit), A, upper, unit
         )
 
     def fused_vjp(self, call: Call, gX: Tensor) -> Tensors | None:
@@ -74,7 +75,7 @@ class _CholeskySolve(_Substitution):
     kernel: Kernel = Kernel("solve_triangular", "cholesky")
 
     def by_aten(self, L: Tensor, B: Tensor) -> Tensors:
-        return _substitute_by_aten(lambda L: torch.cholesky_solve(B, L), L, False, False)
+        return _substitute_by_aten(lambda L: substituting(torch.cholesky_solve, B, L), L, False, False)
 
     def fused_vjp(self, call: Call, gX: Tensor) -> Tensors | None:
         L, X = call.saved
@@ -98,7 +99,8 @@ class _CholeskySolve(_Substitution):
 
 
 class _RoutedCholeskySolve(_CholeskySolve):
-    """Before 2.16, torch differentiates A = L L^H with respect to every entry of L, the zeros included."""
+    """Before 2.16, torch differentiates A = L L^H with respect to every entry of L, and takes the triangle
+    that is not read for part of L."""
 
     schema = "_linalg_cholesky_solve_routed(Tensor L, Tensor B) -> Tensor"
 
@@ -111,20 +113,14 @@ class _RoutedCholeskySolve(_CholeskySolve):
         if not call.needed[0]:
             return None, gB
         gA = mm(-gB, H(X))
-        return mm(gA + H(gA), L.tril() if call.unwatched else _without_upper_values(L)), gB
+        return mm(gA + H(gA), L), gB
 
     def jvp(self, call: Call, dL: Tensor | None, dB: Tensor | None) -> Tensors:
         L, X = call.saved
         if dL is not None:
-            half = mm(dL, H(_without_upper_values(L)))
+            half = mm(dL, H(L))
             dB = total(dB, mm(half + H(half), -X))
         return self(L, dB)
-
-
-def _without_upper_values(L: Tensor) -> Tensor:
-    """L.tril(), differentiated as L."""
-    fixed = L.detach()
-    return fixed.tril() + torch.where(fixed.isfinite(), L - fixed, 0)
 
 
 SOLVE_TRIANGULAR, _CHOLESKY_SOLVE = _SolveTriangular(), _CholeskySolve()

@@ -12,21 +12,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.compiler.config
 from torch import Tensor
 from torch.overrides import has_torch_function_variadic
 
 from .._dispatch import plan, private, thread
-from .._dispatch.inspection import is_plain
-from .._dispatch.results import deliver_all
+from .._dispatch.compile_cache import tag_cache_keys
 from .._ops.matmul import product_if_faster
 from . import report
-from .route import Route
+from .route import Route, is_simple_out
 from .table import ROUTES, out_form
 
 _Kernel = Callable[..., Any]  # takes the dispatcher's keys, then the op's arguments
 
-_CACHE_TAG = "+torch_linalg_ext.enable"
 _REMEMBERED_SHAPES = 4096
 
 _lock = threading.Lock()
@@ -51,12 +48,6 @@ def _beneath_autograd(route: Route, args: Sequence[Any]) -> Any:
         return _above_autograd(route, args)
 
 
-def _have_no_derivatives(args: Sequence[Any]) -> bool:
-    tensors = [x for x in args if isinstance(x, Tensor)]
-    is_recorded = torch.is_grad_enabled() and private.any_requires_grad(*tensors)
-    return all(map(is_plain, tensors)) and not is_recorded and not private.in_dual_level()
-
-
 def _by_torch(original: _Kernel, keys: Any, given: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     if report.listening:
         return report.uncounted(original, keys, *given, **keywords)
@@ -72,17 +63,11 @@ def _replacement(route: Route, attempt: Callable[[Route, Any], Any], original: _
 
 
 def _out_replacement(route: Route, names: list[str], original: _Kernel) -> _Kernel:
-    """Torch keeps the calls for which it has rules: with derivatives, or `out` of another dtype."""
-
     def kernel(keys: Any, /, *given: Any, **keywords: Any) -> Any:
         args, outs = route.complete(given, keywords), [keywords[name] for name in names]
-        if not thread.current.wants_torch and _have_no_derivatives((*outs, *args)):
-            result = _beneath_autograd(route, args)
-            results = (result,) if isinstance(result, Tensor) else result or ()
-            if [(y.dtype, y.device) for y in results] == [(out.dtype, out.device) for out in outs]:
-                filled = deliver_all(route.name, results, outs)
-                return filled[0] if len(filled) == 1 else filled
-        return _by_torch(original, keys, given, keywords)
+        is_ours = not thread.current.wants_torch and is_simple_out(args, outs)
+        filled = route.fill(_beneath_autograd(route, args), outs) if is_ours else None
+        return _by_torch(original, keys, given, keywords) if filled is None else filled
 
     return kernel
 
@@ -142,8 +127,7 @@ def _replacements(route: Route) -> Iterator[tuple[Any, str, _Kernel]]:
 
 def _forget_compiled_code() -> None:
     """A compiled graph holds the ops that were chosen when it was traced, and no guard knows of us."""
-    tag = torch.compiler.config.cache_key_tag.replace(_CACHE_TAG, "")
-    torch.compiler.config.cache_key_tag = tag + _CACHE_TAG * is_enabled
+    tag_cache_keys(is_enabled)
     for route in ROUTES:
         private.forget_python_dispatch(route.aten)
     if "torch._dynamo" in sys.modules:
@@ -154,7 +138,7 @@ def enable() -> None:
     """Routes torch's linear algebra and batched products to our kernels, in the whole process.
 
     A call stays with torch where torch is as fast, or where we reject an argument. The others have our
-    signs, order, ties and failures, and torch's conventions otherwise. Calling it again does nothing.
+    signs, order and ties, and torch's conventions otherwise. Calling it again does nothing.
     Switch while no other thread is inside torch, and not between a forward pass and its backward pass.
     """
     global _library, is_enabled

@@ -18,9 +18,8 @@ from .._dispatch import private, thread
 from .._dispatch.dtypes import LOW_PRECISION
 from .._dispatch.inspection import PLAIN_TYPES
 from .._dispatch.primitive import Primitive
-from .._dispatch.results import deliver, deliver_all
 from . import checkpoints, enable, report
-from .route import SUBCLASS, Route
+from .route import SUBCLASS, Route, is_simple_out
 from .table import ROUTES
 
 _P = ParamSpec("_P")
@@ -37,16 +36,19 @@ _SYNONYMS = {
     "dim": ("axis",),
     "keepdim": ("keepdims",),
 }
+_PRODUCTS = ("matmul", "bmm", "baddbmm", "matrix_power")
 _IN_CHECKPOINT = "a checkpoint would run it again outside override()"
 
 
 def _attempt(route: Route, args: Sequence[Any], reason: str | None = None) -> Any:
     """Our result, or None if the call is left to torch."""
     if not reason and private.is_any_autocast_enabled() and _is_under_autocast(args[0]):
-        if route.widens:  # outside autocast torch rejects 16-bit floats, and callers may count on that
-            args = [x.float() if isinstance(x, Tensor) and x.dtype in LOW_PRECISION else x for x in args]
-        elif route.level != "above autograd":  # a product
+        if route.short_name in _PRODUCTS:
             reason = "autocast chooses its dtype"
+        elif route.widens:  # outside autocast torch rejects 16-bit floats, and callers may count on that
+            args = [x.float() if isinstance(x, Tensor) and x.dtype in LOW_PRECISION else x for x in args]
+    if not reason and route.short_name in _PRODUCTS and private.has_watching_mode():
+        reason = "a dispatch mode expects torch's products"
     return route.attempt(args, reason)
 
 
@@ -133,9 +135,14 @@ class _Overload:
         )
 
     def returned(self, result: Any, out: Any) -> Any:
-        if self.result_type is None:
-            return deliver(self.route.name, result, out)
-        return self.result_type(deliver_all(self.route.name, tuple(result), out))
+        """None if torch is to fill `out`."""
+        if out is not None and result is not None:
+            result = self.route.fill(result, _as_tuple(out))
+        return result if result is None or self.result_type is None else self.result_type(result)
+
+
+def _as_tuple(out: Any) -> tuple[Tensor, ...]:
+    return (out,) if isinstance(out, Tensor) else tuple(out)
 
 
 def _functions() -> dict[Any, list[_Overload]]:
@@ -184,9 +191,10 @@ class _Override(TorchFunctionMode):
                 if values is None:
                     continue
                 route = self._traced if is_dynamo_compiling() else self._routed
-                result = route(overload, values)
+                out = kwargs.get("out") if kwargs else None
+                result = overload.returned(route(overload, values, out), out)
                 if result is not None:
-                    return overload.returned(result, kwargs.get("out") if kwargs else None)
+                    return result
                 if not is_dynamo_compiling() and report.listening:
                     return report.uncounted(func, *args, **(kwargs or {}))
                 break
@@ -194,19 +202,23 @@ class _Override(TorchFunctionMode):
             return (self._start or checkpoints.OUTSIDE) == checkpoints.position()
         return func(*args, **kwargs) if kwargs else func(*args)
 
-    def _routed(self, overload: _Overload, values: list[Any]) -> Any:
+    def _routed(self, overload: _Overload, values: list[Any], out: Any) -> Any:
         reason = None
         if thread.current.wants_torch:
             return None
         if _has_subclass(values):
             reason = SUBCLASS
+        elif out is not None and not is_simple_out(values, _as_tuple(out)):
+            reason = "it has `out`, and derivatives or a transform"
         elif private.is_jit_tracing():
             reason = "torch.jit.trace is recording"
         elif checkpoints.has_begun_since(self._start or checkpoints.OUTSIDE, overload.route.short_name):
             reason = _IN_CHECKPOINT
         return _attempt(overload.route, values, reason)
 
-    def _traced(self, overload: _Overload, values: list[Any]) -> Any:
+    def _traced(self, overload: _Overload, values: list[Any], out: Any) -> Any:
+        if out is not None and any(x.numel() == 0 or x.requires_grad for x in _as_tuple(out)):
+            return None  # Dynamo cannot follow a resize
         if _has_subclass(values) or (self._start is not None and checkpoints.is_inside_any):
             return None
         return overload.traced(values)
@@ -236,6 +248,6 @@ def override() -> _Override:
     It covers the functions of `torch.linalg` that we have, their older aliases and Tensor methods
     (`inverse`, `det`, `svd`, ...), `matmul`, `bmm`, `baddbmm`, `isclose` and `allclose`. A call stays with
     torch where torch is as fast, where we reject an argument, and in a checkpoint that began inside the
-    block. The others have our signs, order, ties and failures. `enable` reaches further.
+    block. The others have our signs, order and ties. `enable` reaches further.
     """
     return _Override()

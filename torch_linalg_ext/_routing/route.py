@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 
 from .._dispatch import native, plan, private, routes, thread
-from .._dispatch.inspection import PLAIN_TYPES
+from .._dispatch.inspection import PLAIN_TYPES, is_plain
 from .._dispatch.kernel import Tensors
 from .._dispatch.primitive import Primitive
 from .._dispatch.shapes import likely_shape
 from . import report
+from .twins import FAILED, TWINS, unless_failed
 
 SUBCLASS = "a tensor subclass"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NO_KERNELS = "we have no kernels for the device"
+# The outputs whose empty `out` torch makes contiguous. The others get the strides of the usual result.
+_FILLED_BY_ROWS = (("cholesky", 0), ("cholesky_solve", 0), ("svd", 2))
 
 
 class _Reached(Exception):
@@ -71,16 +74,32 @@ def _takes_our_ops(x: Tensor) -> bool:
     )
 
 
+def _unless_failed(primitive: Primitive, compute: Callable[..., Tensors], args: tuple[Any, ...]) -> Tensors:
+    outputs: Tensors | None = (
+        unless_failed(primitive, compute, args) if primitive in TWINS else compute(*args)
+    )
+    if outputs is None:
+        raise routes.Declined(FAILED)
+    return outputs
+
+
 def _direct(primitive: Primitive, *args: Any) -> Tensors:
-    return routes.substitutes.get(primitive, primitive).compute(*args)
+    return _unless_failed(primitive, routes.substitutes.get(primitive, primitive).compute, args)
 
 
 def _recorded(primitive: Primitive, *args: Any) -> Tensors:
-    return routes.substitutes.get(primitive, primitive).recorded(*args)
+    return _unless_failed(primitive, routes.substitutes.get(primitive, primitive).recorded, args)
 
 
 def _dispatched(primitive: Primitive, *args: Any) -> Tensors:
-    return routes.substitutes.get(primitive, primitive)(*args)
+    return TWINS.get(primitive, primitive)(*args)
+
+
+def is_simple_out(args: Sequence[Any], outs: Sequence[Any]) -> bool:
+    """Whether a call with `out` has no derivatives, for which torch has rules of its own."""
+    tensors = [x for x in (*args, *outs) if isinstance(x, Tensor)]
+    is_recorded = torch.is_grad_enabled() and private.any_requires_grad(*tensors)
+    return all(map(is_plain, tensors)) and not is_recorded and not private.in_dual_level()
 
 
 class Route:
@@ -151,14 +170,28 @@ class Route:
                 report.record(self.name, args, reason)
         return result
 
+    def fill(self, result: Any, outs: Sequence[Tensor]) -> Any:
+        """`outs`, holding our result. None leaves the call to torch, as for another dtype or shape."""
+        results = (result,) if isinstance(result, Tensor) else result or ()
+        if [(y.dtype, y.device) for y in results] != [(out.dtype, out.device) for out in outs]:
+            return None
+        pairs = list(zip(results, outs, strict=True))
+        if any(out.shape != y.shape and out.numel() for y, out in pairs):
+            return None
+        for place, (y, out) in enumerate(pairs):
+            if out.shape != y.shape:
+                out.resize_(y.shape)
+                if (self.base, place) not in _FILLED_BY_ROWS:
+                    out.as_strided_(y.shape, torch.empty_like(y, device="meta").stride())
+            out.copy_(y)
+        return outs[0] if len(outs) == 1 else tuple(outs)
+
     def _run(self, args: Sequence[Any]) -> Any:
         run, depth = _direct, 0
         for x in args:
             if isinstance(x, Tensor):
-                if private.is_subclass_like(x):
-                    return self.body(_dispatched, *args)  # a tracer's layouts are those that it was promised
                 depth = max(depth, x.ndim)
-                if type(x) not in PLAIN_TYPES:
+                if type(x) not in PLAIN_TYPES or private.is_subclass_like(x):
                     run = _dispatched
                 elif run is _direct and x.requires_grad and torch.is_grad_enabled():
                     run = _recorded
@@ -183,6 +216,8 @@ def _laid_out(y: Tensor, depth: int, by_columns: bool) -> Tensor:
     """An output with torch's strides. It holds matrices if it has as many dimensions as the arguments."""
     if y.ndim < depth or not by_columns:
         return y.contiguous()
+    if private.is_subclass_like(y):
+        return y if type(y) in Primitive.subclass_handlers else y.mT.contiguous().mT
     *_, row_stride, column_stride = y.stride()
     *_, rows, columns = y.shape
     if (row_stride == 1 or rows < 2) and (column_stride == rows or columns < 2):

@@ -1,0 +1,97 @@
+// The X of least norm that minimizes |A X - B|, and A's rank, whatever the units of its columns or,
+// `by_rows`, of its rows. So the systems of A and of its adjoint can have the same rank.
+//
+// A plain QR factorization serves where it shows that rank to be full.
+#pragma once
+
+#include "algorithms/basic_columns.h"
+#include "algorithms/least_squares.h"
+#include "core/kernel.h"
+
+namespace tle {
+
+template <class T>
+struct LstsqInAnyUnits {
+  using R = Real<T>;
+  static constexpr Signature signature{"(m,n), (m,k) -> (n,k), int(), info", "by_rows",
+                                       Split::kColumns};
+  static constexpr int kByRows = signature.flag("by_rows");
+  static constexpr Family family = Family::kCompound;
+  // QR of the transpose mixes the units, which may cost this factor in accuracy.
+  static constexpr int kMostMixing = 4096;
+  Workspace<R>& memory;
+  Problem p;
+  int m = p.longer(), n = p.shorter();
+  Matrix<T> a{memory, m, n}, b{memory, m, p.k}, kept_a{memory, m, n}, kept_b{memory, m, p.k};
+  Vector<T> tau{memory, n};
+  Vector<R> rank{memory, 1}, units{memory, p.k};
+  BasicColumns<T> basic{memory, p.has(kByRows) ? p.m : p.n, n, p.k};
+
+  constexpr LstsqInAnyUnits(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
+
+  constexpr Layout layout() const {
+    return {p.m < p.n ? a.transposed() : a, corner(b, p.m, p.k), corner(b, p.n, p.k), rank};
+  }
+
+  template <class Team>
+  TLE_FN R run(Team team) const {
+    const bool by_rows = p.has(kByRows), flipped = p.m == p.n && by_rows;
+    const bool is_mixed = basic.cols > n;
+    const Matrix<T> x = corner(b, p.n, p.k);
+    const Mask<R> finite = prepare_system(team, a, corner(b, p.m, p.k), units, flipped);
+    assign(team, kept_a, [&](int i, int j) { return a(i, j); });
+    assign(team, corner(kept_b, p.m, p.k), [&](int i, int j) { return b(i, j); });
+
+    qr_factor(team, a, tau);
+    const Mask<R> doubtful = !has_full_rank(team, is_mixed);
+    if (p.m < p.n || flipped) {
+      solve_lower(team, corner(a, n, n).transposed(), corner(b, n, p.k), Diagonal::kStored);
+      multiply_by_conjugate_q(team, a, tau, b);
+    } else {
+      multiply_by_adjoint_q(team, a, tau, b);
+      solve_upper(team, corner(a, n, n), x, Diagonal::kStored);
+    }
+
+    R count = n;
+    if (any(doubtful)) {
+      // On a copy: once this object's address has escaped, Clang no longer knows its sizes.
+      count = select(doubtful,
+                     BasicColumns<T>(basic).solve(team, is_mixed ? kept_a.transposed() : kept_a,
+                                                  corner(a, basic.cols, n), kept_b, by_rows),
+                     count);
+      assign(team, x, [&](int i, int j) { return select(doubtful, kept_b(i, j), x(i, j)); });
+    }
+    assign(team, x, [&](int i, int j) { return x(i, j) * units[j]; });
+    assign(team, rank.as_column(), [&](int, int) { return count; });
+    return info_of(finite, R(0));
+  }
+
+  // Whether the inverse of R, with its columns scaled, is too small for rounding to hide a
+  // dependence. That of a plain sum grows with the number of rows.
+  template <class Team>
+  TLE_FN Mask<R> has_full_rank(Team team, bool is_mixed) const {
+    using S = Scalar<R>;
+    const Matrix<T> lower = corner(a, n, n).transposed(), x = corner(basic.z, n, n);
+    share_in_blocks<T>(team, n, [&](int j, auto width) {
+      const Matrix<T> block = x.from(j, j).first_cols(width);
+      assign(Solo(), block, [](int, int) { return zero<T>(); });
+      TLE_UNROLL for (int c = 0; c < width; ++c) {
+        R length = 0;
+        TLE_UNROLL for (int i = 0; i <= j + c; ++i) length = length + abs1(a(i, j + c));
+        block(c, c) = T(length);
+      }
+      solve_lower(Solo(), lower.from(j, j), block, Diagonal::kStored);
+      TLE_UNROLL for (int c = 0; c < width; ++c) {
+        basic.keys[j + c] = real(dot(block.col(c), block.col(c)));
+      }
+    });
+    team.sync();
+    R sum = 0;
+    TLE_UNROLL for (int j = 0; j < n; ++j) sum = sum + basic.keys[j];
+    team.sync();
+    const S limit = 1 / (2 * (m + dependent_ulps<S>(n)) * Limits<R>::ulp);
+    return sum < R(abs2(is_mixed ? min(limit, S(kMostMixing)) : limit));
+  }
+};
+
+}  // namespace tle
