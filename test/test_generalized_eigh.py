@@ -8,7 +8,7 @@ import pytest
 import scipy.linalg
 import torch
 
-from torch_linalg_ext import TieWarning, linalg
+from torch_linalg_ext import linalg
 from torch_linalg_ext.testing import accuracy, assert_close, matrices
 
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
@@ -80,7 +80,7 @@ def test_a_loss_of_a_tied_cluster_is_exact(backend, dtype, by_formula):
 
 
 @pytest.mark.parametrize("by_formula", [False, True])
-def test_only_a_real_tie_warns_or_is_dropped(by_formula):
+def test_only_a_real_tie_is_held_fixed(by_formula):
     def gradient(second):
         A = torch.tensor([2e-3, second, 1]).diag().requires_grad_()
         L, V = linalg.generalized_eigh(A, torch.tensor([2.0, 1, 1]).diag())
@@ -89,7 +89,6 @@ def test_only_a_real_tie_warns_or_is_dropped(by_formula):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_close(gradient(1.0001e-3)[0, 1].item(), 0.25e7, rtol=1e-2, atol=0)
-    with pytest.warns(TieWarning, match="generalized_eigh"):
         assert gradient(1e-3)[0, 1] == 0
 
 

@@ -148,14 +148,14 @@ def test_a_large_second_derivative_is_formed_in_blocks():
 
 
 @pytest.mark.parametrize("op", [linalg.matrix_logh, applied(torch.log)])
-def test_a_third_derivative_is_right_or_warns(op):
+def test_a_third_derivative_is_right_or_nan(op):
     def third(A):
         direction = torch.tensor([[1, 1], [1, 0]], dtype=torch.float64)
         return grad(grad(grad(lambda t: op(A + t * direction).trace())))(A.new_zeros(()))
 
     assert third(torch.tensor([1, 2]).diag().double()).item() == pytest.approx(5)
     with pytest.warns(TieWarning):
-        third(ONE)
+        assert third(ONE).isnan()
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,34 @@ TLE_FN void leave_span(Team team, Matrix<T> u, Matrix<T> c, Vector<Real<T>> s, M
   team.sync();
 }
 
+// Makes NaN the cotangent of a value of exactly zero whose vector in u is unused: U f(S) Vh with
+// f(0) = 0 looks like that. But if a positive value is used just so, the loss is taken for one of
+// their sum. Returns 1 where there is such a zero. `used` is scratch.
+template <class Team, class T, class R>
+TLE_RARE R spoil_hidden_zeros(Team team, Matrix<T> u, Matrix<T> gu, Vector<R> s, Vector<R> gs,
+                              Vector<R> used) {
+  const int k = s.size;
+  assign(team, used.as_column(), [&](int j, int) { return size_of_terms(u.col(j), gu.col(j)); });
+  // The one zero of a real square matrix divides nothing.
+  const Mask<R> divides = u.rows > k || is_complex<T> ? R(0) == R(0)
+                          : k > 1                     ? s[k - 2] == R(0)
+                                                      : R(0) > R(0);
+  R found = 0;
+  if (team.leader()) {
+    TLE_UNROLL for (int j = 0; j < k; ++j) {
+      const auto unseen = divides && s[j] == R(0) && used[j] == R(0);
+      Mask<R> is_summed = R(0) > R(0);
+      TLE_UNROLL for (int i = 0; i < j; ++i) {
+        is_summed = is_summed || (s[i] > R(0) && used[i] == R(0) && gs[i] == gs[j]);
+      }
+      gs[j] = select(unseen && gs[j] != R(0) && !is_summed, R(Limits<R>::nan), gs[j]);
+      found = select(unseen, R(1), found);
+    }
+  }
+  team.sync();
+  return team.largest(found);
+}
+
 // g <- g + u c.
 template <class Team, class T>
 TLE_FN void add_within_span(Team team, Matrix<T> u, Matrix<T> c, Matrix<T> g) {

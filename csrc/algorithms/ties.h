@@ -7,6 +7,14 @@
 
 namespace tle {
 
+inline constexpr int kNoiseUlps = 4;  // of `size_of_terms`: a bound on the rounding of x^H y
+inline constexpr int kCloseUlps = 64;
+
+template <class R>
+TLE_OP R root_ulp() {
+  return R(Scalar<R>(sizeof(Scalar<R>) == 4 ? 0x1.6a09e6p-12 : 0x1p-26));
+}
+
 // The share of the largest modulus beyond which no gap is rounding.
 template <class R>
 TLE_OP R tie_ratio(int n) {
@@ -53,8 +61,8 @@ TLE_OP T over_gap(T x, Gap gap) {
   return select(is_zero(x), zero<T>(), x / Divisor<Gap>(gap));
 }
 
-// The rounding in each of n values. It is measured only where some gap is within `tie_tolerance`,
-// the `bound` below, because no other gap can be a tie.
+// The rounding in each of n values. It is measured only where some gap is small: none beyond
+// `tie_tolerance`, the `bound` below, can be a tie.
 template <class R>
 struct Ties {
   Workspace<R>& memory;
@@ -86,10 +94,14 @@ struct Ties {
     return gap <= min(bound, max(tolerance[i], tolerance[j]) * R(n));
   }
 
+  TLE_OP static Mask<R> is_noise(R torque, R terms) {
+    return torque < R(kNoiseUlps * Limits<R>::ulp) * terms;
+  }
+
   // Whether a backward pass drops torque / gap. `terms` is the size of what was summed to the
   // torque.
   TLE_OP Mask<R> dropped(int i, int j, R gap, R bound, R torque, R terms) const {
-    return tied(i, j, gap) || (gap <= bound && torque < R(4 * Limits<R>::ulp) * terms);
+    return tied(i, j, gap) || (gap <= bound && is_noise(torque, terms));
   }
 
  private:

@@ -5,6 +5,7 @@
 #include "algorithms/eigenvalue_order.h"
 #include "algorithms/eigenvectors.h"
 #include "algorithms/inverse_iteration.h"
+#include "algorithms/parting.h"
 #include "core/kernel.h"
 
 namespace tle {
@@ -14,10 +15,10 @@ struct Eig {
   using R = Real<T>;
   using C = Complex<R>;
   static constexpr Signature signature{"(n,n) -> complex(n), complex(n,n) ?vectors, info",
-                                       "vectors no_sweeps"};
+                                       "vectors no_sweeps parted"};
   static constexpr Family family = Family::kSchur;
   static constexpr int kVectors = signature.flag("vectors");
-  static constexpr int kNoSweeps = signature.flag("no_sweeps");
+  static constexpr int kNoSweeps = signature.flag("no_sweeps"), kParted = signature.flag("parted");
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.n, p.n};
@@ -62,6 +63,7 @@ struct Eig {
     order.plan(team, values);
     permute_rows(team, values.as_column(), order.swaps);
     assign(team, values.as_column(), [&](int i, int) { return values[i] * input.scale.up; });
+    if (p.has(kParted)) part_equal(team, values);
     if (vectors) permute_rows(team, v.transposed(), order.swaps);
     return info_of(input.finite, select(open, R(1), R(0)));
   }

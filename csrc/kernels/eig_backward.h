@@ -1,7 +1,8 @@
 // linalg_eig_backward of torch_linalg_ext/_ops/eig.py in one pass. `info` reports a failed phase
-// check, and the integer that a tie was held fixed.
+// check, and the integer that a warning of ties is due.
 #pragma once
 
+#include "algorithms/general_turns.h"
 #include "algorithms/lu.h"
 #include "algorithms/phase.h"
 #include "algorithms/prepare.h"
@@ -15,29 +16,31 @@ template <class T>
 struct EigBackward {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n), (n), (n,n), (n) -> (n,n), int() ?report_ties, info",
-                                       "check_phase report_ties"};
+                                       "check_phase report_ties with_values"};
   static constexpr Family family = Family::kSchur;
   static constexpr int kCheckPhase = signature.flag("check_phase");
+  static constexpr int kWithValues = signature.flag("with_values");
   Workspace<R>& memory;
   Problem p;
   Matrix<T> v{memory, p.n, p.n}, inverse{memory, p.n, p.n}, g{memory, p.n, p.n};
   Matrix<T> work{memory, p.n, p.n};
-  Vector<T> values{memory, p.n}, g_values{memory, p.n}, step{memory, p.n};
-  Vector<R> swaps{memory, p.n}, held{memory, 1};
+  Vector<T> values{memory, p.n}, g_values{memory, p.n}, step{memory, p.n}, along{memory, p.n};
+  Vector<R> swaps{memory, p.n}, due{memory, 1};
   Ties<R> ties{memory, p.n, p.n};
+  Matrix<R> terms{memory, p.n, p.n};
 
   constexpr EigBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr Layout layout() const { return {v, values, g, g_values, work, held}; }
+  constexpr Layout layout() const { return {v, values, g, g_values, work, due}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {
     const R largest = max_or_nan(largest_entry(team, g), largest_entry(team, g_values.as_column()));
-    const auto depends =
-        keep_pivots_real(team, v, g, R(0), [&](int j) { return imag(dot(v.col(j), g.col(j))); });
+    assign(team, along.as_column(), [&](int j, int) { return dot(v.col(j), g.col(j)); });
+    const auto depends = keep_pivots_real(team, v, g, R(0), [&](int j) { return imag(along[j]); });
     TLE_UNROLL for (int j : team.share(0, p.n)) {
-      const R along = real(dot(v.col(j), g.col(j)));
-      TLE_UNROLL for (int i = 0; i < p.n; ++i) g(i, j) = g(i, j) - v(i, j) * along;
+      const R length = real(along[j]);
+      TLE_UNROLL for (int i = 0; i < p.n; ++i) g(i, j) = g(i, j) - v(i, j) * length;
     }
     team.sync();
 
@@ -45,22 +48,27 @@ struct EigBackward {
     lu_factor(team, work, swaps);
     lu_invert(team, work, swaps, inverse);
     Mask<R> dependent = is_ill_conditioned(team);
-    const R bound = tie_tolerance(values);
-    const Mask<R> crowded = has_close_pair(team, bound);
-    const bool close = any(crowded);
-    if (close) {
-      for (int pass = 0; pass < 2; ++pass) refine_inverse(team, crowded, pass == 1);
+    const Turns<T, T> turns{work, terms, values, g_values, ties.tolerance, near_gap(values)};
+    const bool any_near = any(has_close_pair(team, values, turns.reach));
+    if (any_near) {
+      const R bound = tie_tolerance(values);
+      const Mask<R> crowded = has_close_pair(team, values, bound);
+      if (any(crowded)) {
+        for (int pass = 0; pass < 2; ++pass) refine_inverse(team, crowded, pass == 1);
+      }
       ties.measure(team, values, [&](int k, int i) { return participation(k, i); });
-      const auto defective = has_defective_tie(team, bound);
-      dependent = dependent || defective;
+      if (any(crowded)) {
+        const auto defective = has_defective_tie(team, bound);
+        dependent = dependent || defective;
+      }
+      turns.measure_terms(team, [&](int i, int j) { return size_of_terms(v.col(i), g.col(j)); });
     }
 
     multiply(team, Adjoint<T>(v), g, work);
-    const R any_held = close ? drop_ties(team, bound) : R(0);
-    if (team.leader()) held[0] = select(dependent, R(0), any_held);
-    assign(team, work, [&](int i, int j) {
-      return i == j ? g_values[i] : over_gap(work(i, j), conj(values[j] - values[i]));
-    });
+    TLE_UNROLL for (int i : team.share(0, p.n)) work(i, i) = along[i];
+    team.sync();
+    const R found = general_turns(team, turns, any_near, p.has(kWithValues));
+    if (team.leader()) due[0] = select(dependent, R(0), found);
     multiply(team, work, Adjoint<T>(v), g);
     multiply(team, Adjoint<T>(inverse), g, work);
 
@@ -132,36 +140,6 @@ struct EigBackward {
     verdict = team.largest(verdict);
     team.sync();
     return verdict > R(0);
-  }
-
-  template <class Team>
-  TLE_FN Mask<R> has_close_pair(Team team, R bound) const {
-    R found = 0;
-    TLE_UNROLL for (int i : team.share(0, p.n)) {
-      TLE_UNROLL for (int j = 0; j < i; ++j) {
-        found = select(peak(values[j] - values[i]) <= bound, R(1), found);
-      }
-    }
-    return team.largest(found) > R(0);
-  }
-
-  // Clears the entries of V^H g that mix tied vectors. Returns 1 where there was such a tie.
-  template <class Team>
-  TLE_FN R drop_ties(Team team, R bound) const {
-    R found = 0;
-    TLE_UNROLL for (int i : team.share(0, p.n)) {
-      TLE_UNROLL for (int j = 0; j < p.n; ++j) {
-        const R gap = modulus(values[j] - values[i]);
-        if (j == i || !any(gap <= bound)) continue;
-        const auto drop =
-            ties.dropped(i, j, gap, bound, abs1(work(i, j)), size_of_terms(v.col(i), g.col(j)));
-        work(i, j) = select(drop, zero<T>(), work(i, j));
-        found = select(drop && ties.doubtful(i, j, gap, bound), R(1), found);
-      }
-    }
-    found = team.largest(found);
-    team.sync();
-    return found;
   }
 };
 

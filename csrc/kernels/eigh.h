@@ -2,6 +2,7 @@
 #pragma once
 
 #include "algorithms/hermitian_eigen.h"
+#include "algorithms/parting.h"
 #include "core/kernel.h"
 
 namespace tle {
@@ -10,10 +11,10 @@ template <class T>
 struct Eigh {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n) -> real(n), (n,n) ?vectors, info",
-                                       "vectors no_sweeps"};
+                                       "vectors no_sweeps parted"};
   static constexpr Family family = Family::kSpectral;
   static constexpr int kVectors = signature.flag("vectors");
-  static constexpr int kNoSweeps = signature.flag("no_sweeps");
+  static constexpr int kNoSweeps = signature.flag("no_sweeps"), kParted = signature.flag("parted");
   Workspace<R>& memory;
   Problem p;
   HermitianEigen<T> eigen{memory, p.n};
@@ -24,7 +25,10 @@ struct Eigh {
 
   template <class Team>
   TLE_FN R run(Team team) const {
-    return eigen.solve(team, p.has(kVectors), p.has(kNoSweeps) ? Effort::kNone : Effort::kFull);
+    const R info =
+        eigen.solve(team, p.has(kVectors), p.has(kNoSweeps) ? Effort::kNone : Effort::kFull);
+    if (p.has(kParted)) part_equal(team, eigen.values, true);
+    return info;
   }
 };
 

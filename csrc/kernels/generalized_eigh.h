@@ -4,6 +4,7 @@
 
 #include "algorithms/cholesky.h"
 #include "algorithms/hermitian_eigen.h"
+#include "algorithms/parting.h"
 #include "algorithms/substitution.h"
 #include "core/kernel.h"
 
@@ -12,8 +13,9 @@ namespace tle {
 template <class T>
 struct GeneralizedEigh {
   using R = Real<T>;
-  static constexpr Signature signature{"(n,n), (n,n) -> real(n), (n,n), info"};
+  static constexpr Signature signature{"(n,n), (n,n) -> real(n), (n,n), info", "parted"};
   static constexpr Family family = Family::kCompound;
+  static constexpr int kParted = signature.flag("parted");
   Workspace<R>& memory;
   Problem p;
   HermitianEigen<T> eigen{memory, p.n};
@@ -36,6 +38,7 @@ struct GeneralizedEigh {
     conjugate(team, a);
     solve_lower(team, b, a.transposed(), Diagonal::kStored);
     const R code = eigen.solve(team, true);
+    if (p.has(kParted)) part_equal(team, eigen.values, true);
     solve_upper(team, b.transposed(), v, Diagonal::kStored);
     conjugate(team, v);
 

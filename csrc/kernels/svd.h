@@ -1,6 +1,7 @@
 // A = U diag(S) Vh.
 #pragma once
 
+#include "algorithms/parting.h"
 #include "algorithms/prepare.h"
 #include "algorithms/singular_values.h"
 #include "core/kernel.h"
@@ -13,10 +14,10 @@ struct Svd {
   static constexpr Signature signature{
       "(m,n) -> (m, m if full else min(m,n)) ?vectors, real(min(m,n)), "
       "(n if full else min(m,n), n) ?vectors, info",
-      "vectors full no_sweeps"};
+      "vectors full no_sweeps parted"};
   static constexpr Family family = Family::kSpectral;
   static constexpr int kVectors = signature.flag("vectors"), kFull = signature.flag("full");
-  static constexpr int kNoSweeps = signature.flag("no_sweeps");
+  static constexpr int kNoSweeps = signature.flag("no_sweeps"), kParted = signature.flag("parted");
   Workspace<R>& memory;
   Problem p;
   TallSvd<T> svd{memory, p.longer(), p.shorter(), p.has(kFull) ? p.longer() : p.shorter()};
@@ -35,6 +36,7 @@ struct Svd {
     const Normalized<R> input = normalize(team, svd.a, kModerate<R>);
     const Mask<R> open = svd.solve(team, vectors, p.has(kNoSweeps) ? Effort::kNone : Effort::kFull);
     assign(team, svd.s.as_column(), [&](int i, int) { return svd.s[i] * input.scale.up; });
+    if (p.has(kParted)) part_equal(team, svd.s, false);
     if (vectors) {
       TLE_UNROLL for (int j : team.share(0, p.shorter())) {
         const T factor = conj(orient(right.col(j)));

@@ -227,8 +227,9 @@ def test_ties():
     A = definite(4, 3).requires_grad_()
     tied = torch.cat([A.detach(), torch.eye(3)[None]]).requires_grad_()
     fused = fuse(assembled, strict=True)
+    actual = gradients(fused(tied), [tied])
     with pytest.warns(linalg.TieWarning):
-        actual = gradients(fused(tied), [tied])
+        fused(tied).sum().backward()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         gradients(fused(A), [A])

@@ -40,26 +40,26 @@ class Derivatives:
             (private.SingleLevelFunction,),
             {name: staticmethod(method) for name, method in methods.items()},
         )
-        self._apply = function.apply
+        self.node = function.apply
 
     def record(self, *args: Any) -> Any:
         """The short way, for plain tensors while grad mode is on."""
         operands = args[: self._arity]
         for x in operands:
             if x.requires_grad:
-                return self._apply((args[self._arity :], None), *operands)
+                return self._primitive.for_backward(args).node((args[self._arity :], None), *operands)
         return self._primitive.compute(*args)
 
     def kernel(self, keyset: Any, *args: Any) -> Any:
         """The op's Autograd kernel."""
         operands, grad_enabled = args[: self._arity], torch.is_grad_enabled()
-        if not (grad_enabled and private.any_requires_grad(*operands)) and not any(
-            map(has_tangent, operands)
-        ):
+        has_backward = grad_enabled and private.any_requires_grad(*operands)
+        if not has_backward and not any(map(has_tangent, operands)):
             return self._redispatch(keyset, *args)
         beneath = (keyset, grad_enabled, private.is_forward_grad_enabled())
+        node = self._primitive.for_backward(args).node if has_backward else self.node
         with private.enable_single_level_function():
-            return self._apply((args[self._arity :], beneath), *operands)
+            return node((args[self._arity :], beneath), *operands)
 
     def _redispatch(self, keyset: Any, *args: Any) -> Any:
         with private.below_autograd():

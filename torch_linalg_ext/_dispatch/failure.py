@@ -18,9 +18,10 @@ INFO_NON_FINITE, INFO_OUTSIDE_DOMAIN = 1 << 30, 1 << 29  # as in csrc/core/kerne
 # empty), and one of these modes.
 PLAIN = 0
 MASKED = 1  # an _ex form: a failed matrix has zero derivatives, and the phase is not checked
-ANY_PHASE = 2  # like PLAIN, but the phase is not checked
+ANY_PHASE = 2  # the user does not see the vectors, so the phase is not checked; it may be added to MASKED
 Policy = tuple[str, int]
 QUIET = ("", ANY_PHASE)  # for derivative formulas
+QUIET_EX = ("", MASKED | ANY_PHASE)
 
 
 def first_failure(caller: str, failed: Tensor) -> tuple[str, tuple[int, ...]]:
@@ -58,7 +59,7 @@ class Fallible(Primitive):
 
     def compute(self, *args: Any) -> Tensors:
         caller, mode = args[-2:]
-        outputs = self.planned(0 if mode == MASKED else OMIT_CLEAN_INFO, args[:-2])
+        outputs = self.planned(0 if mode & MASKED else OMIT_CLEAN_INFO, args[:-2])
         if self.checked and (caller, mode) != QUIET:
             outputs = self.checked(outputs, args[:-2], bool(caller) and not is_capturing(args[0]))
         if caller and outputs[-1] is not None:
@@ -68,7 +69,7 @@ class Fallible(Primitive):
     def _raise_for(self, info: Tensor, A: Tensor, caller: str, mode: int) -> None:
         if is_capturing(info) or not info.any():
             return
-        failed = info if self.raises_on_non_finite or mode == MASKED else info % INFO_NON_FINITE
+        failed = info if self.raises_on_non_finite or mode & MASKED else info % INFO_NON_FINITE
         if failed.any():
             prefix, index = first_failure(caller, failed)
             code = int(info[index])
@@ -79,7 +80,7 @@ class Fallible(Primitive):
 
     def remember(self, operands: Tensors, options: tuple[Any, ...], outputs: Tensors) -> Tensors:
         saved = self.save(operands, outputs)
-        return (*saved, outputs[-1]) if options[-1] == MASKED else saved
+        return (*saved, outputs[-1]) if options[-1] & MASKED else saved
 
     def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
         # Decided here, because the wrappers of a finished torch.func.vjp vanish at the first op.
@@ -93,7 +94,7 @@ class Fallible(Primitive):
     def _masked(
         self, formula: Any, call: Call, given: Tensors, given_ranks: tuple[int, ...], ranks: tuple[int, ...]
     ) -> Tensors:
-        if call.options[-1] != MASKED:
+        if not call.options[-1] & MASKED:
             return tuple(formula(call, given))
         *saved, info = call.saved
         if is_free_to_read(info) and not info.any():

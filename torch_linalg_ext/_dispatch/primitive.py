@@ -94,6 +94,10 @@ class Primitive:
 
     # What autograd calls. Subclasses wrap the methods above here.
 
+    def for_backward(self, args: tuple[Any, ...]) -> "Primitive":
+        """The primitive that runs in this one's place when a backward pass is recorded."""
+        return self
+
     def remember(self, operands: Tensors, options: tuple[Any, ...], outputs: Tensors) -> Tensors:
         return self.save(operands, outputs)
 
@@ -123,7 +127,7 @@ class Primitive:
         self.recorded: Callable[..., Tensors] = self.compute
         if self.differentiable:
             derivatives = Derivatives(self)
-            self.recorded = derivatives.record
+            self.recorded, self.node = derivatives.record, derivatives.node
             LIBRARY.impl(self.op, derivatives.kernel, "Autograd", with_keyset=True)
         else:
             LIBRARY.impl(self.op, torch.library.fallthrough_kernel, "Autograd")

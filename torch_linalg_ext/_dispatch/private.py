@@ -62,6 +62,8 @@ TRACING_TYPES = (
 _dispatch_mode_count = _find("torch._C", "_len_torch_dispatch_stack")
 _dispatch_modes = _find_optional("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
 _top_hooks = _find_optional("torch._C._autograd", "_top_saved_tensors_default_hooks")
+_is_wrapper = _find("torch._C._functorch", "is_functorch_wrapped_tensor")
+_beneath_wrapper = _find("torch._C._functorch", "get_unwrapped")
 _find("torch.autograd.forward_ad", "_current_level")
 _forward_ad: Any = torch.autograd.forward_ad
 
@@ -74,6 +76,11 @@ def in_dual_level() -> bool:
 def has_watching_mode() -> bool:
     """Whether a dispatch mode is active that is not one of torch's tracers."""
     return _dispatch_mode_count() > 0 and not all(mode.is_infra_mode() for mode in _dispatch_modes())
+
+
+def requires_grad_at_any_level(x: torch.Tensor) -> bool:
+    """`requires_grad`, which a wrapper of torch.func hides."""
+    return x.requires_grad or (_is_wrapper(x) and requires_grad_at_any_level(_beneath_wrapper(x)))
 
 
 def schema_arguments(op: Any) -> list[Any]:

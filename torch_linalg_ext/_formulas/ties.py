@@ -17,12 +17,14 @@ from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.primitive import Primitive
 from .algebra import mm
 
+NOISE_ULPS = 4  # of `size_of_terms`: a bound on the rounding of V^H g
+CLOSE_ULPS = 64
+
 
 class TieWarning(UserWarning):
-    """A derivative of `eigh`, `svd` or `eig` met tied values, where it may be inexact.
+    """A derivative of `eigh`, `svd`, `eig` or `generalized_eigh` cannot be determined at tied values.
 
-    The rotation among their vectors is held fixed. That loses part of the derivative of a function
-    assembled from both values and vectors, and part of any second derivative.
+    That part of it is NaN. The message names a function whose derivative is exact there.
     """
 
     __module__ = "torch_linalg_ext"
@@ -30,12 +32,13 @@ class TieWarning(UserWarning):
 
 _HERMITIAN = "matrix_sqrth, matrix_logh, matrix_exph, matrix_powh or apply_spectral"
 _ADVICE = {
-    "eigh": f"For V f(L) V^H, or its trace, use {_HERMITIAN}",
-    "svd": "For U @ Vh or V S Vh use polar or nearest_rotation, and for another function of S use "
-    "apply_spectral on A^H A",
-    "eig": f"For V f(L) V^-1 use matrix_exp or matrix_power, or on a Hermitian matrix {_HERMITIAN}",
+    "eigh": f"For V f(L) V^H, or its trace, use {_HERMITIAN}; for values alone, eigvalsh",
+    "svd": "For U @ Vh or V S Vh use polar or nearest_rotation; for another function of S, apply_spectral on "
+    "A^H A; for values alone, svdvals",
+    "eig": "For V f(L) V^-1 use matrix_exp, matrix_log, matrix_sqrt or matrix_power, or on a Hermitian "
+    "matrix apply_spectral; for values alone, eigvals",
+    "generalized_eigh": "For V f(L) V^H, whiten A with B's Cholesky factor and use apply_spectral",
 }
-_VALUES = {"eigh": "eigvalsh", "svd": "svdvals", "eig": "eigvals"}
 
 
 def is_worth_reading(x: Tensor) -> bool:
@@ -62,26 +65,19 @@ class _WarnIfTied(Primitive):
 WARN_IF_TIED = _WarnIfTied()
 
 
-def _message(op: str, derivative: str) -> str:
-    return (
-        f"linalg.{op}: some values are tied to within rounding, so {derivative} may be inexact. "
-        f"{_ADVICE[op]}: those are exact at ties. For a first derivative of values alone use {_VALUES[op]}."
-    )
+def _messages(outcome: str) -> dict[str, str]:
+    return {
+        op: f"linalg.{op}: some values are tied to within rounding, so {outcome}. {advice}."
+        for op, advice in _ADVICE.items()
+    }
 
 
-BACKWARD = {
-    op: _message(op, "a second derivative, or the gradient of a loss of both values and vectors,")
-    for op in _ADVICE
-}
-FORWARD = {
-    op: _message(op, "a second derivative, or the forward derivative of the vectors,") for op in _ADVICE
-}
-
-
-def involving(values: Tensor, x: Tensor) -> Tensor:
-    """x, as a function of the values. A derivative of values alone is written with the vectors alone; with
-    this, its own backward has cotangents for both, and so warns at a tie."""
-    return torch.where(values.new_zeros((), dtype=torch.bool), values, x)
+BACKWARD = _messages(
+    "the cotangents do not determine the gradient, or the second derivative. It is NaN, unless the tied "
+    "vectors have no cotangent at all: then they are taken to be unused"
+)
+FORWARD = _messages("the forward derivatives of their vectors are NaN, as is any second derivative of those")
+HIGHER = _messages("a second derivative of the decomposition is NaN")
 
 
 def reciprocal_unless(dropped: Tensor, x: Tensor) -> Tensor:
@@ -100,7 +96,16 @@ def sums(values: Tensor) -> Tensor:
     return values.unsqueeze(-2) + values.unsqueeze(-1)
 
 
-def _largest(moduli: Tensor) -> Tensor:
+def off_diagonal(pairs: Tensor) -> Tensor:
+    index = torch.arange(pairs.shape[-1], device=pairs.device)
+    return pairs & (index != index.unsqueeze(-1))
+
+
+def larger_of_pairs(x: Tensor) -> Tensor:
+    return torch.maximum(x.unsqueeze(-1), x.unsqueeze(-2))
+
+
+def largest_of(moduli: Tensor) -> Tensor:
     return moduli.amax(-1, keepdim=True) if moduli.shape[-1] > 0 else moduli.sum(-1, keepdim=True)
 
 
@@ -111,7 +116,7 @@ def tie_ratio(values: Tensor) -> Any:
 
 def tie_tolerance(values: Tensor) -> Tensor:
     """That gap, with shape (..., 1)."""
-    return _largest(values.detach().abs()) * tie_ratio(values)
+    return largest_of(values.detach().abs()) * tie_ratio(values)
 
 
 def shares_of(V: Tensor) -> Tensor:
@@ -133,6 +138,20 @@ def size_of_terms(V: Tensor, g: Tensor | None) -> Any:
     return mm((sizes * (1 + 8 / sizes.sum(-2, keepdim=True))).mT, size_of(g))
 
 
+def too_close(values: Tensor) -> Tensor:
+    """The pairs of values whose difference has lost all but two digits to their own last place."""
+    values = values.detach()
+    return gaps(values).abs() <= larger_of_pairs(values.abs() * (CLOSE_ULPS * torch.finfo(values.dtype).eps))
+
+
+def unresolved(values: Tensor, tolerance: Tensor) -> Tensor:
+    """The pairs of values whose gap is no divisor, if no loss can be consulted."""
+    values = values.detach()
+    reach = torch.minimum(tie_tolerance(values), tolerance * values.shape[-1]).maximum(tolerance)
+    reach = reach.maximum(values.abs() * (CLOSE_ULPS * torch.finfo(values.dtype).eps))
+    return off_diagonal(gaps(values).abs() <= larger_of_pairs(reach))
+
+
 class Ties:
     """The rounding in a decomposition's values, given the shares of its vectors (both sides', for an SVD).
 
@@ -142,30 +161,27 @@ class Ties:
     def __init__(self, values: Tensor, *shares: Tensor) -> None:
         values = values.detach()
         moduli, self._ulp = values.abs(), torch.finfo(values.dtype).eps
-        level = largest = _largest(moduli)
+        level = largest = largest_of(moduli)
         for share in shares:
             weights = (share * moduli.unsqueeze(-2)).sum(-1, keepdim=True)
             level = torch.minimum(level, (share * weights).sum(-2))
         level = torch.maximum(level, moduli)
         # A cluster spreads as the square root of its size.
         near = gaps(values).abs() <= (level * tie_ratio(values)).unsqueeze(-1)
-        tolerance = level * (near.to(level.dtype).sum(-1).sqrt() * (6 * self._ulp))
-        self._tolerance = torch.maximum(tolerance.unsqueeze(-1), tolerance.unsqueeze(-2))
+        self.tolerance = level * (near.to(level.dtype).sum(-1).sqrt() * (6 * self._ulp))
         self._bound = (largest * tie_ratio(values)).unsqueeze(-1)
-        self._shares = shares[0]
-
-    def widen(self, noise: Tensor) -> None:
-        """Allows for more rounding in each value, from a source other than the decomposition."""
-        pairs = torch.maximum(noise.unsqueeze(-1), noise.unsqueeze(-2))
-        self._tolerance = torch.maximum(self._tolerance, pairs)
-        self._bound = torch.maximum(self._bound, 2 * _largest(noise).unsqueeze(-1))
+        self.shares = shares[0]
 
     def tied(self, gaps: Tensor) -> Tensor:
-        return gaps.detach().abs() <= self._tolerance
+        return gaps.detach().abs() <= larger_of_pairs(self.tolerance)
 
     def doubtful(self, gaps: Tensor) -> Tensor:
         """Where a gap may be rounding: beside a dominant value, a few of a cluster stray much further."""
-        return gaps.detach().abs() <= torch.minimum(self._bound, self._tolerance * gaps.shape[-1])
+        reach = larger_of_pairs(self.tolerance * gaps.shape[-1])
+        return gaps.detach().abs() <= torch.minimum(self._bound, reach)
+
+    def is_noise(self, torque: Tensor, terms: Tensor) -> Tensor:
+        return size_of(torque) < terms * (NOISE_ULPS * self._ulp)
 
     def dropped(self, gaps: Tensor, torque: Tensor, terms: Tensor) -> Tensor:
         """Where a backward pass drops torque / gap, the torque being how much the loss changes as two vectors
@@ -174,14 +190,8 @@ class Ties:
         Between the tolerance and the bound, the values cannot tell a stray from a real gap, but the loss can.
         If the torque is rounding too, the quotient is noise in either case; if it is not, it is wanted.
         """
-        is_noise = size_of(torque) < terms * (4 * self._ulp)
-        return self.tied(gaps) | (is_noise & (gaps.detach().abs() <= self._bound))
+        return self.tied(gaps) | (self.is_noise(torque, terms) & (gaps.detach().abs() <= self._bound))
 
-    def warn(self, message: str, pairs: Tensor, with_zero: Tensor | None = None) -> None:
-        """Warns if `pairs` marks an entry off the diagonal, or `with_zero` a singular value."""
-        index = torch.arange(pairs.shape[-1], device=pairs.device)
-        found = (pairs & (index != index.unsqueeze(-1))).any(-1)
-        if with_zero is not None:
-            found = found | with_zero
-        # The vectors of a failed matrix have been cleared.
-        WARN_IF_TIED((found & (self._shares.sum(-2) > 0)).any(-1), message)
+    def warn(self, message: str, due: Tensor) -> None:
+        """Warns if it is `due` for a matrix, unless that has failed and its vectors have been cleared."""
+        WARN_IF_TIED(due & (self.shares > 0).any(-1).any(-1), message)

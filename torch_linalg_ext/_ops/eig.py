@@ -18,12 +18,15 @@ from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.unused import spare_unused
 from .._fallbacks.eig import large_eig, large_eigvals
 from .._fallbacks.handover import by_aten
-from .._formulas import spectrum, ties
-from .._formulas.algebra import H, conj, diagonal, mm, total
-from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward
+from .._formulas import spectrum
+from .._formulas.algebra import H, conj, diagonal, eye, mm
+from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, holds_ties
+from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
 from .._formulas.left_vectors import judge
+from .._formulas.parting import parted_in_the_plane
 from .._formulas.refinement import newton_step
-from .._formulas.ties import Ties, gaps, involving, reciprocal_unless, size_of_terms
+from .._formulas.ties import Ties, gaps, size_of_terms, unresolved
+from .._formulas.turns import gradient_in_basis, tangent_in_basis
 from .eigh import EigenEx, EigenvaluesEx
 from .solve import invert_quietly
 
@@ -58,33 +61,30 @@ def _eig_backward(
     return on_batches(lambda *parts: _adjoint(check_phase, *parts), (1, 2, 1, 2), *operands)
 
 
-def _adjoint(check_phase: bool, gL: Tensor | None, gV: Tensor | None, L: Tensor, V: Tensor) -> Any:
+def _adjoint(check_phase: bool, gL: Any, gV: Tensor | None, L: Tensor, V: Tensor) -> Any:
     """The adjoint of `_Eig.jvp`: gA = V^-H (diag gL + conj(F) * V^H gV) V^H, once gV has lost what the
     vectors' length and pivots hold fixed."""
     if gL is None and gV is None:
         return torch.zeros_like(V, memory_format=torch.contiguous_format)
-    warning = "" if gL is None or gV is None else ties.BACKWARD["eig"]
+    checked_op, with_values = "linalg.eig" if check_phase else "", gL is not None and gV is not None
     if are_unwatched(*(x for x in (gL, gV, L, V) if x is not None)) and (
-        fused := fused_backward(_BACKWARD, 0, "linalg.eig" if check_phase else "", warning, (V, L), (gV, gL))
+        fused := fused_backward(_BACKWARD, 0, "eig", checked_op, with_values, (V, L, gV, gL))
     ):
         return fused[0]
     left, rounding = _left_vectors(L, V)
-    turning = None
-    if gV is not None:
-        free = gV - V * _real_inner_products(V, gV)
+    if gV is None:
+        gA = checked_gradient(mm(H(left), gL.unsqueeze(-1) * H(V)), gL, Basis("eig", L, left, V))
+    else:
+        along = (conj(V) * gV).sum(-2, keepdim=True)
+        free = gV - V * along.real
         if spectrum.has_phase(V):
-            sensitivity = spectrum.phase_sensitivity(V, gV)
             if check_phase:
-                spectrum.check_phase("linalg.eig", sensitivity, gV)
-            free = free + spectrum.pivot_cotangent(V, sensitivity)
-        torque, gap = mm(H(V), free), gaps(L)
-        dropped = rounding.dropped(gap, torque, size_of_terms(V, free))
-        if warning:
-            rounding.warn(warning, dropped & rounding.doubtful(gap))
-        turning = mm(conj(reciprocal_unless(dropped, gap)) * torque, H(V))
-    stretching = None if gL is None else involving(L, gL).unsqueeze(-1) * H(V)
+                spectrum.check_phase("linalg.eig", along.imag, gV)
+            free = free + spectrum.pivot_cotangent(V, along.imag)
+        X = torch.where(eye(L.real, L.shape[-1]) > 0, along, mm(H(V), free))
+        gA = mm(H(left), mm(gradient_in_basis("eig", rounding, X, size_of_terms(V, free), L, gL), H(V)))
     given = [(g, rank) for g, rank in ((gL, 1), (gV, 2)) if g is not None]
-    return spare_unused(mm(H(left), total(turning, stretching)), 2, given)
+    return spare_unused(gA, 2, given)
 
 
 def _check_backward(gL: Tensor | None, gV: Tensor | None, L: Tensor, V: Tensor) -> None:
@@ -106,38 +106,55 @@ class _Eig(Decomposition):
 
     schema = "_linalg_eig(Tensor A, str caller, int mode) -> (Tensor, Tensor, Tensor)"
     kernel = Kernel("eig", "vectors")
-    saved_ranks = (1, 2)
+    saved_ranks = (1, 2, 2)
+    name = "eig"
     spares_unused = False  # `_adjoint` does
 
     def by_aten(self, A: Tensor) -> Tensors:
         return by_aten(large_eig, A)
 
-    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
-        return outputs[:2]
+    def held_pairs(self, call: Call) -> tuple[Tensor, Basis]:
+        L, V, *_ = call.saved
+        left, rounding = _left_vectors(L, V)
+        return unresolved(L, rounding.tolerance), Basis("eig", L, left, V)
 
-    def values_jvp(self, call: Call, dA: Tensor) -> Tensor:
-        L, V = call.saved
+    def values_jvp(self, call: Call, dA: Tensor) -> Any:
+        L, V, *_ = call.saved
         left, _ = _left_vectors(L, V)
-        return involving(L, (left.mT * mm(dA.to(V.dtype), V)).sum(-2))
+        return (left.mT * mm(dA.to(V.dtype), V)).sum(-2)
 
     def jvp(self, call: Call, dA: Tensor) -> Tensors:
-        L, V = call.saved
-        left, rounding = _left_vectors(L, V)
-        P, gap = mm(left, dA.to(V.dtype), V), gaps(L)
-        rounding.warn(ties.FORWARD["eig"], rounding.doubtful(gap))
-        dV = mm(V, reciprocal_unless(rounding.tied(gap), gap) * P)
+        (L, V, *_), (lost, basis) = call.saved, self.held_pairs(call)
+        dA = dA.to(V.dtype)
+        P = mm(basis.left, dA, V)
+        dV = mm(V, tangent_in_basis("eig", P, gaps(L), lost, held=holds_ties(call)))
         dV = dV - V * _real_inner_products(V, dV)
         if spectrum.has_phase(V):
             dV = dV - V * spectrum.phase_drift(V, dV)
-        return diagonal(P).clone(), dV
+        return checked_tangent(diagonal(P).clone(), dA, basis), dV
 
-    def vjp(self, call: Call, gL: Tensor | None, gV: Tensor | None) -> Tensors:
+    def values_vjp(self, call: Call, g: Tensor) -> Any:
+        return self._gradient(call, g, None)
+
+    def vjp(self, call: Call, gL: Any, gV: Tensor | None) -> Tensors:
+        return self.vjp_of_values(call, gL) if gV is None else (self._gradient(call, gL, gV),)
+
+    def _gradient(self, call: Call, gL: Tensor | None, gV: Tensor | None) -> Any:
         check_phase = call.options[-1] == PLAIN
         if call.unwatched:
-            gA = _adjoint(check_phase, gL, gV, *call.saved)
+            gA = _adjoint(check_phase, gL, gV, *call.saved[:2])
         else:
-            gA = _eig_backward.op(gL, gV, *call.saved, check_phase)
-        return (gA if call.dtypes[0].is_complex else gA.real,)
+            gA = _eig_backward.op(gL, gV, *call.saved[:2], check_phase)
+        return gA if call.dtypes[0].is_complex else gA.real
+
+
+class _PartedEig(_Eig):
+    schema = "_linalg_parted_eig(Tensor A, str caller, int mode) -> (Tensor, Tensor, Tensor)"
+    kernel = Kernel("eig", "vectors", "parted")
+
+    def by_aten(self, A: Tensor) -> Tensors:
+        L, V, info = super().by_aten(A)
+        return parted_in_the_plane(L), V, info
 
 
 class _Eigvals(ValuesOnly):
@@ -148,7 +165,7 @@ class _Eigvals(ValuesOnly):
         return by_aten(large_eigvals, A)
 
 
-_EIG = _Eig()
+_EIG = _Eig(_PartedEig())
 _EIGVALS = _Eigvals(_EIG)
 
 
@@ -181,7 +198,8 @@ def eig(input: Tensor, *, out: Outs = None) -> Eig:
 
     The values ascend by real part, and a conjugate pair is adjacent with the positive imaginary part first.
     Each vector has unit length and a real, positive pivot. A non-finite matrix raises `LinAlgError`.
-    A defective matrix has NaN derivatives, unless its cotangent is zero. Ties are treated as in `eigh`.
+    A defective matrix has NaN derivatives, unless its cotangent is zero. A derivative at tied values is
+    right, or NaN with a `TieWarning`.
     """
     return deliver_as(Eig, "linalg.eig", _eig(input), out)
 

@@ -1,6 +1,6 @@
 """The eigendecomposition of Hermitian matrices."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,11 +13,14 @@ from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._fallbacks.eigh import large_eigh, large_eigvalsh
 from .._fallbacks.handover import by_aten, lower_hermitian
-from .._formulas import spectrum, ties
-from .._formulas.algebra import H, conj, diagonal, hermitian_part, mm, total
+from .._formulas import spectrum
+from .._formulas.algebra import H, conj, diagonal, hermitian_part, mm
 from .._formulas.congruence import CONGRUENCE
-from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, warns
-from .._formulas.ties import Ties, gaps, involving, reciprocal_unless, shares_of, size_of_terms
+from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, holds_ties
+from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
+from .._formulas.parting import parted
+from .._formulas.ties import Ties, gaps, shares_of, size_of_terms
+from .._formulas.turns import gradient_in_basis, lost_divisors, tangent_in_basis
 
 _BACKWARD = Kernel("eigh_backward")
 
@@ -28,52 +31,64 @@ class _Eigh(Decomposition):
 
     schema = "_linalg_eigh(Tensor A, str caller, int mode) -> (Tensor, Tensor, Tensor)"
     kernel = Kernel("eigh", "vectors")
-    saved_ranks = (1, 2)
+    saved_ranks = (1, 2, 2)
+    name = "eigh"
 
     def by_aten(self, A: Tensor) -> Tensors:
         return by_aten(large_eigh, A, lower_hermitian)
 
-    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
-        return outputs[:2]
+    def held_pairs(self, call: Call) -> tuple[Tensor, Basis]:
+        L, V, *_ = call.saved
+        return lost_divisors(L, V, V, self.matrix(call), is_svd=False)[0], _basis(L, V)
 
-    def values_jvp(self, call: Call, dA: Tensor) -> Tensor:
-        L, V = call.saved
-        return involving(L, (conj(V) * mm(dA, V)).real.sum(-2))
+    def values_jvp(self, call: Call, dA: Tensor) -> Any:
+        V = call.saved[1]
+        return (conj(V) * mm(dA, V)).real.sum(-2)
 
     def jvp(self, call: Call, dA: Tensor) -> Tensors:
-        L, V = call.saved
-        P, gap, rounding = mm(H(V), hermitian_part(dA), V), gaps(L), Ties(L, shares_of(V))
-        if warns(call):
-            rounding.warn(ties.FORWARD["eigh"], rounding.doubtful(gap))
-        dV = mm(V, reciprocal_unless(rounding.tied(gap), gap) * P)
+        (L, V, *_), dA = call.saved, hermitian_part(dA)
+        P, (lost, basis) = mm(H(V), dA, V), self.held_pairs(call)
+        dV = mm(V, tangent_in_basis("eigh", P, gaps(L), lost, held=holds_ties(call)))
         if spectrum.has_phase(V):
             dV = dV - V * spectrum.phase_drift(V, dV)
-        return diagonal(P).real.clone(), dV
+        return checked_tangent(diagonal(P).real.clone(), dA, basis), dV
 
     def fused_vjp(self, call: Call, gL: Tensor | None, gV: Tensor | None) -> Tensors | None:
-        (L, V), (caller, mode) = call.saved, call.options
+        (L, V, *_), (caller, mode) = call.saved, call.options
         if gV is None:
             return CONGRUENCE(0, V, gL)
-        warning = ties.BACKWARD["eigh"] if gL is not None and warns(call) else ""
-        return fused_backward(_BACKWARD, 0, caller if mode == PLAIN else "", warning, (V, L), (gV, gL))
+        return fused_backward(
+            _BACKWARD, 0, "eigh", caller if mode == PLAIN else "", gL is not None, (V, L, gV, gL)
+        )
 
-    def vjp(self, call: Call, gL: Tensor | None, gV: Tensor | None) -> Tensors:
-        (L, V), (caller, mode) = call.saved, call.options
-        turning = None
-        if gV is not None:
-            if spectrum.has_phase(V):
-                sensitivity = spectrum.phase_sensitivity(V, gV)
-                if mode == PLAIN:
-                    spectrum.check_phase(caller, sensitivity, gV)
-                gV = gV + spectrum.pivot_cotangent(V, sensitivity)
-            M, terms, gap, rounding = mm(H(V), gV), size_of_terms(V, gV), gaps(L), Ties(L, shares_of(V))
-            torque = M - H(M)
-            dropped = rounding.dropped(gap, torque, terms + terms.mT)
-            if gL is not None and warns(call):
-                rounding.warn(ties.BACKWARD["eigh"], dropped & rounding.doubtful(gap))
-            turning = mm(V, reciprocal_unless(dropped, gap) * (torque * 0.5))
-        stretching = None if gL is None else V * involving(L, gL).unsqueeze(-2)
-        return (hermitian_part(mm(total(turning, stretching), H(V))),)
+    def values_vjp(self, call: Call, g: Tensor) -> Tensor:
+        L, V, *_ = call.saved
+        return hermitian_part(checked_gradient(mm(V * g.unsqueeze(-2), H(V)), g, _basis(L, V)))
+
+    def vjp(self, call: Call, gL: Any, gV: Tensor | None) -> Tensors:
+        (L, V, *_), (caller, mode) = call.saved, call.options
+        if gV is None:
+            return self.vjp_of_values(call, gL)
+        if spectrum.has_phase(V):
+            sensitivity = spectrum.phase_sensitivity(V, gV)
+            if mode == PLAIN:
+                spectrum.check_phase(caller, sensitivity, gV)
+            gV = gV + spectrum.pivot_cotangent(V, sensitivity)
+        M = gradient_in_basis("eigh", Ties(L, shares_of(V)), mm(H(V), gV), size_of_terms(V, gV), L, gL)
+        return (hermitian_part(mm(V, M, H(V))),)
+
+
+def _basis(L: Tensor, V: Tensor) -> Basis:
+    return Basis("eigh", L, H(V), V)
+
+
+class _PartedEigh(_Eigh):
+    schema = "_linalg_parted_eigh(Tensor A, str caller, int mode) -> (Tensor, Tensor, Tensor)"
+    kernel = Kernel("eigh", "vectors", "parted")
+
+    def by_aten(self, A: Tensor) -> Tensors:
+        L, V, info = super().by_aten(A)
+        return parted(L), V, info
 
 
 class _Eigvalsh(ValuesOnly):
@@ -84,7 +99,7 @@ class _Eigvalsh(ValuesOnly):
         return by_aten(large_eigvalsh, A, lower_hermitian)
 
 
-EIGH = _Eigh()
+EIGH = _Eigh(_PartedEigh())
 EIGVALSH = _Eigvalsh(EIGH)
 
 
@@ -138,8 +153,7 @@ def eigh(input: Tensor, UPLO: str = "L", *, out: Outs = None) -> Eigh:
     """`(eigenvalues, eigenvectors)` of Hermitian matrices, of which only the triangle `UPLO` is read.
 
     The values ascend. Each vector has unit length and a real, positive pivot. A non-finite matrix raises
-    `LinAlgError`. Derivatives hold the rotation among the vectors of tied values fixed, and issue
-    `TieWarning` where that can be inexact.
+    `LinAlgError`. A derivative at tied values is right, or NaN with a `TieWarning`.
     """
     return deliver_as(Eigh, "linalg.eigh", _eigh(input, UPLO), out)
 

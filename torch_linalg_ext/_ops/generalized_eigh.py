@@ -1,27 +1,28 @@
 """The Hermitian-definite eigenproblem A v = lambda B v."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._dispatch.autograd import Call
 from .._dispatch.checks import check_alike, check_broadcast, check_square
-from .._dispatch.failure import PLAIN, Fallible, Policy
+from .._dispatch.failure import PLAIN, Policy
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Outs, deliver_as
 from .._fallbacks.generalized_eigh import by_reduction
 from .._formulas import spectrum
 from .._formulas.algebra import H, diagonal, eye, hermitian_part, mm, total
-from .._formulas.decomposition import fused_backward, warns
-from .._formulas.ties import Ties, gaps, involving, reciprocal_unless, shares_of, size_of_terms, sums
+from .._formulas.decomposition import Partable, fused_backward
+from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
+from .._formulas.parting import parted
+from .._formulas.ties import Ties, gaps, shares_of, size_of_terms, sums
+from .._formulas.turns import gradient_in_basis, lost_in_hermitian, tangent_in_basis
 from .eigh import EIGH, EigenEx, Eigh
 
 _BACKWARD = Kernel("generalized_eigh_backward")
-_WARNING = (
-    "linalg.generalized_eigh: some values are tied to within rounding, so a second derivative, the forward "
-    "derivative of the vectors, or the gradient of a loss of both values and vectors, may be inexact. For "
-    "V f(L) V^H, whiten A with B's Cholesky factor and use apply_spectral, which is exact at ties."
-)
+_OP = "generalized_eigh"
 
 
 class _PencilTies(Ties):
@@ -32,14 +33,20 @@ class _PencilTies(Ties):
         row_norms = shares.sum(-1, keepdim=True)
         super().__init__(L, shares / torch.where(row_norms == 0, 1, row_norms))
         of_a, of_b = ((diagonal(x.detach()).real.abs().unsqueeze(-1) * shares).sum(-2) for x in (A, B))
-        self.widen((of_a + L.detach().abs() * of_b) * (2 * torch.finfo(L.dtype).eps))
+        noise = (of_a + L.detach().abs() * of_b) * (2 * torch.finfo(L.dtype).eps)
+        self.tolerance = torch.maximum(self.tolerance, noise)
 
 
 def _means(L: Tensor) -> Tensor:
     return sums(L * 0.5)
 
 
-class _GeneralizedEigh(Fallible):
+def _own_basis(L: Tensor, V: Tensor) -> Basis:
+    identity = eye(V, V.shape[-1])
+    return Basis(_OP, L, identity, identity)
+
+
+class _GeneralizedEigh(Partable):
     """With Q = V^H dB V, P = V^H dA V - M * Q, M the means of pairs of values and F their inverse gaps:
     dL = diag P and dV = V (F * P - Q / 2) (de Leeuw, "Derivatives of generalized eigensystems", 2007). The
     last term keeps V^H B V = I, in a tied cluster too. Then the pivots are turned back to the real axis."""
@@ -60,46 +67,52 @@ class _GeneralizedEigh(Fallible):
         return *outputs[:2], *operands
 
     def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None) -> Tensors:
-        L, V, *_ = call.saved
-        gap, rounding = gaps(L), _PencilTies(*call.saved)
-        if warns(call):
-            rounding.warn(_WARNING, rounding.doubtful(gap))
+        L, V, A, _ = call.saved
+        lost = lost_in_hermitian(L, _PencilTies(*call.saved), A)
         P, Q = (None if d is None else mm(H(V), hermitian_part(d), V) for d in (dA, dB))
         P = total(P, None if Q is None else -_means(L) * Q)
-        dV = mm(V, total(reciprocal_unless(rounding.tied(gap), gap) * P, None if Q is None else -0.5 * Q))
+        turns = tangent_in_basis(_OP, P, gaps(L), lost, held=False)
+        dV = mm(V, total(turns, None if Q is None else -0.5 * Q))
         if spectrum.has_phase(V):
             dV = dV - V * spectrum.phase_drift(V, dV)
-        return diagonal(P).real.clone(), dV
+        return checked_tangent(diagonal(P).real.clone(), P, _own_basis(L, V)), dV
 
     def fused_vjp(self, call: Call, gL: Tensor | None, gV: Tensor | None) -> Tensors | None:
         (L, V, A, B), (caller, mode) = call.saved, call.options
-        warning = _WARNING if gL is not None and gV is not None and warns(call) else ""
-        given = V, L, diagonal(A), diagonal(B)
-        return fused_backward(_BACKWARD, 0, caller if mode == PLAIN else "", warning, given, (gV, gL))
+        operands, with_values = (V, L, diagonal(A), diagonal(B), gV, gL), gL is not None and gV is not None
+        return fused_backward(_BACKWARD, 0, _OP, caller if mode == PLAIN else "", with_values, operands)
 
-    def vjp(self, call: Call, gL: Tensor | None, gV: Tensor | None) -> Tensors:
+    def vjp(self, call: Call, gL: Any, gV: Tensor | None) -> Tensors:
         (L, V, *_), (caller, mode) = call.saved, call.options
-        G = turning = None
-        if gV is not None:
+        if gV is None:
+            G, gP = None, checked_gradient(gL.unsqueeze(-2) * eye(V, V.shape[-1]), gL, _own_basis(L, V))
+        else:
             if spectrum.has_phase(V):
                 sensitivity = spectrum.phase_sensitivity(V, gV)
                 if mode == PLAIN:
                     lengths = shares_of(V).sum(-2, keepdim=True).sqrt().clamp(min=1)
                     spectrum.check_phase(caller, sensitivity, gV * lengths)
                 gV = gV + spectrum.pivot_cotangent(V, sensitivity)
-            G, terms, gap, rounding = mm(H(V), gV), size_of_terms(V, gV), gaps(L), _PencilTies(*call.saved)
-            torque = G - H(G)
-            dropped = rounding.dropped(gap, torque, terms + terms.mT)
-            if gL is not None and warns(call):
-                rounding.warn(_WARNING, dropped & rounding.doubtful(gap))
-            turning = reciprocal_unless(dropped, gap) * (torque * 0.5)
-        gP = total(turning, None if gL is None else involving(L, gL).unsqueeze(-2) * eye(V, V.shape[-1]))
+            G = mm(H(V), gV)
+            gP = gradient_in_basis(_OP, _PencilTies(*call.saved), G, size_of_terms(V, gV), L, gL)
         gQ = total(-_means(L) * gP, None if G is None else -0.5 * G)
         pairs = zip((gP, gQ), call.needed, strict=True)
         return tuple(hermitian_part(mm(V, g, H(V))) if needed else None for g, needed in pairs)
 
 
-_GENERALIZED_EIGH = _GeneralizedEigh()
+class _PartedGeneralizedEigh(_GeneralizedEigh):
+    schema = (
+        "_linalg_parted_generalized_eigh(Tensor A, Tensor B, str caller, int mode)"
+        " -> (Tensor, Tensor, Tensor)"
+    )
+    kernel = Kernel("generalized_eigh", "parted")
+
+    def by_aten(self, A: Tensor, B: Tensor) -> Tensors:
+        L, V, info = super().by_aten(A, B)
+        return parted(L), V, info
+
+
+_GENERALIZED_EIGH = _GeneralizedEigh(_PartedGeneralizedEigh())
 
 
 def _decompose(run: Run, op: str, policy: Policy, A: Tensor, B: Tensor) -> Tensors:

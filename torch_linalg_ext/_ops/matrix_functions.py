@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._dispatch.autograd import Call
 from .._dispatch.checks import check_broadcast, check_dense, check_same_device, check_square
-from .._dispatch.failure import INFO_NON_FINITE, MASKED, QUIET, Fallible, Policy
+from .._dispatch.failure import INFO_NON_FINITE, QUIET, QUIET_EX, Fallible, Policy
 from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.operator import Operator, Run, fallible_operator
 from .._dispatch.primitive import Primitive
@@ -23,6 +23,7 @@ from .._formulas.algebra import conj, diagonal, hermitian_part, mm, total
 from .._formulas.congruence import checked_congruence, raise_outside
 from .._formulas.decomposition import first_info
 from .._formulas.divided_differences import in_basis, out_of_basis, second_derivative
+from .._formulas.higher_order import unknown_curvature
 from .._formulas.lyapunov import solve_lyapunov
 from .._formulas.scalar_functions import ScalarFunction, scalar_function
 from .._formulas.ties import reciprocal_unless, sums, tie_ratio
@@ -59,10 +60,10 @@ class _Derivative(Primitive):
         return operands
 
     def _second(self, call: Call, G: Tensor) -> Tensor:
-        # A third derivative goes through this decomposition, which warns at a tie.
+        # A third derivative goes through this decomposition, and is NaN at a tie.
         (A, E, _, _, p), (function,) = call.saved, call.options
-        L, V, _ = EIGH(A, "", MASKED)
-        return second_derivative(scalar_function(function, L, p), V, E, G)
+        L, V, _ = EIGH(A, *QUIET_EX)
+        return second_derivative(scalar_function(function, unknown_curvature(L, L, V, "eigh"), p), V, E, G)
 
     def _by_exponent(self, call: Call) -> Any:
         return self(*call.saved, f"{call.options[0]} log")[0]

@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 
 from .._dispatch.autograd import Call
-from .._dispatch.failure import MASKED, Fallible
+from .._dispatch.failure import QUIET_EX, Fallible
 from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import OMIT_CLEAN_INFO, Kernel, Spec, Tensors
 from .._dispatch.primitive import Primitive
 from .._formulas.algebra import H, conj, diagonal, hermitian_part, mm, total
 from .._formulas.congruence import checked_congruence, congruence, raise_outside
 from .._formulas.divided_differences import in_basis, out_of_basis, second_derivative
+from .._formulas.higher_order import unknown_curvature
 from .._formulas.sampled_function import SampledFunction
-from .._formulas.ties import involving
 from .eigh import EIGH
 
 _WEIGHTED = Kernel("weighted_in_basis")
@@ -88,10 +88,10 @@ class _Derivative(Primitive):
         return operands
 
     def _second(self, call: Call, G: Tensor) -> Tensor:
-        # A third derivative goes through this decomposition, which warns at a tie.
+        # A third derivative goes through this decomposition, and is NaN at a tie.
         A, E, _, _, samples = call.saved
-        (L, V, _), (points, *jet) = EIGH(A, "", MASKED), samples.unbind(-2)
-        return second_derivative(SampledFunction(involving(L, points), *jet), V, E, G)
+        (L, V, _), (points, *jet) = EIGH(A, *QUIET_EX), samples.unbind(-2)
+        return second_derivative(SampledFunction(unknown_curvature(points, L, V, "eigh"), *jet), V, E, G)
 
     def _direction(self, call: Call) -> Any:
         """E in the eigenbasis, for the derivative with respect to the weights."""

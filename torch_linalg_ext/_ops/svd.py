@@ -16,9 +16,22 @@ from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import by_aten
 from .._fallbacks.svd import large_svd, large_svdvals
 from .._formulas import spectrum, ties
-from .._formulas.algebra import H, conj, diagonal, mm, total
-from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, warns
-from .._formulas.ties import Ties, gaps, involving, reciprocal_unless, shares_of, size_of, size_of_terms, sums
+from .._formulas.algebra import H, conj, diagonal, eye, mm, total
+from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, holds_ties
+from .._formulas.higher_order import Basis, checked_gradient, checked_tangent, unknown_slope
+from .._formulas.parting import parted
+from .._formulas.ties import (
+    Ties,
+    gaps,
+    largest_of,
+    off_diagonal,
+    reciprocal_unless,
+    shares_of,
+    size_of,
+    size_of_terms,
+    sums,
+)
+from .._formulas.turns import gradient_in_basis, lost_divisors, tangent_in_basis
 
 _BACKWARD = Kernel("svd_backward")
 _DRIVERS = (None, "gesvd", "gesvdj", "gesvda")
@@ -42,9 +55,13 @@ class _Side:
         return x - mm(self.thin, mm(H(self.thin), x))
 
 
-def _ties_with_zero_matter(left: _Side, right: _Side) -> bool:
-    """Whether a vector divides by its own value: to leave its span, or to turn its phase."""
-    return left.is_longer or right.is_longer or left.thin.is_complex()
+def _sides(call: Call) -> tuple[_Side, Tensor, _Side]:
+    U, S, Vh, *_ = call.saved
+    return _Side(U, S.shape[-1]), S, _Side(H(Vh), S.shape[-1])
+
+
+def _basis(left: _Side, S: Tensor, right: _Side) -> Basis:
+    return Basis("svd", S, H(left.thin), right.thin)
 
 
 class _Svd(Decomposition):
@@ -58,43 +75,48 @@ class _Svd(Decomposition):
         " -> (Tensor, Tensor, Tensor, Tensor)"
     )
     kernel = Kernel("svd", "vectors")
-    saved_ranks = (2, 1, 2)
-    position = 1
+    saved_ranks = (2, 1, 2, 2)
+    name, position = "svd", 1
 
     def by_aten(self, A: Tensor, full: bool, driver: str | None) -> Tensors:
         return by_aten(lambda A: large_svd(A, full, driver if A.is_cuda else None), A)
 
-    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
-        return outputs[:3]
+    def _lost(self, call: Call) -> tuple[Tensor, Tensor]:
+        """The gaps and the sums that are no divisors."""
+        left, S, right = _sides(call)
+        of_gaps, of_sums = lost_divisors(S, left.thin, right.thin, self.matrix(call), is_svd=True)
+        # A smooth function's cotangent vanishes with the value, so their quotient keeps its digits.
+        return of_gaps, sums(S) == 0 if holds_ties(call) else of_sums
 
-    def values_jvp(self, call: Call, dA: Tensor) -> Tensor:
-        U, S, Vh = call.saved
-        return involving(S, (conj(U) * mm(dA, H(Vh))).real.sum(-2))
+    def held_pairs(self, call: Call) -> tuple[Tensor, Basis]:
+        return self._lost(call)[0], _basis(*_sides(call))
+
+    def values_jvp(self, call: Call, dA: Tensor) -> Any:
+        U, _, Vh, *_ = call.saved
+        return (conj(U) * mm(dA, H(Vh))).real.sum(-2)
 
     def jvp(self, call: Call, dA: Tensor) -> Tensors:
-        U, S, Vh = call.saved
-        V, k = H(Vh), S.shape[-1]
-        left, right = _Side(U, k), _Side(V, k)
+        (left, S, right), (of_gaps, of_sums) = _sides(call), self._lost(call)
+        U, V, k, held = call.saved[0], H(call.saved[2]), S.shape[-1], holds_ties(call)
         P = mm(H(left.thin), dA, right.thin)
-        gap, pair_sums, rounding = gaps(S), sums(S), Ties(S, shares_of(left.thin), shares_of(right.thin))
-        if warns(call):
-            with_zero = (
-                diagonal(rounding.doubtful(pair_sums)) if _ties_with_zero_matter(left, right) else None
-            )
-            rounding.warn(ties.FORWARD["svd"], rounding.doubtful(gap), with_zero)
-        G = reciprocal_unless(rounding.tied(pair_sums), pair_sums)
-        together = reciprocal_unless(rounding.tied(gap), gap) * (P + H(P)) * 0.5
-        apart = G * (P - H(P)) * 0.5
+        together = tangent_in_basis("svd", (P + H(P)) * 0.5, gaps(S), of_gaps, held=held)
+        of_turns = of_sums if P.is_complex() else off_diagonal(of_sums)
+        apart = tangent_in_basis("svd", (P - H(P)) * 0.5, sums(S), of_turns, held=held)
+        in_left, in_right = together + apart, together - apart
+        if P.is_complex():  # The left vector takes the whole phase, which a zero value leaves unknown.
+            is_phase = eye(S, k) > 0
+            in_left, in_right = torch.where(is_phase, 2 * apart, in_left), torch.where(is_phase, 0, in_right)
 
         def tangent(side: _Side, within: Tensor, dA: Tensor, other: _Side) -> Any:
             thin = mm(side.thin, within)
             if not side.is_longer:
                 return thin
-            Y = mm(dA, other.thin) * (2 * diagonal(G)).unsqueeze(-2)
+            of_values = diagonal(of_sums).unsqueeze(-2)
+            Y = tangent_in_basis("svd", mm(dA, other.thin), S.unsqueeze(-2), of_values, held=held)
             thin = thin + side.outside(Y)
             return thin if side.extra is None else torch.cat([thin, -mm(side.thin, mm(H(Y), side.extra))], -1)
 
-        dU, dV = tangent(left, together + apart, dA, right), tangent(right, together - apart, H(dA), left)
+        dU, dV = tangent(left, in_left, dA, right), tangent(right, in_right, H(dA), left)
         if spectrum.has_phase(U) and spectrum.has_phase(V):
             drift = spectrum.phase_drift(V, dV)
             dV = dV - V * drift
@@ -102,7 +124,7 @@ class _Svd(Decomposition):
             if left.extra is not None:
                 drift = torch.cat([drift, spectrum.phase_drift(left.extra, left.split(dU)[1])], -1)
             dU = dU - U * drift
-        return dU, diagonal(P).real.clone(), H(dV).clone()
+        return dU, checked_tangent(diagonal(P).real.clone(), dA, _basis(left, S, right)), H(dV).clone()
 
     def fused_vjp(
         self, call: Call, gU: Tensor | None, gS: Tensor | None, gVh: Tensor | None
@@ -110,57 +132,74 @@ class _Svd(Decomposition):
         full, _, caller, mode = call.options
         vectors = gU is not None or gVh is not None
         flags = _BACKWARD.bits["full"] * full | _BACKWARD.bits["vectors"] * vectors
-        checked_op = caller if mode == PLAIN else ""
-        warning = ties.BACKWARD["svd"] if vectors and gS is not None and warns(call) else ""
-        return fused_backward(_BACKWARD, flags, checked_op, warning, call.saved, (gU, gS, gVh))
+        flags |= _BACKWARD.bits["both_sides"] * (gU is not None and gVh is not None)
+        checked_op, operands = caller if mode == PLAIN else "", (*call.saved[:3], gU, gS, gVh)
+        return fused_backward(_BACKWARD, flags, "svd", checked_op, vectors and gS is not None, operands)
 
-    def vjp(self, call: Call, gU: Tensor | None, gS: Tensor | None, gVh: Tensor | None) -> Tensors:
-        U, S, Vh = call.saved
-        V, gV, k = H(Vh), None if gVh is None else H(gVh), S.shape[-1]
-        left, right = _Side(U, k), _Side(V, k)
-        stretching = None if gS is None else left.thin * involving(S, gS).unsqueeze(-2)
-        if gU is None and gV is None:
-            return (mm(stretching, H(right.thin)),)
+    def values_vjp(self, call: Call, g: Tensor) -> Any:
+        left, S, right = _sides(call)
+        return checked_gradient(mm(left.thin * g.unsqueeze(-2), H(right.thin)), g, _basis(left, S, right))
+
+    def vjp(self, call: Call, gU: Tensor | None, gS: Any, gVh: Tensor | None) -> Tensors:
+        if gU is None and gVh is None:
+            return self.vjp_of_values(call, gS)
+        (left, S, right), both_sides = _sides(call), gU is not None and gVh is not None
+        U, V, gV = call.saved[0], H(call.saved[2]), None if gVh is None else H(gVh)
         if spectrum.has_phase(U) and spectrum.has_phase(V):
-            gU, gV = _with_real_pivots(call, U, V, gU, gV, k)
+            gU, gV = _with_real_pivots(call, U, V, gU, gV, S.shape[-1])
 
-        def skew(side: _Side, g: Tensor | None) -> Any:
-            M = mm(H(side.thin), side.split(g)[0])
-            return None if M is None else M - H(M)
+        g_left, g_right = left.split(gU)[0], right.split(gV)[0]
+        J, K = mm(H(left.thin), g_left), mm(H(right.thin), g_right)
+        sizes = size_of_terms(left.thin, g_left), size_of_terms(right.thin, g_right)
+        terms, rounding = total(*sizes), Ties(S, shares_of(left.thin), shares_of(right.thin))
+        if gS is not None and both_sides:
+            unused = diagonal(sizes[1] if right.is_longer else sizes[0]) == 0
+            gS = _unless_hidden(rounding, _basis(left, S, right), gS, unused)
 
-        J, K = skew(left, gU), skew(right, gV)
-        together, apart = total(J, K), total(J, None if K is None else -K)
-        terms = total(
-            size_of_terms(left.thin, left.split(gU)[0]), size_of_terms(right.thin, right.split(gV)[0])
-        )
-        gap, pair_sums, rounding = gaps(S), sums(S), Ties(S, shares_of(left.thin), shares_of(right.thin))
-        of_gaps = rounding.dropped(gap, together, terms + terms.mT)
-        of_sums = rounding.dropped(pair_sums, apart, terms + terms.mT)
-        gP = (
-            reciprocal_unless(of_gaps, gap) * together + reciprocal_unless(of_sums, pair_sums) * apart
-        ) * 0.5
-        gA = mm(total(mm(left.thin, gP), stretching), H(right.thin))
+        apart = total(J, None if K is None else -K)
+        apart = apart - H(apart)
+        lost, dropped = _at_zero(rounding, S, gS, apart, terms + terms.mT)
+        apart = reciprocal_unless(dropped, sums(S)) * (apart * 0.5)
+        apart = unknown_slope(apart, lost if U.is_complex() else off_diagonal(lost), "svd")
+        gP = gradient_in_basis("svd", rounding, total(J, K), terms, S, gS) + apart
+        gA = mm(left.thin, gP, H(right.thin))
 
-        with_zero = diagonal(of_sums) if U.is_complex() else None
         side, g, other = (left, gU, right) if left.is_longer else (right, gV, left)
         if side.is_longer and g is not None:
             g_thin, g_extra = side.split(g)
             gY = total(
                 side.outside(g_thin), mm(side.extra, None if g_extra is None else -mm(H(g_extra), side.thin))
             )
-            sizes = (size_of(x).sum(-2, keepdim=True) for x in (gY, g_thin))
-            of_values = diagonal(rounding.dropped(pair_sums, *sizes))
-            leaving = mm(gY * reciprocal_unless(of_values, S).unsqueeze(-2), H(other.thin))
+            after, before = (size_of(x).sum(-2, keepdim=True) for x in (gY, g_thin))
+            lost, dropped = (diagonal(x).unsqueeze(-2) for x in _at_zero(rounding, S, gS, after, before))
+            gY = unknown_slope(gY * reciprocal_unless(dropped, S.unsqueeze(-2)), lost, "svd")
+            leaving = mm(gY, H(other.thin))
             gA = gA + (leaving if side is left else H(leaving))
-            with_zero = of_values if with_zero is None else with_zero | of_values
-
-        if gS is not None and warns(call):
-            near_zero = rounding.doubtful(pair_sums)
-            pairs = (of_gaps & rounding.doubtful(gap)) | (of_sums & near_zero)
-            rounding.warn(
-                ties.BACKWARD["svd"], pairs, None if with_zero is None else with_zero & diagonal(near_zero)
-            )
         return (gA,)
+
+
+def _at_zero(rounding: Ties, S: Tensor, gS: Tensor | None, torque: Tensor, terms: Tensor) -> Tensors:
+    """The sums of values that are tied with zero, and those by which the torque is not divided. A function
+    of the values that vanishes at zero keeps its quotient."""
+    pair_sums = sums(S)
+    dropped = rounding.dropped(pair_sums, torque, terms)
+    lost = dropped & rounding.doubtful(pair_sums)
+    if gS is None:
+        return lost, dropped
+    steepest = largest_of(size_of(gS)).unsqueeze(-1) * torch.finfo(S.dtype).eps ** -0.5
+    return lost, dropped & (rounding.is_noise(torque, terms) | ~(size_of(torque) < steepest * pair_sums))
+
+
+def _unless_hidden(rounding: Ties, basis: Basis, gS: Tensor, unused: Tensor) -> Tensor:
+    """gS, with NaN for a value of exactly zero whose vector is `unused`: U f(S) Vh with f(0) = 0 looks like
+    that. But if a positive value is used just so, the loss is taken for one of their sum."""
+    zero = basis.L == 0
+    unseen = zero & unused
+    if not basis.zeros_are_tied():
+        unseen = unseen & (zero.sum(-1, keepdim=True) > 1)
+    rounding.warn(ties.BACKWARD["svd"], unseen.any(-1))
+    is_summed = ((gaps(gS) == 0) & (unused & ~zero).unsqueeze(-2)).any(-1)
+    return gS + torch.where(unseen & (gS != 0) & ~is_summed, torch.nan, gS.new_zeros(()))
 
 
 def _with_real_pivots(
@@ -183,6 +222,18 @@ def _with_real_pivots(
     return gU, total(gV, spectrum.pivot_cotangent(V, of_right))
 
 
+class _PartedSvd(_Svd):
+    schema = (
+        "_linalg_parted_svd(Tensor A, bool full, str? driver, str caller, int mode)"
+        " -> (Tensor, Tensor, Tensor, Tensor)"
+    )
+    kernel = Kernel("svd", "vectors", "parted")
+
+    def by_aten(self, A: Tensor, full: bool, driver: str | None) -> Tensors:
+        U, S, Vh, info = super().by_aten(A, full, driver)
+        return U, parted(S, ascending=False), Vh, info
+
+
 class _Svdvals(ValuesOnly):
     schema = "_linalg_svdvals(Tensor A, str caller, int mode) -> (Tensor, Tensor)"
     kernel = Kernel("svd")
@@ -198,7 +249,7 @@ class _SvdvalsByDriver(_Svdvals):
     schema = "_linalg_svdvals_by_driver(Tensor A, str driver, str caller, int mode) -> (Tensor, Tensor)"
 
 
-SVD = _Svd()
+SVD = _Svd(_PartedSvd())
 SVDVALS, _SVDVALS_BY_DRIVER = _Svdvals(SVD), _SvdvalsByDriver(SVD)
 
 
@@ -261,8 +312,8 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None, out
     """`(U, S, Vh)` with A = U diag(S) Vh; U and Vh are square if `full_matrices`.
 
     S descends, and each right vector has a real, positive pivot. A non-finite matrix raises `LinAlgError`.
-    Derivatives hold the rotation among the vectors of tied values, and among the extra vectors, fixed, and
-    issue `TieWarning` where that can be inexact. `driver` has no effect on our kernels.
+    Derivatives hold the rotation among the extra vectors fixed. At tied values they are right, or NaN with a
+    `TieWarning`. `driver` has no effect on our kernels.
     """
     return deliver_as(Svd, "linalg.svd", _svd(A, full_matrices, driver), out)
 

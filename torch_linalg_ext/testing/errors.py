@@ -2,13 +2,13 @@
 
 A result can pass every ratio of `accuracy` and still have lost the small values or the derivatives that a
 logarithm, a whitening or a stability test reads. These functions compare it with the truth, from a wider
-dtype or from `true_values`. The first dimension of every tensor is the batch.
+dtype or from `true_values`. The first dimension of every tensor is the batch. An error is infinite
+if the result is NaN, and NaN if the truth is unknown.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -16,37 +16,58 @@ from torch import Tensor
 __all__ = ["TOLERANCE", "Tally", "derivatives", "relative_errors", "tally", "true_values", "value_errors"]
 
 TOLERANCE = 0.01
-"""A matrix is wrong if its error is above this, or is NaN."""
+"""A matrix is wrong if its error is above this."""
 
 _DIGITS = 80
 
 
 @dataclass(frozen=True)
 class Tally:
-    """How many of a family's matrices each of two implementations got wrong."""
+    """Two implementations on those matrices of a family whose truth is known.
+
+    Attributes:
+        total: The number of those matrices.
+        ours, theirs: How many of them each got wrong.
+        medians, tails: Our median error and theirs; and likewise the 99th percentiles.
+    """
 
     total: int
     ours: int
     theirs: int
+    medians: tuple[float, float] = field(default=(0.0, 0.0), compare=False)
+    tails: tuple[float, float] = field(default=(0.0, 0.0), compare=False)
 
     @property
     def passed(self) -> bool:
-        """Whether our count is at most 1.5 times theirs, plus 1% of the family."""
-        return self.ours <= 1.5 * self.theirs + 0.01 * self.total
+        """Whether any matrix counts, and our count is at most 1.5 times theirs, plus 1% of the family."""
+        return self.total > 0 and self.ours <= 1.5 * self.theirs + 0.01 * self.total
+
+
+def _tally_of(ours: Sequence[float], theirs: Sequence[float]) -> Tally:
+    def percentiles(share: float) -> tuple[float, float]:
+        rank = math.ceil(share * len(ours)) - 1
+        return (sorted(ours)[rank], sorted(theirs)[rank]) if ours else (math.nan, math.nan)
+
+    our_count, their_count = (sum(error > TOLERANCE for error in errors) for errors in (ours, theirs))
+    return Tally(len(ours), our_count, their_count, percentiles(0.5), percentiles(0.99))
 
 
 def tally(families: Sequence[str], ours: Tensor, theirs: Tensor) -> dict[str, Tally]:
-    """Counts the wrong matrices of each family, given each matrix's family and its two errors."""
+    """Counts the wrong matrices of each family, given each matrix's family and its two errors.
+
+    If both errors are NaN the truth is unknown, and the matrix counts for neither side. One alone is wrong.
+    """
     if not (len(families),) == ours.shape == theirs.shape:
         raise ValueError(
             f"tally: expected {len(families)} errors on each side, but got the shapes {tuple(ours.shape)} "
             f"and {tuple(theirs.shape)}"
         )
-    counts = [
-        Counter(name for name, error in zip(families, errors.tolist(), strict=True) if not error <= TOLERANCE)
-        for errors in (ours, theirs)
-    ]
-    return {name: Tally(total, counts[0][name], counts[1][name]) for name, total in Counter(families).items()}
+    decided: dict[str, tuple[list[float], list[float]]] = {name: ([], []) for name in families}
+    for name, *pair in zip(families, ours.tolist(), theirs.tolist(), strict=True):
+        if not all(map(math.isnan, pair)):
+            for errors, error in zip(decided[name], pair, strict=True):
+                errors.append(math.inf if math.isnan(error) else error)
+    return {name: _tally_of(*errors) for name, errors in decided.items()}
 
 
 def _widened(function: str, result: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,9 +82,9 @@ def _widened(function: str, result: Tensor, truth: Tensor) -> tuple[Tensor, Tens
 
 
 def _unless_unknown(errors: Tensor, truth: Tensor, like: Tensor) -> Tensor:
-    """No result is wrong where the truth is NaN, or beyond the range of the result's dtype."""
+    """NaN where the truth is NaN, or beyond the range of the result's dtype."""
     known = (truth.abs() <= torch.finfo(like.dtype).max).all(-1)
-    return torch.where(known, errors.nan_to_num(math.inf, math.inf), 0.0)
+    return torch.where(known, errors.nan_to_num(math.inf, math.inf), math.nan)
 
 
 def relative_errors(result: Tensor, truth: Tensor) -> Tensor:

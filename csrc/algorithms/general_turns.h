@@ -1,0 +1,112 @@
+// The gradient in the basis of a general matrix's eigenvectors, at ties too.
+//
+// For a loss of V f(L) V^-1, x(i, j) is G[i, j] (f[j] - f[i]). Unlike a Hermitian matrix's, it
+// holds nothing of G at a tie, so there the gradient can only be recognised as unknown. The
+// diagonal of x is that of V^H gV before the vectors' lengths and phases were taken out: for such a
+// loss, rounding.
+#pragma once
+
+#include "algorithms/near_pairs.h"
+
+namespace tle {
+
+template <class T>
+struct GeneralPair : NearPair<T> {
+  using R = Real<T>;
+  R torque, size, on, seen;  // `seen` is the rounding that the diagonal shows
+  Mask<R> is_dense, is_close, is_noise;
+
+  // The level of a block that lies very far below the rest is overrated, so there only values that
+  // agree in their own digits are tied.
+  TLE_FN GeneralPair(Turns<T, T> turns, R largest, int i, int j)
+      : NearPair<T>(turns, i, j),
+        torque(modulus(turns.x(i, j))),
+        size(turns.terms(i, j)),
+        on(modulus(turns.x(i, i)) + modulus(turns.x(j, j))),
+        seen(select(on < R(kFitUlps * Limits<R>::ulp) * size, on, R(0))),
+        is_dense(turns.terms(i, i) + turns.terms(j, j) > size * R(1. / 16)),
+        is_close(this->gap <= R(kCloseUlps * Limits<R>::ulp) * this->larger),
+        is_noise(torque < size * R(kNoiseUlps * Limits<R>::ulp) + R(16) * seen) {
+    this->tied =
+        this->tied && (is_close || this->gap > R(Limits<R>::ulp * Limits<R>::ulp) * largest);
+  }
+
+  // The entry, for a loss of both values and vectors.
+  TLE_FN T settled(T quotient, GradientScales<R> scales) const {
+    const R ulp = Limits<R>::ulp, gap = this->gap, pull = this->pull;
+    const auto is_bare = on == R(0) && pull == R(0) && gap > R(0);
+    const auto is_function = is_bare || torque <= this->steepest();
+    // The rounding of f cancels in gV, unless dense vectors show on the diagonal how small it is.
+    const R moved =
+        ulp * this->larger * select(is_bare, torque / gap, this->likely_slope(torque, gap));
+    const auto is_small = is_dense && on > R(0) && on < moved * R(1. / 256);
+    const R error = size * ulp * R(1. / 16) + R(2) * select(on < R(16) * moved, on, seen) +
+                    select(is_small, R(0), R(0.75) * moved);
+    const auto divides = this->resolves(torque, gap, error, scales) && (is_function || !this->tied);
+
+    // The loss is symmetric in the two values, or does not use both.
+    const R slack = slack_for(this->change(scales)) * pull + R(kFitUlps) * ulp * scales.strongest;
+    const auto is_even =
+        modulus(this->g_i - this->g_j) <= slack || is_zero(this->g_i) || is_zero(this->g_j);
+    const auto is_slight = torque <= root_ulp<R>() * size, is_unused = size == R(0);
+    const auto is_held = (is_slight && is_even) || (!is_slight && this->tied && !is_function);
+    const auto is_hidden = is_unused && is_close && this->pulls_differ(scales);
+
+    const T nan = T(R(Limits<R>::nan));
+    const T used = select(divides, quotient, select(is_held, zero<T>(), nan));
+    return select(is_hidden, nan, select(is_unused || (is_even && is_noise), zero<T>(), used));
+  }
+};
+
+template <class Team, class T, class Entry>
+TLE_FN void divide_general_turns(Team team, Turns<T, T> turns, Entry entry) {
+  const Matrix<T> x = turns.x;
+  TLE_UNROLL for (int i : team.share(0, x.rows)) {
+    TLE_UNROLL for (int j = 0; j < x.rows; ++j) {
+      if (j == i) continue;
+      x(i, j) = entry(i, j, over_gap(x(i, j), conj(turns.values[j] - turns.values[i])));
+    }
+  }
+  team.sync();
+  turns.set_diagonal(team);
+}
+
+template <class Team, class T>
+TLE_RARE Real<T> judge_general_turns(Team team, Turns<T, T> turns, bool with_values) {
+  using R = Real<T>;
+  const GradientScales<R> scales(team, turns);
+  R due = 0;
+  divide_general_turns(team, turns, [&](int i, int j, T quotient) {
+    if (!any(peak(turns.values[j] - turns.values[i]) <= turns.reach)) return quotient;
+    const GeneralPair<T> pair(turns, scales.largest, i, j);
+    if (!with_values) return select(pair.near && (pair.tied || pair.is_noise), zero<T>(), quotient);
+    const T turn = pair.settled(quotient, scales);
+    const auto is_unknown = real(turn) != real(turn) && is_finite(pair.torque + pair.pull);
+    const auto is_unseen = pair.size == R(0) && pair.tied && pair.is_close;
+    due = select(pair.near && (is_unknown || is_unseen), R(1), due);
+    return select(pair.near, turn, quotient);
+  });
+  return team.largest(due);
+}
+
+// As `hermitian_turns`.
+template <class Team, class T>
+TLE_FN Real<T> general_turns(Team team, Turns<T, T> turns, bool any_near, bool with_values) {
+  if (any_near) return judge_general_turns(team, turns, with_values);
+  divide_general_turns(team, turns, [](int, int, T quotient) { return quotient; });
+  return Real<T>(0);
+}
+
+template <class Team, class T>
+TLE_FN Mask<Real<T>> has_close_pair(Team team, Vector<T> values, Real<T> bound) {
+  using R = Real<T>;
+  R found = 0;
+  TLE_UNROLL for (int i : team.share(0, values.size)) {
+    TLE_UNROLL for (int j = 0; j < i; ++j) {
+      found = select(peak(values[j] - values[i]) <= bound, R(1), found);
+    }
+  }
+  return team.largest(found) > R(0);
+}
+
+}  // namespace tle

@@ -1,0 +1,236 @@
+// The gradient in the basis of orthonormal vectors, at ties too.
+//
+// For a loss of V f(L) V^H whose cotangent in that basis is G, x(i, j) = 2 G[i, j] f[j] and
+// g[j] = G[j, j] f'[j]. The wanted entry G[i, j] f' is the torque x(i, j) - conj x(j, i) over twice
+// the gap, which is noise at a tie. But x then still holds G up to a factor, which the diagonal
+// gives, and a cluster has more values than the one that it takes. The others check it.
+#pragma once
+
+#include "algorithms/near_pairs.h"
+
+namespace tle {
+
+template <class T>
+struct HermitianPair : NearPair<Real<T>> {
+  using R = Real<T>;
+  T a, b;  // 2 G[i, j] times f[j], and times f[i]
+  R d_i, d_j, torque, off, on;
+  R size, noise;  // of the terms of the torque, and a bound on its rounding
+
+  // A sparse vector meets few entries of G, which may be small by cancellation. The diagonal then
+  // says more of their rounding.
+  TLE_FN HermitianPair(Turns<T, R> turns, int i, int j)
+      : NearPair<R>(turns, i, j),
+        a(turns.x(i, j)),
+        b(conj(turns.x(j, i))),
+        d_i(real(turns.x(i, i))),
+        d_j(real(turns.x(j, j))),
+        torque(modulus(a - b)),
+        off(modulus(a) + modulus(b)),
+        on(abs(d_i) + abs(d_j)),
+        size(turns.terms(i, j) + turns.terms(j, i) + min(on, R(256) * off)),
+        noise(size * R(kNoiseUlps * Limits<R>::ulp)) {}
+
+  // What the torque changes by if f's argument is rounded. A function that cancels, as sqrt(L) - 1
+  // does, has that error however small it is.
+  TLE_OP R moved() const {
+    return R(Limits<R>::ulp) * this->larger * this->likely_slope(torque, this->gap + this->gap);
+  }
+
+  TLE_OP R likely_error() const { return size * R(Limits<R>::ulp / 8) + moved() * R(0.5); }
+
+  // Whether a fit may do better than the quotient.
+  TLE_OP Mask<R> wants_fit() const {
+    return this->near && (this->tied || !(torque * root_ulp<R>() > likely_error()));
+  }
+
+  TLE_OP Mask<R> joins_fit() const {
+    return wants_fit() && modulus(a) > size * root_ulp<R>() * R(1. / 16);
+  }
+
+  // 2 G[j, j] f[i].
+  TLE_OP R abscissa() const { return d_j * select(torque > noise, real(b / Divisor<T>(a)), R(1)); }
+
+  // Whether the torque has kept its digits, and one column alone gives the quotient too. That is
+  // the only check where f is zero in the other.
+  TLE_OP Mask<R> confirms(T quotient) const {
+    const auto is_close = [&](T own) {
+      return modulus(quotient - own) < R(4) * root_ulp<R>() * modulus(own);
+    };
+    return torque * root_ulp<R>() > size * R(Limits<R>::ulp / 8) &&
+           (is_close(a / d_j * this->g_j) || is_close(b / d_i * this->g_i));
+  }
+
+  // Zero, unless the cotangents are a function's but for the rounding of 16-bit products.
+  TLE_OP T roughly() const {
+    const R w_i = d_i / on, w_j = d_j / on;
+    const auto fits = abs(this->g_i * w_j - this->g_j * w_i) < this->pull * R(1. / 32) &&
+                      torque < min(off * R(0.25), (off + on) * R(1. / 32)) && on > off * R(1. / 32);
+    const R slope = flip_sign(this->g_i, w_i) + flip_sign(this->g_j, w_j);
+    return select(fits, (a + b) / (R(2) * on) * slope, zero<T>());
+  }
+};
+
+// For each value i, g = slope * abscissa / unit + c on its cluster. The unit is 0 if nothing fits.
+template <class R>
+struct ClusterFits {
+  Vector<R> slope, unit;
+
+  constexpr ClusterFits(Workspace<R>& memory, int n) : slope(memory, n), unit(memory, n) {}
+
+  // The loss may be a symmetric function of the values beside a projector (no slope), one matrix
+  // function (no c) or, if a third value is there to check that, the sum of both.
+  template <class T>
+  TLE_FN void fit(Turns<T, R> turns, GradientScales<R> scales, int i) const {
+    const auto for_others = [&](auto body) {
+      TLE_UNROLL for (int j = 0; j < turns.x.rows; ++j) {
+        if (j == i || !any(turns.gap(i, j) <= turns.reach)) continue;
+        const HermitianPair<T> pair(turns, i, j);
+        body(pair.joins_fit(), pair);
+      }
+    };
+    const R own_x = real(turns.x(i, i)), own_g = turns.g[i];
+    R count = 1, low = own_x, high = own_x, top = abs(own_g), change = 0, blur = 0;
+    for_others([&](Mask<R> joins, const HermitianPair<T>& pair) {
+      const R x = select(joins, pair.abscissa(), own_x), a = modulus(pair.a), b = modulus(pair.b);
+      const auto is_gentle =
+          pair.torque > pair.noise && pair.torque < R(4) * root_ulp<R>() * pair.off;
+      const R its_change = pair.change(scales) + select(is_gentle, pair.torque / pair.off, R(0));
+      count = count + select(joins, R(1), R(0));
+      low = min(low, x), high = max(high, x);
+      top = max(top, select(joins, abs(pair.g_j), R(0)));
+      change = max(change, select(joins, its_change, R(0)));
+      blur = max(blur, select(joins, pair.size * (b / max(a, b)), R(0)));
+    });
+    slope[i] = unit[i] = R(0);
+    if (!any(count > R(1))) return;
+
+    const R x_unit = max(-low, high), g_unit = nonzero(top), slack = slack_for(change);
+    const auto for_members = [&](auto body) {
+      body(R(0) == R(0), own_x / x_unit, own_g / g_unit);
+      for_others([&](Mask<R> joins, const HermitianPair<T>& pair) {
+        body(joins, pair.abscissa() / x_unit, pair.g_j / g_unit);
+      });
+    };
+    low = low / x_unit, high = high / x_unit, blur = blur * R(Limits<R>::ulp) / x_unit;
+    const R middle = (low + high) * R(0.5);  // about which the sums do not cancel
+    R sum_x = 0, sum_g = 0, sum_xx = 0, sum_xg = 0, inmost = 0;
+    for_members([&](Mask<R> joins, R x, R g) {
+      inmost = max(inmost, select(joins, min(x - low, high - x), R(0)));
+      x = select(joins, x - middle, R(0)), g = select(joins, g, R(0));
+      sum_x = sum_x + x, sum_g = sum_g + g, sum_xx = sum_xx + x * x, sum_xg = sum_xg + x * g;
+    });
+    const R shift = sum_x / count, x_mean = middle + shift, g_mean = sum_g / count;
+    const R variance = sum_xx / count - shift * shift, covariance = sum_xg / count - shift * g_mean;
+    const R through_zero = (covariance + x_mean * g_mean) / (variance + x_mean * x_mean);
+    const R affine = covariance / variance;
+
+    Mask<R> is_even = R(0) == R(0), is_function = is_even;
+    Mask<R> is_sum = inmost > R(16) * (slack + blur);
+    for_members([&](Mask<R> joins, R x, R g) {
+      const auto fits = [&](R residual, R r) {
+        return !joins || abs(residual) <= slack + abs(r) * blur;
+      };
+      is_even = is_even && fits(g - g_mean, R(0));
+      is_function = is_function && fits(g - through_zero * x, through_zero);
+      is_sum = is_sum && fits(g - g_mean - affine * (x - x_mean), affine);
+    });
+    // Equal abscissae would fit a projector and a function alike.
+    const auto known = count > R(1) && high - low > R(4) * (slack + blur) &&
+                       blur < R(4) * root_ulp<R>() && (is_even || is_function || is_sum);
+    slope[i] = select(known && !is_even, select(is_function, through_zero, affine) * top, R(0));
+    unit[i] = select(known, x_unit, R(0));
+  }
+
+  template <class T>
+  TLE_OP T estimate(int i, T entry) const {
+    return select(unit[i] > R(0), entry / unit[i] * slope[i], zero<T>());
+  }
+};
+
+// The entry (i, j) of a near pair, for a loss of both values and vectors.
+template <class T, class R>
+TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> scales,
+                      const HermitianPair<T>& pair, int i, int j, T quotient) {
+  const R torque = pair.torque, gap = pair.gap, pull = pair.pull, on = pair.on, off = pair.off;
+  const R count = select(fits.unit[i] > R(0), R(1), R(0)) + select(fits.unit[j] > R(0), R(1), R(0));
+  const T fitted = (fits.estimate(i, pair.b) + fits.estimate(j, pair.a)) / count;
+  const auto agrees = modulus(fitted - quotient) * (gap + gap) <= pair.noise + R(16) * pair.moved();
+  const auto is_fitted = pair.wants_fit() && count > R(0) && (pair.tied || agrees);
+
+  // A function that vanishes on the cluster leaves the block blank, as an unused cluster does. It
+  // cannot vanish at two different values but by cancellation, which is usual only at 1. There
+  // cotangents in proportion to L - 1 are those of an energy at rest.
+  const R from_i = turns.values[i] - R(1), from_j = turns.values[j] - R(1);
+  const auto at_one = pair.tied && min(abs(from_i), abs(from_j)) <= R(Limits<R>::ulp) &&
+                      abs(pair.g_i * from_j - pair.g_j * from_i) > pull * gap * root_ulp<R>();
+  const auto is_hidden = off + on <= pair.noise && pair.pulls_differ(scales) &&
+                         (pair.size > R(0) || gap == R(0) || at_one);
+
+  // With nothing on the diagonal there is no telling, and the quotient is never wrong.
+  const R limit = R(2) * pair.steepest();
+  const auto is_function = torque <= limit || (on == R(0) && pull == R(0));
+  const auto divides =
+      pair.confirms(quotient) || (pair.resolves(torque, gap + gap, pair.likely_error(), scales) &&
+                                  !is_hidden && (is_function || !pair.tied));
+
+  // The loss changes as tied vectors turn, so it has no derivative.
+  const auto has_none =
+      pair.tied && torque > pair.noise && (!is_function || (torque > off * R(0.25) && on > limit));
+  const auto is_nothing =
+      !is_hidden &&
+      (off <= pair.noise || pull * (off / on) < root_ulp<R>() * max(pull, scales.typical));
+
+  const T otherwise = select(is_nothing, zero<T>(), T(R(Limits<R>::nan)));
+  return select(is_fitted, fitted,
+                select(divides, quotient, select(has_none, pair.roughly(), otherwise)));
+}
+
+// Replaces the entries off the diagonal by entry(i, j, their quotient), and the diagonal by g.
+template <class Team, class T, class R, class Entry>
+TLE_FN void divide_hermitian_turns(Team team, Turns<T, R> turns, Entry entry) {
+  const Matrix<T> x = turns.x;
+  TLE_UNROLL for (int i : team.share(0, x.rows)) {
+    TLE_UNROLL for (int j = 0; j < i; ++j) {
+      const T torque = (x(i, j) - conj(x(j, i))) * R(0.5);
+      x(i, j) = entry(i, j, over_gap(torque, turns.values[j] - turns.values[i]));
+      x(j, i) = conj(x(i, j));
+    }
+  }
+  team.sync();
+  turns.set_diagonal(team);
+}
+
+template <class Team, class T, class R>
+TLE_RARE R infer_hermitian_turns(Team team, Turns<T, R> turns, ClusterFits<R> fits) {
+  const GradientScales<R> scales(team, turns);
+  TLE_UNROLL for (int i : team.share(0, turns.x.rows)) fits.fit(turns, scales, i);
+  team.sync();
+  R due = 0;
+  divide_hermitian_turns(team, turns, [&](int i, int j, T quotient) {
+    if (!any(turns.gap(i, j) <= turns.reach)) return quotient;
+    const HermitianPair<T> pair(turns, i, j);
+    const T turn = settled_turn(turns, fits, scales, pair, i, j, quotient);
+    const auto is_unknown = real(turn) != real(turn) && is_finite(pair.torque + pair.pull);
+    const auto is_unseen = pair.size == R(0) && pair.on == R(0) && pair.larger == R(0);
+    due = select(pair.near && (is_unknown || is_unseen), R(1), due);
+    return select(pair.near, turn, quotient);
+  });
+  return team.largest(due);
+}
+
+// Makes x the gradient. `any_near` says whether the terms and tolerances have been measured, and
+// `with_values` whether the loss uses the values. Returns 1 where a warning is due.
+template <class Team, class T, class R>
+TLE_FN R hermitian_turns(Team team, Turns<T, R> turns, ClusterFits<R> fits, bool any_near,
+                         bool with_values) {
+  if (any_near && with_values) return infer_hermitian_turns(team, turns, fits);
+  divide_hermitian_turns(team, turns, [&](int i, int j, T quotient) {
+    if (!any_near) return quotient;
+    const HermitianPair<T> pair(turns, i, j);
+    return select(pair.near && (pair.tied || pair.torque < pair.noise), zero<T>(), quotient);
+  });
+  return R(0);
+}
+
+}  // namespace tle

@@ -1,0 +1,259 @@
+"""The rules of _formulas/turns.py for the shapes that go to ATen. csrc/algorithms/hermitian_turns.h and
+general_turns.h are the same rules, and give the reason for each step.
+
+Few values are near another, so only their rows of each matrix are gathered and judged.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dispatch.kernel import Tensors
+from .._formulas.algebra import diagonal
+from .._formulas.ties import CLOSE_ULPS, NOISE_ULPS, gaps, largest_of, off_diagonal
+
+_TOLERATED = 0.01  # the error of a quotient that nothing better replaces
+_STEEPEST = 256  # how far a function's quotient may exceed the cotangents of its values
+_FIT_ULPS = 64
+
+
+def _first_of(*choices: tuple[Tensor, Any], otherwise: Any) -> Tensor:
+    result: Tensor = otherwise
+    for condition, choice in reversed(choices):
+        result = torch.where(condition, choice, result)
+    return result
+
+
+def _most(x: Tensor, among: Tensor) -> Tensor:
+    return torch.where(among, x, -torch.inf).amax(-1, keepdim=True)
+
+
+def _mean(x: Tensor, among: Tensor) -> Tensor:
+    return torch.where(among, x, 0).sum(-1, keepdim=True) / among.sum(-1, keepdim=True)
+
+
+class _Pairs:
+    """The pairs (i, j): a row for each value i that is near another."""
+
+    def __init__(self, near: Tensor, X: Tensor, L: Tensor, g: Tensor, tolerance: Tensor) -> None:
+        self.rows = near.any(-1).nonzero(as_tuple=True)
+        self.near, self.ulp = near[self.rows], torch.finfo(X.dtype).eps
+        self.root = self.ulp**0.5
+        self.L_i, self.L_j = self.ends(L)
+        self.g_i, self.g_j = self.ends(g)
+        self.gap = (self.L_j - self.L_i).abs()
+        self.tied = self.gap <= torch.maximum(*self.ends(tolerance))
+        self.modulus = torch.maximum(self.L_i.abs(), self.L_j.abs())
+        self.pull = self.g_i.abs() + self.g_j.abs()
+        self._operands = X, L, g
+
+    @functools.cached_property
+    def largest(self) -> Tensor:
+        return largest_of(self._operands[1].abs())[self.rows[0]]
+
+    @functools.cached_property
+    def typical(self) -> Tensor:
+        entry = largest_of(self._operands[0].abs().flatten(-2))[self.rows[0]]
+        return torch.where(self.largest > 0, entry / self.largest, 0)
+
+    @functools.cached_property
+    def strongest(self) -> Tensor:
+        return largest_of(self._operands[2].abs())[self.rows[0]].maximum(self.typical)
+
+    def ends(self, x: Tensor) -> Tensors:
+        return x[self.rows].unsqueeze(-1), x[self.rows[0]]
+
+    def change(self) -> Tensor:
+        span = torch.where(self.gap < self.root * self.modulus, self.modulus, self.largest)
+        return torch.where(self.gap > 0, self.gap / span, 0)
+
+    def slack_for(self, change: Tensor) -> Tensor:
+        return _FIT_ULPS * self.ulp + (8 * change).clamp(max=4 * self.root)
+
+    def pulls_differ(self) -> Tensor:
+        least = self.slack_for(self.change()) * self.strongest
+        return ((self.g_i - self.g_j).abs() > least) & (self.g_i != 0) & (self.g_j != 0)
+
+    def steepest(self) -> Tensor:
+        return _STEEPEST * (self.gap + self.ulp * self.modulus) * self.pull
+
+    def likely_slope(self, torque: Tensor, divisor: Tensor) -> Tensor:
+        return torch.where(
+            self.gap > 0, (torque / divisor).clamp(self.pull, _STEEPEST * self.pull), self.pull
+        )
+
+    def resolves(self, torque: Tensor, divisor: Tensor, error: Tensor) -> Tensor:
+        return (self.gap > 0) & (
+            error <= _TOLERATED * torque.maximum(divisor * self.pull.maximum(self.typical))
+        )
+
+
+class _HermitianPairs(_Pairs):
+    def __init__(
+        self, near: Tensor, X: Tensor, terms: Tensor, L: Tensor, g: Tensor, tolerance: Tensor
+    ) -> None:
+        super().__init__(near, X, L, g, tolerance)
+        self.a, self.b = X[self.rows], X.mH[self.rows]
+        self.d_i, self.d_j = self.ends(diagonal(X).real)
+        self.torque = (self.a - self.b).abs()
+        self.off, self.on = self.a.abs() + self.b.abs(), self.d_i.abs() + self.d_j.abs()
+        self.size = terms[self.rows] + terms.mT[self.rows] + torch.minimum(self.on, 256 * self.off)
+        self.noise = self.size * (NOISE_ULPS * self.ulp)
+
+    def held(self) -> Tensor:
+        return self.tied | (self.torque < self.noise)
+
+    def slopes(self, wanted: Tensor) -> Tensors:
+        """For each row, r and a unit with g = r x / unit + c on its cluster. The unit is 0 if none fits."""
+        ulp, root, a, b = self.ulp, self.root, self.a, self.b
+        others = self.near & wanted & (a.abs() > self.size * (root / 16))
+        members = others.scatter(-1, self.rows[1].unsqueeze(-1), True)
+        turned = others & (self.torque > self.noise)
+        x = self.d_j * torch.where(turned, (b / a).real, 1)
+        unit, top = _most(x.abs(), members), _most(self.g_j.abs(), members)
+        x, g = x / unit, self.g_j / torch.where(top > 0, top, 1)
+
+        is_gentle = turned & (self.torque < 4 * root * self.off)
+        slack = self.slack_for(
+            _most(self.change() + torch.where(is_gentle, self.torque / self.off, 0), others)
+        )
+        blur = _most(self.size * (b.abs() / torch.maximum(a.abs(), b.abs())), others) * ulp / unit
+
+        def fits(r: Any, c: Any) -> Tensor:
+            return _most((g - r * x - c).abs(), members) <= slack + abs(r) * blur
+
+        low, high = -_most(-x, members), _most(x, members)
+        x_mean, g_mean = _mean(x, members), _mean(g, members)
+        through_zero = _mean(x * g, members) / _mean(x * x, members)
+        affine = _mean((x - x_mean) * g, members) / _mean((x - x_mean).square(), members)
+        has_third = _most(torch.minimum(x - low, high - x), members) > 16 * (slack + blur)
+        r = _first_of(
+            (fits(0, g_mean), 0),
+            (fits(through_zero, 0), through_zero),
+            (has_third & fits(affine, g_mean - affine * x_mean), affine),
+            otherwise=torch.nan,
+        )
+        known = (
+            others.any(-1, keepdim=True) & (high - low > 4 * (slack + blur)) & (blur < 4 * root) & (r == r)
+        )
+        return torch.where(known, r * top, 0), torch.where(known, unit, 0)
+
+    def settled(self, quotient: Tensor, like: Tensor) -> Tensors:
+        ulp, root, a, b = self.ulp, self.root, self.a, self.b
+        torque, gap, pull, on, off = self.torque, self.gap, self.pull, self.on, self.off
+        moved = ulp * self.modulus * self.likely_slope(torque, 2 * gap)
+        error = self.size * (ulp / 8) + moved / 2
+        wanted = self.tied | ~(torque * root > error)
+        if not (wanted & self.near).any():
+            return quotient, wanted
+        spread = (torch.zeros_like(like).index_put_(self.rows, y[:, 0]) for y in self.slopes(wanted))
+        (r_i, r_j), (unit_i, unit_j) = map(self.ends, spread)
+        count = (unit_i > 0).int() + (unit_j > 0)
+        fitted = torch.where(unit_i > 0, r_i * (b / unit_i), 0) + torch.where(
+            unit_j > 0, r_j * (a / unit_j), 0
+        )
+        fitted = fitted / count
+        agrees = (fitted - quotient).abs() * (2 * gap) <= self.noise + 16 * moved
+
+        scale = torch.maximum(pull, self.typical)
+        limit = 2 * self.steepest()
+        is_function = (torque <= limit) | ((on == 0) & (pull == 0))
+        is_resolved = self.resolves(torque, 2 * gap, error)
+        by_i, by_j = self.g_i * (b / self.d_i), self.g_j * (a / self.d_j)
+        is_confirmed = (quotient - by_i).abs() < 4 * root * by_i.abs()
+        is_confirmed |= (quotient - by_j).abs() < 4 * root * by_j.abs()
+        is_confirmed &= torque * root > self.size * (ulp / 8)
+        has_none = self.tied & (torque > self.noise)
+        has_none &= ~is_function | ((torque > off / 4) & (on > limit))
+
+        is_blank = off + on <= self.noise
+        is_hidden = is_blank & self.pulls_differ()
+        from_i, from_j = self.L_i - 1, self.L_j - 1
+        at_one = self.tied & (torch.minimum(from_i.abs(), from_j.abs()) <= ulp)
+        at_one &= (self.g_i * from_j - self.g_j * from_i).abs() > pull * gap * root
+        is_hidden &= (self.size > 0) | (gap == 0) | at_one
+        is_nothing = ~is_hidden & ((off <= self.noise) | (pull * (off / on) < root * scale))
+        result = _first_of(
+            (wanted & (count > 0) & (self.tied | agrees), fitted),
+            (is_confirmed | (is_resolved & ~is_hidden & (is_function | ~self.tied)), quotient),
+            (has_none, self._roughly()),
+            (is_nothing, 0),
+            otherwise=torch.nan,
+        )
+        is_unseen = (self.size == 0) & (on == 0) & (self.modulus == 0)
+        return result, (result.isnan() & (torque + pull).isfinite()) | is_unseen
+
+    def _roughly(self) -> Tensor:
+        w_i, w_j = self.d_i / self.on, self.d_j / self.on
+        fits = (self.g_i * w_j - self.g_j * w_i).abs() < self.pull / 32
+        fits &= (self.torque < torch.minimum(self.off / 4, (self.off + self.on) / 32)) & (
+            self.on > self.off / 32
+        )
+        slope = self.g_i * w_i.sign() + self.g_j * w_j.sign()
+        return torch.where(fits, slope * ((self.a + self.b) / (2 * self.on)), 0)
+
+
+class _GeneralPairs(_Pairs):
+    def __init__(
+        self, near: Tensor, X: Tensor, terms: Tensor, L: Tensor, g: Tensor, tolerance: Tensor
+    ) -> None:
+        super().__init__(near, X, L, g, tolerance)
+        self.torque, self.size = X[self.rows].abs(), terms[self.rows]
+        self.on = sum(self.ends(diagonal(X).abs()))
+        self.is_dense = sum(self.ends(diagonal(terms))) > self.size / 16
+        self.is_close = self.gap <= CLOSE_ULPS * self.ulp * self.modulus
+        self.seen = torch.where(self.on < _FIT_ULPS * self.ulp * self.size, self.on, 0)
+        self.is_noise = self.torque < self.size * (NOISE_ULPS * self.ulp) + 16 * self.seen
+        self.tied &= self.is_close | (self.gap > self.ulp**2 * self.largest)
+
+    def held(self) -> Tensor:
+        return self.tied | self.is_noise
+
+    def settled(self, quotient: Tensor, _: Tensor) -> Tensors:
+        ulp, root, torque, gap, pull, on = self.ulp, self.root, self.torque, self.gap, self.pull, self.on
+        is_bare = (on == 0) & (pull == 0) & (gap > 0)
+        moved = ulp * self.modulus * torch.where(is_bare, torque / gap, self.likely_slope(torque, gap))
+        is_small = self.is_dense & (on > 0) & (on < moved / 256)
+        error = self.size * (ulp / 16) + 2 * torch.where(on < 16 * moved, on, self.seen)
+        error = error + torch.where(is_small, 0, 0.75 * moved)
+        is_function = is_bare | (torque <= self.steepest())
+        is_resolved = self.resolves(torque, gap, error)
+
+        slack = self.slack_for(self.change()) * pull + _FIT_ULPS * ulp * self.strongest
+        is_even = ((self.g_i - self.g_j).abs() <= slack) | (self.g_i == 0) | (self.g_j == 0)
+        is_slight = torque <= root * self.size
+        is_unused = self.size == 0
+        is_hidden = is_unused & self.is_close & self.pulls_differ()
+        result = _first_of(
+            (is_hidden, torch.nan),
+            (is_unused | (is_even & self.is_noise), 0),
+            (is_resolved & (is_function | ~self.tied), quotient),
+            (torch.where(is_slight, is_even, self.tied & ~is_function), 0),
+            otherwise=torch.nan,
+        )
+        return result, (result.isnan() & (torque + pull).isfinite()) | (is_unused & self.tied & self.is_close)
+
+
+def turns_by_aten(
+    is_hermitian: bool, X: Tensor, terms: Tensor, L: Tensor, g: Tensor, tolerance: Tensor, with_values: bool
+) -> Tensors:
+    """The operands have one batch dimension."""
+    gap, root = gaps(L), torch.finfo(X.dtype).eps ** 0.5
+    torque = (X - X.mH) * 0.5 if is_hermitian else X
+    M = torch.where(torque == 0, 0, torque / gap.conj())
+    diagonal(M).copy_(g)
+    reach = torch.maximum(root * largest_of(L.abs()), 2 * largest_of(tolerance))
+    near = off_diagonal(gap.abs() <= reach.unsqueeze(-1))
+    due = X.new_zeros(len(X), dtype=torch.int32)
+    if near.any():
+        pairs = (_HermitianPairs if is_hermitian else _GeneralPairs)(near, X, terms, L, g, tolerance)
+        quotient = M[pairs.rows]
+        if with_values:
+            result, unknown = pairs.settled(quotient, tolerance)
+            due[pairs.rows[0][(unknown & pairs.near).any(-1)]] = 1
+        else:
+            result = torch.where(pairs.held(), 0, quotient)
+        M[pairs.rows] = torch.where(pairs.near, result, quotient)
+    return M, due
