@@ -5,11 +5,11 @@ observed with noise. A filter for each pair of volatility and correlation scores
 One filter is given a correlation above 1, so its covariance drifts until it is no longer positive definite.
 It drops out alone: the others carry on, and the gradient for the noise level that they share stays finite.
 
-The step is the textbook's, in plain PyTorch. Torch runs it on the batch, and `fuse` runs the same text.
+The filter is the textbook's, in plain PyTorch with `scan` for its loop. Torch runs it on the batch, and
+`fuse` runs the same text as one kernel.
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -58,21 +58,20 @@ def step(x: Tensor, P: Tensor, sound: Tensor, Q: Tensor, z: Tensor, R: Tensor) -
     return x + gain @ innovation, kept @ P @ kept.mT + gain @ R @ gain.mT, sound, likelihood
 
 
-fused = torch_linalg_ext.fuse(step, in_dims=(0, 0, 0, 0, None, None), strict=True)
-
-
-def run_filters(advance: Callable[..., Tensors], prices: Tensor, process: Tensor, noise: Tensor) -> Tensors:
-    """Each filter's log-likelihood in each month, and whether it was still sound in that month."""
-    R = noise.square() * torch.eye(len(STOCKS))
-    x = (OBSERVATION.mT @ prices[0, :, None]).expand(len(process), -1, -1)
+def run_filter(process: Tensor, prices: Tensor, noise: Tensor) -> Tensors:
+    """The log-likelihood in each month, and whether the filter was still sound. `process` may be a batch."""
+    R, batch = noise.square() * torch.eye(len(STOCKS)), process.shape[:-2]
+    x = (OBSERVATION.mT @ prices[0, :, None]).expand(*batch, -1, -1)
     P = (OBSERVATION.mT @ R @ OBSERVATION).expand_as(process)
-    sound = torch.ones(len(process), dtype=torch.bool)
-    likelihoods, soundness = [], []
-    for observed in prices[1:]:
-        x, P, sound, likelihood = advance(x, P, sound, process, observed, R)
-        likelihoods.append(likelihood)
-        soundness.append(sound)
-    return torch.stack(likelihoods), torch.stack(soundness)
+
+    def advance(state: Tensors, observed: Tensor) -> tuple[Tensors, Tensors]:
+        x, P, sound, likelihood = step(*state, process, observed, R)
+        return (x, P, sound), (likelihood, sound)
+
+    return torch_linalg_ext.scan(advance, (x, P, torch.ones(batch, dtype=torch.bool)), prices[1:])[1]
+
+
+fused = torch_linalg_ext.fuse(run_filter, in_dims=(0, None, None), out_dims=1, strict=True)
 
 
 def draw(prices: Tensor, scores: Tensor, failed_month: int) -> Figure:
@@ -106,8 +105,8 @@ def main() -> None:
 
     (likelihoods, sound), (expected, _) = race_between(
         f"{len(process):,} filters over {MONTHS} months",
-        lambda: run_filters(fused, prices, process, noise),
-        lambda: run_filters(step, prices, process, noise),
+        lambda: fused(process, prices, noise),
+        lambda: run_filter(process, prices, noise),
     )
     survivors, failed_month = sound[-1], int(sound[:, FAULTY].sum()) + 1
     check(
@@ -117,7 +116,7 @@ def main() -> None:
     check("the others' likelihoods agree with torch.linalg's", agree)
 
     noise.requires_grad_()
-    mean_score = run_filters(fused, prices, process, noise)[0].sum(0)[survivors].mean()
+    mean_score = fused(process, prices, noise)[0].sum(0)[survivors].mean()
     (gradient,) = torch.autograd.grad(mean_score, noise)
     check(f"the gradient for the shared noise level is finite: {gradient:.1f}", gradient.isfinite())
 
