@@ -108,6 +108,15 @@ def test_a_scattered_sum_is_never_formed_for_each_item_and_has_the_same_bits_on_
     torch.testing.assert_close(results[0], expected.float(), rtol=1e-6, atol=0)
 
 
+@pytest.mark.parametrize("zeros", [torch.zeros_like, lambda x: x.new_zeros(x.shape)])
+def test_zeros_in_the_shape_of_a_shared_table_are_not_formed_either(zeros):
+    x, corners = randn(1000, 3), torch.randint(1000, (5, 4))
+    fused = fuse(lambda i, x: zeros(x).index_add(0, i, x[i].sin()), (0, None), "sum", strict=True)
+    expected = torch.zeros_like(x).index_add(0, corners.flatten(), x[corners.flatten()].sin())
+    assert_agree(fused(corners, x), expected)
+    assert "0 loops" in fused.program(corners, x).partition("\n")[0]
+
+
 def test_a_summed_output_under_transforms():
     x, W = randn(7, 3), randn(200, 3)
 
@@ -193,6 +202,13 @@ def test_a_long_dimension_becomes_a_loop(backend, name):
     assert len(fuse(LONG[name], (0, None, 0)).program(*args).splitlines()) < 300
 
 
+def test_a_long_sum_in_float64_keeps_its_digits_and_its_infinities():
+    points = torch.full((200_000,), 0.1, dtype=torch.float64)
+    x = torch.tensor([1, 3, torch.inf, -1e308, torch.nan], dtype=torch.float64)
+    actual = fuse(lambda x: (points * x).sum(), strict=True)(x)
+    torch.testing.assert_close(actual, 0.1 * x * 200_000, rtol=3e-16, atol=0, equal_nan=True)
+
+
 def test_a_long_sum_in_float32_keeps_its_digits():
     points, x = 1 + torch.rand(200_000), torch.rand(5)
     torch.testing.assert_close(
@@ -211,6 +227,17 @@ def test_lstsq_of_a_tall_matrix(rank, dtype):
 
     U, V, b = randn(3, 200, rank, dtype=dtype), randn(3, rank, 7, dtype=dtype), randn(3, 200, 2, dtype=dtype)
     check(fit, U, V, b, oracle=lambda U, V, b: torch.linalg.pinv(U @ V, rtol=1e-10) @ b, ulps=10**6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_long_fit_finds_its_rank_in_any_units(dtype):
+    t = torch.arange(30_000, dtype=dtype)
+    A = torch.stack([torch.stack([t**0, t, last], 1) for last in (1e-20 * t.sin(), 0.1 * t, 0 * t, t / 0)])
+    fused = fuse(lambda A: torch.linalg.lstsq(A, 500 + 0.25 * t)[::2], strict=True)
+    solution, rank = fused(A)
+    assert rank.tolist() == [3, 2, 2, 0]
+    expected = torch.tensor([[500, 0.25], [500, 0.25 / 1.01], [500, 0.25], [torch.nan] * 2], dtype=dtype)
+    torch.testing.assert_close(solution[:, :2], expected, rtol=1e-4, atol=0, equal_nan=True)
 
 
 def test_work_that_no_item_affects_runs_once_even_if_it_cannot_be_fused():

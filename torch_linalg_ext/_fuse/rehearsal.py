@@ -13,6 +13,9 @@ from .graph import map_tensors, tensors_in
 from .limits import MOST_ENTRIES
 
 METADATA = ("is_same_size", "_has_same_storage_numel", "_assert_tensor_metadata")
+UNFILLED = ("empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided")
+_LIKE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+FACTORIES = (*UNFILLED, *_LIKE, "_new_zeros_with_same_feature_meta")  # which read no values
 _INDEXING = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss")
 
 

@@ -25,6 +25,7 @@ from .form.statements import Form
 from .graph import Graph, Slot, is_view
 from .limits import Unsupported
 from .program import Program
+from .rehearsal import FACTORIES
 from .sizes import axis_of, without
 
 _MOST_SHARED_ENTRIES = 1024
@@ -181,7 +182,8 @@ class _Splitter:
         for index, (op, reads, makes) in enumerate(graph.nodes):
             is_edited = any(graph.owners[value] in graph.edits for value in (*reads, *makes))
             if op is not LOOP and not is_edited and all(value in depends for value in reads):
-                found[index] = any(depends[value] for value in reads)
+                is_factory = op is not None and private.op_name(op)[0] in FACTORIES
+                found[index] = not is_factory and any(depends[value] for value in reads)
                 depends.update(dict.fromkeys(makes, found[index]))
         return found
 

@@ -208,7 +208,7 @@ class Builder:
 
     def reduce(self, name: str, x: int, length: int) -> int:
         """Combines x at every POSITION below `length`."""
-        if x not in self.along and (name not in ("add", "mul") or self.constants.get(x) == 0):
+        if x not in self.along and (name not in ("add", "lost", "mul") or self.constants.get(x) == 0):
             return x
         return self.node(("reduce", (name, length), x), self.dtypes[x])
 

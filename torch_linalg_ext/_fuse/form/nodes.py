@@ -18,6 +18,8 @@ Along a long dimension, one scalar stands for all the entries: it depends on the
 scalar is computed only by a *sweep*: a write whose Access has a length, or a node
 
     reduce     (the op that combines, length); the scalar
+
+There "lost" stands for the sum of the rounding errors of "add".
 """
 
 from dataclasses import dataclass, field

@@ -79,7 +79,7 @@ def _is_sweep(node: tuple[Any, ...]) -> bool:
 
 
 def _identity(name: str, dtype: Any) -> Any:
-    if name in ("add", "or", "mul", "and"):
+    if name in ("add", "lost", "or", "mul", "and"):
         return name in ("mul", "and")
     if dtype is BOOL:
         return name == "min"
@@ -281,18 +281,30 @@ class _Scheduler:
                 todo += [y for y in b.nodes[x][2:] if y in b.along]
         step = self.names[POSITION] = self._value(ZERO_INT, True)
         body = [made for x in sorted(along) for made in self._statements(x)]
-        carried, firsts, nexts = [], [], []
+        carried, firsts, nexts = list[int](), list[int](), list[int]()
+
+        def emit(x: int, op: str, *operands: int) -> int:
+            body.append(Statement(op, [self._value(x, x in self.uniform)], operands, None, b.places[x]))
+            return int(body[-1].results[0])
+
+        def carry(x: int, value: int, first: Any, op: str, term: int) -> tuple[int, int]:
+            carried.append(value)
+            firsts.append(b.constant(first, b.dtypes[x]))
+            nexts.append(emit(x, op, value, term))
+            return value, nexts[-1]
+
         for x in sweeps:
             name, detail, term, *_ = b.nodes[x]
             if name != "reduce":
                 body += self._statements(x)
                 continue
-            carried.append(self._defined(x))
-            firsts.append(b.constant(_identity(detail[0], b.dtypes[x]), b.dtypes[x]))
-            nexts.append(self._value(x, x in self.uniform))
-            body.append(
-                Statement(detail[0], nexts[-1:], [carried[-1], *self._read([term])], None, b.places[x])
-            )
+            op, (term,), first = detail[0], self._read([term]), _identity(detail[0], b.dtypes[x])
+            if op == "lost":  # by Knuth's TwoSum, "The Art of Computer Programming", section 4.2.2
+                old, new = carry(x, self._value(x, x in self.uniform), first, "add", term)
+                added = emit(x, "sub", new, old)
+                errors = emit(x, "sub", old, emit(x, "sub", new, added)), emit(x, "sub", term, added)
+                op, term = "add", emit(x, "add", *errors)
+            carry(x, self._defined(x), first, op, term)
         return Statement(
             "loop", (), (), Loop(length, step, TRUE, TRUE, carried, firsts, nexts, body), b.places[sweeps[0]]
         )

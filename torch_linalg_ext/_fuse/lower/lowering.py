@@ -19,7 +19,7 @@ from ..form.builder import Builder
 from ..form.statements import Output
 from ..graph import Slot, is_view, map_tensors, tensors_in
 from ..limits import Unsupported
-from ..rehearsal import METADATA, is_about_shapes, is_anomaly_check, rehearsed
+from ..rehearsal import FACTORIES, METADATA, UNFILLED, is_about_shapes, is_anomaly_check, rehearsed
 from ..sizes import check_growth
 from ..suspension import current, suspended
 from .decompositions import DECOMPOSITIONS
@@ -31,9 +31,6 @@ from .rules import RULES, Call
 
 _OPTIONS = (1 << 8) - 1  # the bits of a request that hold a kernel's options
 _VIEWS_IN_PLACE = ("squeeze_", "unsqueeze_", "t_", "transpose_")
-_UNFILLED = ("empty", "empty_strided", "empty_permuted", "empty_like", "new_empty", "new_empty_strided")
-_LIKE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
-_FACTORIES = (*_UNFILLED, *_LIKE, "_new_zeros_with_same_feature_meta")  # which read no values
 _CHECKS = ("_is_all_true", "_is_any_true", "_assert_async")  # which are for an item to fail, not the lowering
 
 
@@ -121,7 +118,7 @@ class _Lowering(private.DispatchMode):
     def _computed(self, op: Any, name: str, rule: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         memory = self.memory
         check_growth(op, args, kwargs)
-        if name in _FACTORIES:
+        if name in FACTORIES:
             return self._constant(
                 op,
                 name,
@@ -210,7 +207,7 @@ class _Lowering(private.DispatchMode):
             if private.is_zero_tensor(y):
                 return y
             return self.memory.adopted(
-                y.zero_() if name in _UNFILLED else y.clone() if y.untyped_storage() in given else y
+                y.zero_() if name in UNFILLED else y.clone() if y.untyped_storage() in given else y
             )
 
         return map_tensors(own, result)

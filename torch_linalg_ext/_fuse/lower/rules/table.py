@@ -63,17 +63,21 @@ class Step(NamedTuple):
         return Real(self.b, self.b.reduce(name, scalar, self.length) if self.length else scalar)
 
     def total(self, line: Sequence[Number], dtype: torch.dtype) -> Number:
-        """Given the dtype of its words. Along a long dimension, floats are summed in double."""
+        """Given the dtype of its words."""
         if line and type(line[0]) is Complex:
             return Complex(self.total([x.re for x in line], dtype), self.total([x.im for x in line], dtype))
         return self.over_length(Real(self.b, self.b.total([x.scalar for x in line], dtype)))
 
     def over_length(self, x: Real) -> Real:
-        return (
-            self.folded("add", [x.to(DOUBLE) if x.dtype.is_floating_point else x]).to(x.dtype)
-            if self.length
-            else x
-        )
+        """The error does not grow with the length: floats are summed in double, and doubles get back what
+        rounding has lost, unless that is NaN because the sum is not finite."""
+        if not self.length:
+            return x
+        total = self.folded("add", [x.to(DOUBLE) if x.dtype.is_floating_point else x]).to(x.dtype)
+        if x.dtype is not DOUBLE:
+            return total
+        lost = self.folded("lost", [x])
+        return total + Real(self.b, self.b.apply("select", lost.equals(lost).scalar, lost.scalar, self.b.constant(0, DOUBLE)))
 
     def count(self, line: Sequence[Number]) -> int:
         return len(line) * (self.length or 1)
