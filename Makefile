@@ -10,7 +10,7 @@ GPU = $$($(PY) -c "import torch; print('cuda' * torch.cuda.is_available())")
 # The tests run in one process for each core, where torch's own threads would only wait for each other.
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-.PHONY: demo test-build test test-others build lint benchmark cuda-compile gpu-build gpu sanitize test-clang test-arm \
+.PHONY: demo test-build test test-long test-others build lint benchmark cuda-compile gpu-build gpu sanitize test-clang test-arm \
   wheel install-check test-libraries test-torch clean
 
 # It leaves out the unrolled code for the smallest sizes, unless another target has compiled that.
@@ -23,6 +23,9 @@ test-build: $(READY)
 
 test: test-build
 	OMP_NUM_THREADS=1 $(PY) $(PYTEST)
+
+test-long: test-build
+	TORCH_LINALG_EXT_LONG=1 OMP_NUM_THREADS=1 $(PY) $(PYTEST) test/fuse/test_random.py test/fuse/test_state.py
 
 # The tests that run on each backend, for the instruction sets that this processor has but does not prefer.
 test-others: build
