@@ -171,6 +171,24 @@ def test_a_transform_of_a_loop_inside(fn, transform):
     assert_agree(fused(outer)(*args), one_by_one(outer, *args))
 
 
+def test_forward_mode_with_a_carry_that_has_no_tangent():
+    def item(x):
+        return scan(lambda c, _: ((c[0].sin(), c[1] * 2), None), (x, x.detach()), None, length=2)[0]
+
+    x = randn(3)
+    assert_agree(torch.func.jvp(fuse(item, strict=True), (x,), (x,))[1], (x.sin().cos() * x.cos() * x, x * 0))
+
+
+def test_a_jacobian_in_a_loop_of_a_function_that_closes_over_a_shared_tensor():
+    t = randn(3)
+
+    def item(x):
+        return scan(lambda c, _: (jacfwd(lambda c: (c * t).sin())(c).sum(), None), x, None, length=2)[0]
+
+    x = randn(4)
+    assert_agree(fuse(item, strict=True)(x), torch.vmap(item)(x))
+
+
 def test_torchs_conventions():
     def item(A):
         def step(state, pair):

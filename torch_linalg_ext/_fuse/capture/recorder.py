@@ -131,7 +131,11 @@ class Recorder(private.DispatchMode):
     def is_plain(self, x: Tensor) -> bool:
         if type(x) not in PLAIN_TYPES or private.transform_level(x) != -1 or x.is_meta:
             return False
-        with private.no_dispatch_modes():
+        # Asking for a tangent makes a view, by a kernel that is switched off under a dispatch mode.
+        with (
+            private.no_dispatch_modes(),
+            private.set_key_excluded(private.DispatchKey.ADInplaceOrView, False),
+        ):
             return self.has_values(x) and not (private.in_dual_level() and has_tangent(x))
 
     def add_input(self, x: Tensor | Slot) -> Tensor:

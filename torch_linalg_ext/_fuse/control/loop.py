@@ -289,8 +289,11 @@ class _Loop(ListOp):
         given = [i for i, d in enumerate(tangents[1:]) if d is not None]
         wrt = loop.moving(given)
         of, slots = loop.moved(wrt), loop.slots()
+        # Autograd insists on a tangent for every real output.
+        still = [i for i, slot in enumerate(slots) if slot.is_differentiable and i not in of]
+        tangents_out = spread(_or_zeros([None] * len(slots), still, slots, taken), still, len(slots))
         if not of:
-            return [None] * len(slots)
+            return tangents_out
         forward = loop.cached(("jvp", *wrt), lambda: _with_tangents(loop, wrt, of))
         every = _or_zeros(tangents[1:], wrt, loop.body.inputs, taken)
         first, second = forward.carries - loop.carries, sum(i < loop.carries + loop.xs for i in wrt)
@@ -299,7 +302,9 @@ class _Loop(ListOp):
         )
         if wrt != given and loop.length > 1:
             _doubt(moved[loop.carries : -1])
-        return spread(moved[loop.carries : -1], of, len(slots))
+        for i, d in zip(of, moved[loop.carries : -1], strict=True):
+            tangents_out[i] = d
+        return tangents_out
 
 
 LOOP = _Loop().op
