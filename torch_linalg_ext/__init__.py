@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import linalg
+from . import linalg, optimize
 from ._cuda.precompile import precompile
 from ._dispatch import compile_cache as _compile_cache
 from ._dispatch import native as _native
@@ -30,6 +30,7 @@ __all__ = [
     "fuse",
     "isclose",
     "linalg",
+    "optimize",
     "override",
     "polar",
     "precompile",

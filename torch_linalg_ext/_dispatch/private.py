@@ -245,6 +245,35 @@ def pulled_back(function: Any, primals: Any, cotangents: Any) -> list[torch.Tens
         return list(_transforms._undo_create_differentiable(gradients, level))
 
 
+class GradLevel:
+    """A level of torch.func.grad, in which autograd may run any number of times."""
+
+    def __init__(self, level: int) -> None:
+        self._level = level
+
+    def leaf(self, x: torch.Tensor) -> Any:
+        return _transforms._create_differentiable(x.clone(), self._level)  # the level wraps the copy
+
+    def value(self, y: torch.Tensor) -> Any:
+        """y, for use beneath the level."""
+        return _transforms._undo_create_differentiable(y, self._level)
+
+    def gradients(self, y: torch.Tensor, cotangent: torch.Tensor, leaves: Any) -> list[torch.Tensor]:
+        run_backward = _find("torch.autograd", "Variable._execution_engine.run_backward")
+        found = (
+            run_backward((y,), (cotangent,), True, True, tuple(leaves), True, False)
+            if y.requires_grad
+            else ()
+        )
+        return [torch.zeros_like(x) if g is None else g for x, g in itertools.zip_longest(leaves, found)]
+
+
+@contextlib.contextmanager
+def grad_level() -> Iterator[GradLevel]:
+    with _transforms.grad_increment_nesting() as level, torch.enable_grad():
+        yield GradLevel(level)
+
+
 def through_transform(operator: Any, *args: Any) -> Any:
     """Hands a higher-order operator to the innermost transform's rule."""
     return operator.dispatch(DispatchKey.FuncTorchDynamicLayerFrontMode, *args)
