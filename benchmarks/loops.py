@@ -1,4 +1,4 @@
-"""`python -m benchmarks.loops`: programs with loops, tables and long tensors, under `fuse` and in eager torch.
+"""`python -m benchmarks.loops`: loops, tables and long tensors, under `fuse` and in eager torch.
 
 The method is that of `fused.py`: float32, one thread, CPU time, and answers compared with torch's first.
 """
@@ -40,7 +40,10 @@ def likelihoods_in_torch(noise: Tensor, tracks: Tensor) -> Tensor:
 
 
 def integrate(t: Tensor, h: Tensor, y: Tensor, k: Tensor) -> Any:
-    return while_loop(lambda t, h, y: t < steps.END, lambda *state: steps.ode_step(torch, *state, k), (t, h, y))[2]  # type: ignore[call-arg]
+    def step(t: Tensor, h: Tensor, y: Tensor) -> Any:
+        return steps.ode_step(torch, t, h, y, k)
+
+    return while_loop(lambda t, h, y: t < steps.END, step, (t, h, y))[2]
 
 
 def integrate_in_torch(t: Tensor, h: Tensor, y: Tensor, k: Tensor) -> Tensor:
@@ -92,8 +95,12 @@ _FILTER = Program(
 PROGRAMS = {
     "gradient": _FILTER._replace(title=f"{_FILTER.title}, with backward", has_gradient=True),
     "filter": _FILTER,
-    "ode": Program("{:,} stiff ODEs, each to its end", 16_384, steps.ode_inputs, integrate_in_torch, integrate),
-    "mesh": Program("forces of {:,} tetrahedra", 200_000, steps.mesh_inputs, forces, forces, ((0, 0, None), "sum")),
+    "ode": Program(
+        "{:,} stiff ODEs, each to its end", 16_384, steps.ode_inputs, integrate_in_torch, integrate
+    ),
+    "mesh": Program(
+        "forces of {:,} tetrahedra", 200_000, steps.mesh_inputs, forces, forces, ((0, 0, None), "sum")
+    ),
     "score": Program(
         "2,000 poses against {:,} points",
         25_000,

@@ -18,7 +18,10 @@ M42 = wp.types.matrix((4, 2), wp.float32)
 
 @wp.kernel
 def likelihoods(
-    noises: wp.array(dtype=wp.vec2), tracks: wp.array2d(dtype=wp.vec2), F: wp.mat44, totals: wp.array(dtype=wp.float32)
+    noises: wp.array(dtype=wp.vec2),
+    tracks: wp.array2d(dtype=wp.vec2),
+    F: wp.mat44,
+    totals: wp.array(dtype=wp.float32),
 ) -> None:
     i = wp.tid()
     x = wp.vec4()
@@ -49,7 +52,9 @@ def forces(
     i = wp.tid()
     corners = tetrahedra[i]
     first = vertices[corners[0]]
-    edges = wp.matrix_from_cols(vertices[corners[1]] - first, vertices[corners[2]] - first, vertices[corners[3]] - first)
+    edges = wp.matrix_from_cols(
+        vertices[corners[1]] - first, vertices[corners[2]] - first, vertices[corners[3]] - first
+    )
     F = edges * inverse_rests[i]
     U, _S, V = wp.svd3(F)
     R = U * wp.transpose(V)
@@ -65,7 +70,9 @@ def prepared(name: str, inputs: Sequence[Tensor]) -> Callable[[], list[Tensor]] 
         given = [*(wp.from_torch(x, dtype=wp.vec2) for x in inputs), wp.mat44(*MOTION.flatten().tolist())]
     elif name == "mesh":
         kernel, shape, kind = forces, inputs[2].shape, wp.vec3
-        given = [wp.from_torch(x, dtype=y) for x, y in zip(inputs, (wp.int64, wp.mat33, wp.vec3), strict=True)]
+        given = [
+            wp.from_torch(x, dtype=y) for x, y in zip(inputs, (wp.int64, wp.mat33, wp.vec3), strict=True)
+        ]
     else:
         return None
 

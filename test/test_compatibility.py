@@ -1,6 +1,7 @@
-"""What was written against a release, or stored with it, keeps working. released/ holds version 0.1.0's."""
+"""What was written against a release, or stored with it, keeps working. released/ has the snapshots."""
 
 import inspect
+import json
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from released import program
+from released import fused_program, program, snapshot
 from torch.testing import assert_close
 
 import torch_linalg_ext
@@ -22,8 +23,13 @@ def describe(arguments):
     return [(x.name, str(x.type), x.kwarg_only, x.has_default_value(), x.default_value) for x in arguments]
 
 
+@pytest.mark.parametrize("kind", [snapshot.functions, snapshot.schemas])
+def test_everything_public_is_in_a_snapshot(kind):
+    assert snapshot.missing(kind) == [], "run `PYTHONPATH=. python test/released/snapshot.py`"
+
+
 @pytest.mark.parametrize(
-    "text", (RELEASED / "schemas.txt").read_text().splitlines(), ids=lambda text: text[18:].partition("(")[0]
+    "text", snapshot.stored(snapshot.schemas), ids=lambda text: text[18:].partition("(")[0]
 )
 def test_a_schema_gains_only_defaulted_arguments(text):
     old = torch._C.parse_schema(text)
@@ -34,13 +40,14 @@ def test_a_schema_gains_only_defaulted_arguments(text):
     assert describe(new.returns) == describe(old.returns)
 
 
-@pytest.mark.parametrize(
-    "text", (RELEASED / "functions.txt").read_text().splitlines(), ids=lambda text: text.partition("(")[0]
-)
+@pytest.mark.parametrize("text", snapshot.stored(snapshot.functions), ids=lambda text: text.partition("(")[0])
 def test_a_function_gains_only_defaulted_arguments(text):
     name, _, parameters = text.partition("(")
+    found = attrgetter(name)(torch_linalg_ext)
+    if not parameters:  # a class, a module or a constant, which need only exist
+        return
     old = inspect.signature(eval(f"lambda {parameters[:-1]}: None")).parameters
-    new = inspect.signature(attrgetter(name)(torch_linalg_ext)).parameters
+    new = inspect.signature(found).parameters
     assert [(x.name, x.kind, x.default) for x in new.values() if x.name in old] == [
         (x.name, x.kind, x.default) for x in old.values()
     ]
@@ -70,6 +77,18 @@ def test_a_program_exported_by_the_release_runs_and_differentiates(name):
     assert_close((polar.U, polar.H, eigh.eigenvalues), (identity, P, torch.linalg.eigvalsh(P)))
     assert not eigh.info.any()
     assert_close(*(torch.autograd.grad(sum(y.sin().sum() for y in ys), (A, P)) for ys in (shared, expected)))
+
+
+def test_a_fused_program_of_version_1_runs_and_differentiates():
+    exported = torch.export.load(RELEASED / "fused.pt2")
+    (text,) = [node.args[1] for node in exported.graph.nodes if "_fused" in str(node.target)]
+    assert json.loads(text)["version"] == 1
+    module, (x, P, i) = exported.module(), fused_program.inputs(21)
+    learned = x.requires_grad_(), P.requires_grad_(), module.weight
+    actual = module(x, P, i)
+    expected = torch.vmap(fused_program.item, (0, 0, 0, None))(x, P, i, module.weight)
+    assert_close(actual, expected)
+    assert_close(*(torch.autograd.grad((y * z).sum(), learned) for y, z, _ in (actual, expected)))
 
 
 # Prints a compiled gradient of inv. Its formula is replaced by one that needs no generated code.

@@ -37,7 +37,7 @@ def report(name: str, strict: bool, error: Exception, stacklevel: int = 2) -> No
 
 @contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
-    """Compiling makes a great many objects and no garbage, and searching them would take a third of its time."""
+    """Compiling makes many objects and no garbage, and searching them would take a third of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

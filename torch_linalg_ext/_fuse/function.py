@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from .._dispatch import private
 from . import arguments, compiled, execution, operator, stages
 from .capture.history import History, code_of, history_for
-from .capture.trace import Settings, Traced
+from .capture.trace import Settings, Trace, Traced
 from .form.listing import listing
 from .gpu.run import dense_source
 from .limits import Unsupported
@@ -69,29 +70,30 @@ class Fused(Generic[_Result]):
             undo()
             self._unreported = trace.error
             return NotImplemented
-        program, operands = trace.program, [*given.tensors, *captured]
-        split = stages.split(program, trace.shared, trace.summed, operands[trace.shared.index(False)].device)
         try:
-            if split is None:
-                if given.is_as_passed and trace.guard and not trace.handles_errors and operator.is_direct(operands):
-                    self._repeat = Repeat(trace, given.tensors, given.count)
-                outputs = operator.call(program, operands, trace.summed, given.count)
-            elif split.error or operator.is_direct(operands):
-                outputs = (
-                    split.run(operator.call, program, operands, trace.summed, (given.count,))
-                    if not (split.error and self._settings.strict)
-                    else ()
-                )
-                if split.error:
-                    self._report(split.error, stacklevel=3)
-            else:
-                outputs = operator.call(program, operands, trace.summed, None)
+            outputs = self._run(trace, given, [*given.tensors, *captured])
         except Exception as error:
             if not (trace.handles_errors and (hasattr(error, "is_an_items") or hasattr(error, "place"))):
                 raise
             undo()
             return NotImplemented  # so that the function's own `except` sees it
         return trace.packed(outputs)
+
+    def _run(self, trace: Trace, given: arguments.Arguments, operands: list[Tensor]) -> Sequence[Tensor]:
+        program, summed, is_direct = trace.program, trace.summed, operator.is_direct(operands)
+        split = stages.split(program, trace.shared, summed, operands[trace.shared.index(False)].device)
+        if split is None:
+            if is_direct and given.is_as_passed and trace.guard and not trace.handles_errors:
+                self._repeat = Repeat(trace, given.tensors, given.count)
+            return operator.call(program, operands, summed, given.count)
+        if not (is_direct or split.error):  # the op splits it, beneath the transforms and tracers
+            return operator.call(program, operands, summed, None)
+        if split.error and self._settings.strict:
+            self._report(split.error)
+        outputs = split.run(operator.call, program, operands, summed, (given.count,))
+        if split.error:  # only now, since torch.vmap raises if the function is at fault
+            self._report(split.error, stacklevel=4)
+        return outputs
 
     def _find(self, given: arguments.Arguments) -> Traced:
         roots, device = [self._fn, *given.others], None

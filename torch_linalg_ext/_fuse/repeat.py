@@ -18,7 +18,7 @@ def _circumstances(args: Sequence[Tensor]) -> list[Any]:
 
 
 class Repeat:
-    """Made from a call whose arguments are plain tensors with the batch first, and whose program runs whole."""
+    """Of a call whose arguments are plain tensors with the batch first, and whose program runs whole."""
 
     def __init__(self, trace: Trace, args: Sequence[Tensor], count: int) -> None:
         self._trace, self._count = trace, count

@@ -131,7 +131,8 @@ def _slots_of(graph: Graph) -> Sequence[Slot]:
     if not graph.slots:
         slots = list(graph.inputs)
         record(
-            lambda inputs: graph.run(inputs, watch=lambda _, made: slots.extend(map(Slot.of, made))), graph.inputs
+            lambda inputs: graph.run(inputs, watch=lambda _, made: slots.extend(map(Slot.of, made))),
+            graph.inputs,
         )
         graph.slots = slots
     return graph.slots

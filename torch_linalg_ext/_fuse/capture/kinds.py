@@ -15,43 +15,9 @@ import torch
 
 # Their functions read nothing but their arguments, so their code is not followed.
 _TRUSTED = frozenset(
-    (
-        *(
-            "torch",
-            "torch_linalg_ext",
-            "numpy",
-            "builtins",
-            "abc",
-            "bisect",
-            "cmath",
-            "collections",
-            "contextlib",
-        ),
-        *(
-            "copy",
-            "copyreg",
-            "dataclasses",
-            "decimal",
-            "enum",
-            "fractions",
-            "functools",
-            "heapq",
-            "itertools",
-        ),
-        *(
-            "math",
-            "numbers",
-            "operator",
-            "pprint",
-            "re",
-            "statistics",
-            "string",
-            "textwrap",
-            "types",
-            "typing",
-        ),
-        *("typing_extensions", "warnings", "weakref", "einops", "packaging", "__future__"),
-    )
+    """torch torch_linalg_ext numpy builtins abc bisect cmath collections contextlib copy copyreg dataclasses
+    decimal enum fractions functools heapq itertools math numbers operator pprint re statistics string
+    textwrap types typing typing_extensions warnings weakref einops packaging __future__""".split()  # noqa: SIM905
 )
 # But the objects of these keep the user's settings,
 _FOLLOWED = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.fx.graph_module")
@@ -65,31 +31,15 @@ _IMPURE_NAMES = frozenset(
 )
 
 _VALUES: tuple[Any, ...] = (
-    *(
-        type(None),
-        type(...),
-        type(NotImplemented),
-        bool,
-        int,
-        float,
-        complex,
-        str,
-        bytes,
-        range,
-        decimal.Decimal,
-    ),
+    *(type(None), type(...), type(NotImplemented), range, decimal.Decimal),
+    *(bool, int, float, complex, str, bytes),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo),
     *(datetime.date, datetime.datetime, datetime.timedelta, re.Pattern, pathlib.PosixPath),
 )
 # These hold no state that code can read, or none that can change.
 _INERT: tuple[Any, ...] = (
-    *(
-        object,
-        types.MemberDescriptorType,
-        types.GetSetDescriptorType,
-        types.WrapperDescriptorType,
-        types.CodeType,
-    ),
+    *(object, types.CodeType),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.WrapperDescriptorType),
     *(types.MethodDescriptorType, types.ClassMethodDescriptorType, types.GenericAlias, types.UnionType),
     *(type(threading.Lock()), type(threading.RLock()), torch.jit.ScriptFunction),
 )

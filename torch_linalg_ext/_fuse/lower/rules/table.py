@@ -77,7 +77,9 @@ class Step(NamedTuple):
         if x.dtype is not DOUBLE:
             return total
         lost = self.folded("lost", [x])
-        return total + Real(self.b, self.b.apply("select", lost.equals(lost).scalar, lost.scalar, self.b.constant(0, DOUBLE)))
+        return total + Real(
+            self.b, self.b.apply("select", lost.equals(lost).scalar, lost.scalar, self.b.constant(0, DOUBLE))
+        )
 
     def count(self, line: Sequence[Number]) -> int:
         return len(line) * (self.length or 1)
