@@ -141,8 +141,8 @@ def test_flushing_changes_no_result_that_is_clear_of_the_denormals(backend, op, 
 
     def results(A):
         arguments = list(op.traits.arguments(A))
-        place = next(k for k, x in enumerate(arguments) if x.shape == A.shape)
-        arguments[place] = arguments[place] * scales.to(A.device)
+        for place in op.traits.scaled or [next(k for k, x in enumerate(arguments) if x.shape == A.shape)]:
+            arguments[place] = arguments[place] * scales.to(A.device)
         found = op.op(*arguments, **op.traits.options)
         found = [found] if isinstance(found, torch.Tensor) else found
         return [y.cpu() for y in found if (y.is_floating_point() or y.is_complex()) and y.numel() > 0]

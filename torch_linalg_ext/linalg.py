@@ -37,6 +37,12 @@ from ._ops.norms import matrix_norm, matrix_norm_ex, norm
 from ._ops.pinv import pinv, pinv_ex
 from ._ops.polar import nearest_rotation, nearest_rotation_ex, polar, polar_ex
 from ._ops.qr import qr
+from ._ops.riccati import (
+    solve_continuous_are,
+    solve_continuous_are_ex,
+    solve_discrete_are,
+    solve_discrete_are_ex,
+)
 from ._ops.solve import inv, inv_ex, solve, solve_ex
 from ._ops.svd import svd, svd_ex, svdvals, svdvals_ex
 from ._ops.sylvester import (
@@ -113,8 +119,12 @@ __all__ = [
     "qr",
     "slogdet",
     "solve",
+    "solve_continuous_are",
+    "solve_continuous_are_ex",
     "solve_continuous_lyapunov",
     "solve_continuous_lyapunov_ex",
+    "solve_discrete_are",
+    "solve_discrete_are_ex",
     "solve_discrete_lyapunov",
     "solve_discrete_lyapunov_ex",
     "solve_ex",

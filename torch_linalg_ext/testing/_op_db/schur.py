@@ -102,7 +102,7 @@ def _to_right_half_plane(A: Tensor) -> Tensor:
     return (A - A.mH) / n**0.5 + A @ A.mH / n + torch.eye(A.shape[-1], device=A.device) / 2
 
 
-def _to_unit_disc(A: Tensor) -> Tensor:
+def to_unit_disc(A: Tensor) -> Tensor:
     return A / (_size(A) * (A.shape[-1] + 1))
 
 
@@ -213,7 +213,7 @@ _PLAIN = [
         ref=lambda A, Q: _stein(A, adjoint(A), Q),
         traits=Traits(
             "general",
-            lambda A: (_to_unit_disc(A), A + A.mH),
+            lambda A: (to_unit_disc(A), A + A.mH),
             in_torch=lambda A, Q: _equation_by_eig(A, None, Q, discrete=True),
             ratio=accuracy.discrete_lyapunov_ratio,
         ),

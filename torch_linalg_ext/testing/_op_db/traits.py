@@ -23,6 +23,7 @@ class Traits:
             `limit` on well-conditioned matrices at every size.
         phase_free: For each output that holds unit vectors of arbitrary phase, its index and the dimension
             along a vector.
+        scaled: The arguments that may share any factor, if not the first with the matrix's shape.
     """
 
     matrices: Literal["general", "hermitian", "definite", "triangular"]
@@ -34,6 +35,7 @@ class Traits:
     ratio: Callable[..., Tensor] | None = None
     limit: float = 30.0
     phase_free: tuple[tuple[int, int], ...] = ()
+    scaled: tuple[int, ...] = ()
 
     def takes(self, m: int, n: int) -> bool:
         return m == n or (self.tall if m > n else self.wide)

@@ -1,0 +1,204 @@
+"""The stabilizing solutions of the algebraic Riccati equations, by doubling and then Newton's method.
+
+Doubling finds a candidate. Newton's steps refine it, measure its error, and prove the closed loop stable,
+since they sum its powers until those vanish. No test here depends on the units of the states or the inputs.
+The functions take one equation or a batch of them.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._dispatch.failure import INFO_NON_FINITE, INFO_OUTSIDE_DOMAIN, QUIET
+from .._dispatch.inspection import is_free_to_read, is_plain
+from .._dispatch.shapes import per_matrix
+from .._fallbacks.handover import nan_of
+from .._formulas.algebra import H, diagonal, eye, hermitian_part, mm
+from .._fuse.control.flow import while_loop
+from .._ops.det import slogdet
+from .._ops.riccati import closed_loop
+from .._ops.solve import SOLVE, invert_quietly
+from .factors import reciprocal
+
+_MOST_DOUBLINGS = 46  # A closed loop that needs more is within a thousand ulps of the boundary.
+_MOST_NEWTON_STEPS, _ATTEMPTS = 50, 4
+_CONVERGED = 1e-9  # a relative step whose square is below rounding
+_USABLE = 1e-4  # the most that rounding may leave of one
+
+
+class Equation(NamedTuple):
+    A: Tensor
+    B: Tensor
+    Q: Tensor
+    R: Tensor
+    discrete: bool
+    pole: Tensor  # of the Cayley transform, which takes continuous time to discrete time
+    typical: Tensor  # a rough guess of the solution's diagonal
+
+    def around(self, X: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A, Q and R of the equation that the solution less X solves. This form of the residual is stationary
+        in the gain, so errors in that hardly count."""
+        loop, K, weight = closed_loop(self.A, self.B, self.R, X, self.discrete)
+        # X B is far smaller than its terms when the inputs barely reach a mode, so it is formed first.
+        change = (
+            mm(H(loop), X, loop) - X if self.discrete else 2 * (mm(X, self.A) - mm(H(mm(H(self.B), X)), K))
+        )
+        return loop, hermitian_part(change + mm(H(K), self.R, K) + self.Q), weight
+
+    def sizes(self, X: Tensor) -> Tensor:
+        """Entry (i, j) of X is measured against size i times size j."""
+        return (diagonal(X).abs() + 1e-8 * self.typical + 1e-280).sqrt()
+
+
+def _iterate(step: Callable[..., Any], limit: int, is_open: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+    """is_open, *state = step(count, *state) for the open equations, until none is or `limit` is reached."""
+
+    def body(count: Tensor, is_open: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        goes_on, *new = step(count, is_open, *state)
+        if is_open.ndim and not (is_free_to_read(is_open) and is_open.all()):
+            pairs = zip(new, state, strict=True)
+            new = [torch.where(per_matrix(is_open, x.ndim - is_open.ndim), x, old) for x, old in pairs]
+        return count + 1, is_open & goes_on, *new
+
+    def goes_on(count: Tensor, is_open: Tensor, *_: Tensor) -> Tensor:
+        return is_open.any() & (count < limit)
+
+    carried: tuple[Tensor, ...] = is_open.new_zeros((), dtype=torch.float64), is_open, *state
+    if not is_plain(is_open):
+        return while_loop(goes_on, body, carried)[1:]
+    while goes_on(*carried):  # which spares a small batch while_loop's checks
+        carried = body(*carried)
+    return carried[1:]
+
+
+def _weighted_norm(M: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """A norm of diag(rows) M diag(columns)."""
+    return mm(rows.unsqueeze(-2), M.abs(), columns.unsqueeze(-1))[..., 0, 0]
+
+
+def _outer(rows: Tensor, columns: Tensor) -> Tensor:
+    return rows.unsqueeze(-1) * columns.unsqueeze(-2)
+
+
+def _cayley(A: Tensor, G: Tensor | None, Q: Tensor, pole: Tensor) -> tuple[Tensor, Any, Tensor]:
+    """The discrete equation with the solution of A^H X + X A - X G X + Q = 0 (Chu, Fan and Lin, A
+    structure-preserving doubling algorithm for continuous-time algebraic Riccati equations)."""
+    identity, pole = eye(A, A.shape[-1]), per_matrix(pole, 2)
+    shifted = A - pole * identity
+    inverse = invert_quietly(shifted)
+    spread = mm(G, H(inverse))
+    W = 2 * pole * (inverse if G is None else invert_quietly(shifted + mm(spread, Q)))
+    return identity + W, mm(W, spread), mm(H(W), Q, inverse)
+
+
+def _doubled(equation: Equation, X: Tensor, pole: Tensor, is_open: Tensor) -> Tensor:
+    """2^k steps of the Riccati recursion from X, for the price of k (Anderson, Second-order convergent
+    algorithms for the steady-state Riccati equation)."""
+    A, Q, weight = equation.around(X)
+    G, n = mm(equation.B, SOLVE(weight, H(equation.B), *QUIET)[0]), A.shape[-1]
+    if not equation.discrete:
+        A, G, Q = _cayley(A, G, Q, pole)
+
+    def step(count: Tensor, is_open: Tensor, A: Tensor, G: Tensor, Q: Tensor) -> tuple[Tensor, ...]:
+        WA, WG = SOLVE(eye(A, n) + mm(G, Q), torch.cat([A, G], -1), *QUIET)[0].split(n, -1)
+        gain = mm(H(A), Q, WA)
+        inverse = 1 / equation.sizes(X + Q)
+        return _weighted_norm(gain, inverse, inverse) > _CONVERGED, mm(A, WA), G + mm(A, WG, H(A)), Q + gain
+
+    return X + hermitian_part(_iterate(step, _MOST_DOUBLINGS, is_open, A, G, Q)[-1])
+
+
+def _newton_step(equation: Equation, X: Tensor, is_open: Tensor) -> Tensor:
+    """By Smith's doubling of the series of Stein's equation. NaN unless the closed loop is stable."""
+    A, Q, _ = equation.around(X)
+    if not equation.discrete:
+        A, _, Q = _cayley(A, None, Q, equation.pole)
+    sizes = equation.sizes(X)
+
+    def step(count: Tensor, is_open: Tensor, A: Tensor, Q: Tensor, _: Tensor) -> tuple[Tensor, ...]:
+        square = mm(A, A)
+        norm = _weighted_norm(square, sizes, 1 / sizes)
+        return (norm > 0.01) & (norm < torch.inf), square, Q + mm(H(A), Q, A), norm
+
+    *_, Q, norm = _iterate(step, _MOST_DOUBLINGS, is_open, A, Q, torch.ones_like(equation.pole))
+    return torch.where(per_matrix(norm <= 0.01, 2), hermitian_part(Q), torch.nan)
+
+
+def _refined(equation: Equation, X: Tensor, is_open: Tensor) -> tuple[Tensor, Tensor]:
+    """X, and whether it is the stabilizing solution (Kleinman; Hewer)."""
+    A, B, R = equation.A, equation.B, equation.R
+
+    def step(count: Tensor, is_open: Tensor, X: Tensor, last: Tensor) -> tuple[Tensor, ...]:
+        change = _newton_step(equation, X, is_open)
+        sizes = equation.sizes(X)
+        error = (change.abs() / _outer(sizes, sizes)).amax((-2, -1))
+        # Where control is cheap, a step far from the solution can halve the gain and barely show in X.
+        before, after = (closed_loop(A, B, R, Y, equation.discrete)[0] for Y in (X, X + change))
+        shift, whole = (_weighted_norm(M, sizes, 1 / sizes) for M in (after - before, before))
+        error = torch.where(shift > 0.01 * (whole + equation.pole), error.clamp_min(1), error)
+        is_noise = (error <= _USABLE) & (error > 0.75 * last)
+        return (error > _CONVERGED) & ~is_noise, torch.where(per_matrix(is_noise, 2), X, X + change), error
+
+    is_open, X, error = _iterate(
+        step, _MOST_NEWTON_STEPS, is_open, X, torch.full_like(equation.pole, torch.inf)
+    )
+    return X, ~is_open & (error <= _USABLE)
+
+
+def _spread(weights: Tensor, links: Tensor) -> Tensor:
+    """Gives each state with no weight that of its neighbours."""
+
+    def step(count: Tensor, is_open: Tensor, old: Tensor) -> tuple[Tensor, ...]:
+        new = torch.where(old > 0, old, mm(old.unsqueeze(-2), links).squeeze(-2))
+        return (new > old).any(-1), new
+
+    return _iterate(step, weights.shape[-1], (weights == 0).any(-1), weights)[-1]
+
+
+def _posed(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: bool) -> tuple[Equation, Tensor, Tensor]:
+    """In units in which the solution's diagonal is guessed to be about 1, from what the states cost. It also
+    returns those units, and another guess, from what it costs to move the states."""
+    pole = torch.ones_like(A.real[..., 0, 0])
+    if not discrete:
+        # The geometric mean of the moduli of the closed loop's eigenvalues, which are the Hamiltonian's.
+        G = mm(B, SOLVE(R, H(B), *QUIET)[0])
+        hamiltonian = torch.cat([torch.cat([A, -G], -1), torch.cat([-Q, -H(A)], -1)], -2)
+        pole = (slogdet(hamiltonian)[1] / hamiltonian.shape[-1]).exp()
+    rate = pole.unsqueeze(-1)
+    links = (A / rate.unsqueeze(-1)).abs().square()
+    cost = _spread(diagonal(Q).abs() / rate, links)
+    reach = (B.abs().square() * reciprocal(diagonal(R).abs()).unsqueeze(-2)).sum(-1) / rate
+    effort = reciprocal(_spread(reach, links.mT))
+    typical = torch.where(cost > 0, cost, effort)
+    units = torch.where(typical > 0, (typical.log2() / 2).round().exp2(), 1)
+    A, B, Q = A * _outer(units, 1 / units), B * units.unsqueeze(-1), Q * _outer(1 / units, 1 / units)
+    return Equation(A, B, Q, R, discrete, pole, typical / units / units), units, effort / units / units
+
+
+def stabilizing_solution(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: bool) -> tuple[Tensor, Tensor]:
+    """X and `info`, in double precision whatever the dtype. All four have the same batch."""
+    dtype = A.dtype
+    A, B, Q, R = (M.to(torch.promote_types(dtype, torch.float64)) for M in (A, B, Q, R))
+    is_finite = torch.cat([M.flatten(-2) for M in (A, B, Q, R)], -1).isfinite().all(-1)
+    equation, units, effort = _posed(A, B, hermitian_part(Q), hermitian_part(R), discrete)
+
+    def attempt(count: Tensor, is_open: Tensor, X: Tensor) -> tuple[Tensor, ...]:
+        # From zero, the recursion misses an unstable mode that costs nothing, and cannot start if R is
+        # singular. From a positive definite matrix it does neither.
+        start = torch.where(
+            count < 2, count * equation.typical, (equation.typical + effort) * 1e3 ** (count - 2)
+        )
+        pole = equation.pole * (1.1357 + 0.4 * count)  # which is to be no eigenvalue of A
+        X, is_solved = _refined(
+            equation, _doubled(equation, start.diag_embed().to(X.dtype), pole, is_open), is_open
+        )
+        return ~is_solved, X
+
+    has_failed, X = _iterate(attempt, _ATTEMPTS, is_finite, torch.zeros_like(A))
+    X = (X * _outer(units, units)).to(dtype)
+    info = torch.where(
+        is_finite, (has_failed | ~X.isfinite().flatten(-2).all(-1)) * INFO_OUTSIDE_DOMAIN, INFO_NON_FINITE
+    )
+    return torch.where(per_matrix(info == 0, 2), X, nan_of(X)), info.int()
