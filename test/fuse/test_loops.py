@@ -256,7 +256,9 @@ def test_a_failure_inside_a_loop_names_the_item_and_the_line():
         fuse(chain, strict=True)(As)
 
 
-def test_ctrl_c_stops_a_loop():
+def test_ctrl_c_stops_a_loop(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     endless = fuse(
         lambda x: while_loop(lambda x: x > 0, lambda x: (x.sin() + 1,), (x,), max_steps=2**31 - 1)[0],
         strict=True,
@@ -267,16 +269,6 @@ def test_ctrl_c_stops_a_loop():
         timer.start()
         endless(torch.ones(500))
     assert endless(-torch.ones(2)).tolist() == [-1, -1]
-
-
-def test_a_body_with_side_effects_runs_at_every_step():
-    def item(x):
-        weights = iter([1.0, 2.0, 3.0])
-        return scan(lambda total, y: (total + y * next(weights), None), x[0] * 0, x)[0]
-
-    x = randn(4, 3)
-    with pytest.warns(UserWarning, match="does something else each time"):
-        assert_agree(fuse(item)(x), x @ torch.tensor([1.0, 2, 3]).double())
 
 
 def test_a_branch_that_no_item_takes_is_a_loop_that_none_enters():

@@ -62,6 +62,12 @@ TRACING_TYPES = (
 _dispatch_mode_count = _find("torch._C", "_len_torch_dispatch_stack")
 _dispatch_modes = _find_optional("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
 _top_hooks = _find_optional("torch._C._autograd", "_top_saved_tensors_default_hooks")
+_enter_legacy_vmap = _find("torch._C", "_vmapmode_increment_nesting")
+_leave_legacy_vmap = _find("torch._C", "_vmapmode_decrement_nesting")
+_add_legacy_batch, _remove_legacy_batch = (
+    _find("torch", "_add_batch_dim"),
+    _find("torch", "_remove_batch_dim"),
+)
 _is_wrapper = _find("torch._C._functorch", "is_functorch_wrapped_tensor")
 _beneath_wrapper = _find("torch._C._functorch", "get_unwrapped")
 _find("torch.autograd.forward_ad", "_current_level")
@@ -81,6 +87,20 @@ def has_watching_mode() -> bool:
 def requires_grad_at_any_level(x: torch.Tensor) -> bool:
     """`requires_grad`, which a wrapper of torch.func hides."""
     return x.requires_grad or (_is_wrapper(x) and requires_grad_at_any_level(_beneath_wrapper(x)))
+
+
+def without_legacy_batch(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[int | None], Any]:
+    """Beneath the innermost level of autograd's own vmap: the tensors, 0 for each that has the level's
+    dimension, and the function that puts a tensor back."""
+    level = _enter_legacy_vmap()
+    _leave_legacy_vmap()
+    while True:
+        level -= 1
+        pairs = [(x, _remove_legacy_batch(x, level, 0, 0)) for x in tensors]  # empty if x lacks the level
+        if level == 1 or any(len(y) for _, y in pairs):
+            break
+    dims = [0 if len(y) else None for _, y in pairs]
+    return [y if len(y) else x for x, y in pairs], dims, lambda y: _add_legacy_batch(y, 0, level)
 
 
 def schema_arguments(op: Any) -> list[Any]:

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._dispatch import private
@@ -37,7 +38,10 @@ def flatten(args: tuple[Any, ...], kwargs: dict[str, Any], in_dims: Any) -> Argu
     for x in args:
         is_flat = is_flat and isinstance(x, Tensor)
     if not is_flat:
-        given, structure = private.tree_flatten((args, kwargs))
+        # Like torch.vmap, it hands on a keyword's container itself, which the function may change.
+        whole = {} if torch.compiler.is_dynamo_compiling() else kwargs
+        given, structure = private.tree_flatten((args, {**kwargs, **dict.fromkeys(whole, 0)}))
+        given = [*given[: len(given) - len(whole)], *whole.values()]
         dims = private.broadcast_to_structure((in_dims, None), structure)
         if dims is None or not isinstance(in_dims, (int, tuple)):
             return None

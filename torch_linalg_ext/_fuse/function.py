@@ -18,7 +18,7 @@ from .gpu.run import dense_source
 from .limits import Unsupported
 from .repeat import Repeat
 from .suspension import current
-from .unfused import by_vmap, switch
+from .unfused import by_vmap, for_debugging, switch
 
 _Result = TypeVar("_Result", covariant=True)
 
@@ -26,8 +26,8 @@ _Result = TypeVar("_Result", covariant=True)
 class Fused(Generic[_Result]):
     """What `fuse` returns."""
 
-    fused_parts = ("_fn",)  # all that the trace of a function which calls this one need watch
-    _is_method = False
+    fused_parts = ("_fn", "_in_dims", "_settings")  # all that the trace of a caller need watch
+    _owners: tuple[type, ...] = (type,)  # a first argument of such a class is `self` or `cls`
 
     def __init__(self, fn: Callable[..., _Result], in_dims: Any, out_dims: Any, strict: bool) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -43,7 +43,7 @@ class Fused(Generic[_Result]):
             result = self._repeated(args)
             if result is not NotImplemented:
                 return result
-        in_dims = self._method_dims(len(args)) if self._is_method else self._in_dims
+        in_dims = self._dims_for(args)
         given = arguments.flatten(args, kwargs, in_dims)
         if given is not None and switch.is_on:
             if torch.compiler.is_dynamo_compiling():
@@ -52,6 +52,8 @@ class Fused(Generic[_Result]):
                 result = NotImplemented if current.recorder else self._call(given)
             if result is not NotImplemented:
                 return result
+        if given is not None and not switch.is_on:
+            return for_debugging(self._fn, in_dims, self._settings.out_dims, args, kwargs)
         result = by_vmap(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
         if not torch.compiler.is_dynamo_compiling() and (error := vars(self).pop("_unreported", None)):
             self._report(error, stacklevel=2)  # only now, since torch.vmap raises if the function is at fault
@@ -134,7 +136,7 @@ class Fused(Generic[_Result]):
 
     def _forms(self, args: Any, kwargs: dict[str, Any], on_gpu: bool = False) -> list[Any]:
         """Of the parts that a call runs; None for one that torch runs."""
-        in_dims = self._method_dims(len(args)) if self._is_method else self._in_dims
+        in_dims = self._dims_for(args)
         given = arguments.flatten(args, kwargs, in_dims)
         if given is None:
             raise ValueError(
@@ -162,17 +164,20 @@ class Fused(Generic[_Result]):
     # As a method, and as part of a model.
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._is_method = hasattr(self._fn, "__get__") and not hasattr(self._fn, "__self__")
+        self._owners = (*self._owners, owner)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None or not self._is_method else _Bound(self, instance)
+        binds = hasattr(self._fn, "__get__") and not hasattr(self._fn, "__self__")
+        return _Bound(self, instance) if binds and instance is not None else self
 
-    def _method_dims(self, count: int) -> Any:
+    def _dims_for(self, args: Sequence[Any]) -> Any:
         """All items share `self`, whether or not in_dims lists it."""
         dims = self._in_dims
+        if not (args and isinstance(args[0], self._owners)):
+            return dims
         if isinstance(dims, tuple):
-            return dims if len(dims) == count else (None, *dims)
-        return None, *[dims] * (count - 1)
+            return dims if len(dims) == len(args) else (None, *dims)
+        return None, *[dims] * (len(args) - 1)
 
     def __reduce__(self) -> Any:
         name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)

@@ -274,6 +274,8 @@ def _call(name: str, args: list[Any], kwargs: dict[str, Any], device: torch.devi
         return torch.tensor(args[0], dtype=args[2], device=device).reshape(args[1])
     if name in ("aten.view.default", "aten._unsafe_view.default"):
         return args[0].reshape(args[1])  # strides may differ from those of the trace
+    if name == "aten.view_as_real.default":
+        args = [args[0].resolve_conj()]  # and so may the conjugate bit
     if name.startswith("aten._assert_async"):  # which torch.vmap cannot batch
         name, args = "aten._is_all_true.default", [args[0] != 0]
     op = _op_named(name)

@@ -69,6 +69,7 @@ class ListOp:
         self.record = function.apply
         LIBRARY.impl(self.op, self._kernel, "CompositeExplicitAutograd")
         LIBRARY.impl(self.op, self._autograd, "Autograd", with_keyset=True)
+        LIBRARY.impl(self.op, self._batched_for_autograd, "Batched")
         torch.library.register_fake(self.op, self.fake, lib=LIBRARY)
         torch.library.register_vmap(self.op, self._batched, lib=LIBRARY)
 
@@ -84,6 +85,11 @@ class ListOp:
     def _batched(self, info: Any, in_dims: Any, operands: list[Tensor], *options: Any) -> Any:
         outputs = list(self.batched(info.batch_size, in_dims[0], operands, *options))
         return outputs, [0] * len(outputs)
+
+    def _batched_for_autograd(self, operands: list[Tensor], *options: Any) -> Any:
+        """`is_grads_batched` and `vectorize` have a vmap of their own."""
+        inner, dims, wrapped = private.without_legacy_batch(operands)
+        return list(map(wrapped, self.batched(len(inner[dims.index(0)]), dims, inner, *options)))
 
     def _autograd(self, keyset: Any, operands: list[Tensor], *options: Any) -> Any:
         def redispatch(operands: Sequence[Tensor]) -> Any:

@@ -49,6 +49,7 @@ def call(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], 
 
 def directly(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], count: int) -> Any:
     if torch.is_grad_enabled() and private.any_requires_grad(*operands):
+        operands = [x.clone() if x.is_inference() else x for x in operands]  # which autograd cannot save
         compute = functools.partial(run_flat, program, summed=summed, batch=(count,))
         return _FUSED.record(((program, summed, count), compute, True), *operands)
     return run_flat(program, operands, summed, (count,))

@@ -1,8 +1,9 @@
 """Splits a program that should not run as one kernel. Autograd joins the parts.
 
 - Large work on shared tensors runs once, in torch, before the rest. So does shared work that cannot be
-  lowered.
-- On a GPU, an op too large for one thread runs in torch or in our team kernels, between fused stretches. A
+  lowered, and an autograd.Function of shared tensors, whose backward need not be linear.
+- A product with a wide matrix, such as a layer's weights, runs in torch, whose BLAS is faster.
+- On a GPU, any op too large for one thread runs in torch or in our team kernels, between fused stretches. A
   long program is cut too, since the time to compile a kernel grows faster than its length.
 - A program that cannot be lowered at all runs under torch.vmap.
 """
@@ -30,6 +31,7 @@ from .sizes import axis_of, without
 
 _MOST_SHARED_ENTRIES = 1024
 _THREAD_ENTRIES, _THREAD_MATRIX, _THREAD_PRODUCT = 400, 81, 2000  # the most that a GPU's thread is given
+_WIDE_SIDE, _WIDE_ENTRIES = 16, 2048  # the least of each that a wide matrix has
 _KERNEL_WORK = 6000  # scalar operations, roughly, of one kernel's forward pass
 _PRODUCTS = ("mm", "bmm", "mv", "addmm", "baddbmm", "_linalg_matmul")
 
@@ -69,7 +71,8 @@ class Split:
                     part, inputs, summed if is_last else (), count if isinstance(count, int) else None
                 )
             elif how == ONCE:
-                outputs = part.graph.run([x.to(device) for x in inputs], device=device)
+                with private.disable_autocast():
+                    outputs = part.graph.run([x.to(device) for x in inputs], device=device)
             else:
                 dims = [None if value in self.shared else 0 for value in given]
                 outputs = _mapped(part, [x.to(device) for x in inputs], dims, summed if is_last else ())
@@ -143,8 +146,12 @@ def _entries(slot: Slot) -> int:
     return math.prod(without(slot.shape, axis_of(slot.shape))) * (1 + slot.dtype.is_complex)
 
 
-def _costs(graph: Graph, slots: Sequence[Slot], index: int) -> tuple[int, bool]:
-    """Of a node in a GPU's thread: its scalar operations, roughly, and whether it is too large."""
+def _is_wide(shape: Sequence[int]) -> bool:
+    return len(shape) == 2 and min(shape) >= _WIDE_SIDE and math.prod(shape) >= _WIDE_ENTRIES
+
+
+def _costs(graph: Graph, slots: Sequence[Slot], index: int, on_gpu: bool) -> tuple[int, bool]:
+    """Of a node: its scalar operations, roughly, and whether it is too large to fuse."""
     op, reads, makes = graph.nodes[index]
     if op is None or is_view(op):
         return 0, False
@@ -152,17 +159,18 @@ def _costs(graph: Graph, slots: Sequence[Slot], index: int) -> tuple[int, bool]:
         text = graph.stored["nodes"][index][1][1]
         inner = LOOPS[text].body if op is LOOP else FUNCTIONS[text].graphs["forward"]
         own = _slots_of(inner)
-        costs = [_costs(inner, own, i) for i in range(len(inner.nodes))]
+        costs = [_costs(inner, own, i, on_gpu) for i in range(len(inner.nodes))]
         return sum(work for work, _ in costs), any(is_large for _, is_large in costs)
     made = sum(_entries(slots[value]) for value in makes)
     if private.op_name(op)[0] in _PRODUCTS:
         terms = slots[reads[-2]].shape[-1:]
         work = made * _entries(Slot(terms, slots[reads[-2]].dtype))
-        return work, work > _THREAD_PRODUCT or made > _THREAD_ENTRIES
+        is_wide = any(_is_wide(slots[value].shape[-2:]) for value in reads[-2:])
+        return work, is_wide or (on_gpu and (work > _THREAD_PRODUCT or made > _THREAD_ENTRIES))
     if op.namespace == NAMESPACE and len(shape := slots[reads[0]].shape) > 1:
         matrix = Slot(shape[-2:], slots[reads[0]].dtype)
-        return 4 * _entries(slots[reads[0]]) * min(shape[-2:]), _entries(matrix) > _THREAD_MATRIX
-    return made, made > _THREAD_ENTRIES
+        return 4 * _entries(slots[reads[0]]) * min(shape[-2:]), on_gpu and _entries(matrix) > _THREAD_MATRIX
+    return made, on_gpu and made > _THREAD_ENTRIES
 
 
 class _Splitter:
@@ -173,7 +181,7 @@ class _Splitter:
         self.inputs, self.shared = shared, program.graph.shared_values(shared)
         self.backend = native.for_cpu if device.type == "cpu" else None
         self.is_for_gpu = device.type == "cuda" or bool(self.backend and self.backend.runtime)
-        self.slots: Sequence[Slot] = ()
+        self.slots = _slots_of(self.graph)
         self.movable = self._movable()
 
     def _movable(self) -> dict[int, bool]:
@@ -188,18 +196,16 @@ class _Splitter:
                 depends.update(dict.fromkeys(makes, found[index]))
         return found
 
-    def _is_large(self, index: int) -> bool:
-        _, reads, makes = self.graph.nodes[index]
+    def _runs_once(self, index: int) -> bool:
+        op, reads, makes = self.graph.nodes[index]
         shapes = (self.slots[value].shape for value in (*reads, *makes))
         if any(axis_of(shape) is not None or math.prod(shape) > _MOST_SHARED_ENTRIES for shape in shapes):
             return True
-        return self.is_for_gpu and _costs(self.graph, self.slots, index)[1]
+        return op is CUSTOM or _costs(self.graph, self.slots, index, self.is_for_gpu)[1]
 
     def split(self) -> Split | None:
         graph, candidates = self.graph, [index for index, depends in self.movable.items() if depends]
-        if candidates or self.is_for_gpu:
-            self.slots = _slots_of(graph)
-        hoisted = set(filter(self._is_large, candidates))
+        hoisted = set(filter(self._runs_once, candidates))
         while True:
             stages, indices = self._stages(hoisted)
             try:
@@ -231,7 +237,7 @@ class _Splitter:
             for index in range(end)
             if index not in self.movable or not (index in once or self._is_spare(index))
         ]
-        runs = self._runs(own) if self.is_for_gpu else [(FUSED, own)]
+        runs = self._runs(own)
         if not once and len(runs) == 1:
             return [_Stage(runs[0][0], self.program, range(len(graph.inputs)), graph.returned)], [range(end)]
 
@@ -293,15 +299,19 @@ class _Splitter:
 
         runs, work = [(FUSED, list[int]())], 0
         for block in blocks:
-            costs = [_costs(graph, self.slots, index) for index in block]
+            costs = [_costs(graph, self.slots, index, self.is_for_gpu) for index in block]
             how, cost = (
                 MAPPED if any(is_large for _, is_large in costs) else FUSED,
                 sum(cost for cost, _ in costs),
             )
             (last, run), is_free = runs[-1], cost == 0 and how == FUSED
-            is_full = how == FUSED and (
-                work + cost > _KERNEL_WORK
-                or (2 * work > _KERNEL_WORK and len(runs) > 1 and mark(block[0]) == mark(run[0]))
+            is_full = (
+                self.is_for_gpu
+                and how == FUSED
+                and (
+                    work + cost > _KERNEL_WORK
+                    or (2 * work > _KERNEL_WORK and len(runs) > 1 and mark(block[0]) == mark(run[0]))
+                )
             )
             if run and not is_free and (how != last or is_full) and (work or last == MAPPED):
                 runs.append((how, []))

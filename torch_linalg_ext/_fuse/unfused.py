@@ -78,3 +78,23 @@ def by_vmap(fn: Callable[..., Any], in_dims: Any, out_dims: Any, /, *args: Any, 
     return private.tree_unflatten(
         [y.sum(0) if dim == SUM else y for y, dim in zip(outputs, dims, strict=True)], structure
     )
+
+
+def for_debugging(fn: Callable[..., Any], in_dims: Any, out_dims: Any, args: Any, kwargs: Any) -> Any:
+    """torch.vmap cannot write an item into a new tensor, as `fuse` can. Then the items run one by one."""
+    try:
+        return by_vmap(fn, in_dims, out_dims, *args, **kwargs)
+    except RuntimeError as error:
+        if "vmap: inplace" not in str(error):
+            raise
+    given, structure = private.tree_flatten(args)
+    pairs = list(zip(given, private.broadcast_to_structure(in_dims, structure), strict=True))
+    results = []
+    for i in range(next(x.shape[dim] for x, dim in pairs if dim is not None)):
+        item = private.tree_unflatten([x if dim is None else x.select(dim, i) for x, dim in pairs], structure)
+        with WithOurOps():
+            outputs, returned = private.tree_flatten(fn(*item, **kwargs))
+        results.append(outputs)
+    columns = zip(zip(*results, strict=True), output_dims(out_dims, returned) or (), strict=True)
+    stacked = [torch.stack(ys).sum(0) if dim == SUM else torch.stack(ys, dim) for ys, dim in columns]
+    return private.tree_unflatten(stacked, returned)

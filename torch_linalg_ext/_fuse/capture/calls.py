@@ -36,7 +36,16 @@ _AUTOGRAD = (
     torch.autograd.grad,
 )
 _LAYOUTS = (Tensor.as_strided, Tensor.as_strided_, torch.as_strided, Tensor.set_, Tensor.data.__set__)  # type: ignore[attr-defined]
-_SPECIAL = frozenset((*_EXPOSERS, *_BUILDERS, *_AUTOGRAD, *_LAYOUTS, Tensor.tolist))
+# The constructors, such as torch.Tensor([x, y]), call these where no dispatch mode sees them.
+_READERS = (
+    Tensor.tolist,
+    Tensor.__float__,
+    Tensor.__int__,
+    Tensor.__index__,
+    Tensor.__complex__,
+    Tensor.__bool__,
+)
+_SPECIAL = frozenset((*_EXPOSERS, *_BUILDERS, *_AUTOGRAD, *_LAYOUTS, *_READERS))
 
 
 @contextlib.contextmanager
@@ -99,8 +108,10 @@ class _Calls(WithOurOps):
             if (result := self._lifter.call(function, args, kwargs)) is not NotImplemented:
                 return result
             args, kwargs = pinned((args, kwargs))
+        if name in ("__getitem__", "__setitem__") and type(args[1]) is tuple:
+            self._read_listed(args[1])
         if function in _SPECIAL:
-            self._check(function, args, is_innermost)
+            self._check(function, [*args, *kwargs.values()], is_innermost)
         elif name in ("__getitem__", "__setitem__") and has_scalar_index(
             args[1], lambda i: self._is_unknown(i, args[0])
         ):
@@ -134,11 +145,15 @@ class _Calls(WithOurOps):
             raise Unsupported(f"{function.__name__} hides what it does with a tensor from the trace")
         if function in _EXPOSERS:
             recorder.expose(_innermost(args[0]))
-        elif function is Tensor.tolist:
+        elif function in _READERS:
             recorder.read(_innermost(args[0]))
         elif function in _BUILDERS:
-            for x in tensors_in([x for x in args if type(x) in (list, tuple)]):
-                recorder.read(_innermost(x))
+            self._read_listed(args)
+
+    def _read_listed(self, args: Sequence[Any]) -> None:
+        """Torch makes a constant of a list of tensors."""
+        for x in tensors_in([x for x in args if type(x) in (list, tuple)]):
+            self._recorder.read(_innermost(x))
 
 
 def _innermost(x: Tensor) -> Tensor:

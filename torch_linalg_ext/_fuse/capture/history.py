@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..arguments import Arguments
+from ..limits import Unsupported
 from .kinds import same_value
 from .trace import Effort, Settings, Trace, Traced, trace
 
@@ -30,6 +31,8 @@ class History:
         self._may_vary = True
 
     def find(self, roots: Sequence[Any], given: Arguments, device: torch.device) -> Traced:
+        if self._watched and self._watched.is_opaque and isinstance(self._watched.error, Unsupported):
+            return Traced(self._watched, (), _nothing)  # another attempt would repeat its side effects
         cause = self._watched.unguarded if self._watched else ""
         for place, kept in enumerate(self.traces):
             tensors = kept.tensors(roots, given.tensors)

@@ -55,8 +55,9 @@ def _value_of_variable(variable: contextvars.ContextVar[Any]) -> Any:
 
 
 class Inspector(Reach):
-    def __init__(self, writer: GuardWriter) -> None:
+    def __init__(self, writer: GuardWriter, guards: bool) -> None:
         super().__init__(writer)
+        self._guards = guards
         self.numbers: dict[Any, tuple[Path, Any]] = {}  # by the key of its path
         self._functions: dict[int, list[Found]] = collections.defaultdict(list)  # by code, until that runs
         self._ran: dict[int, types.CodeType] = {}
@@ -70,7 +71,7 @@ class Inspector(Reach):
     def _visit(self, x: Any, source: str, path: Path, parent: Found | None) -> None:
         writer, kind = self.writer, type(x)
         if kind is Varying:
-            if not x.claim(writer, source, path):
+            if self._guards and not x.claim(writer, source, path):
                 self._give_up(f"another thread is tracing with {path.text}")
             self.numbers[path.key] = path, x.value
         elif kinds.is_value(x):

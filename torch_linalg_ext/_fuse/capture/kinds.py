@@ -4,7 +4,6 @@ import collections
 import datetime
 import decimal
 import functools
-import pathlib
 import re
 import sys
 import threading
@@ -34,7 +33,7 @@ _VALUES: tuple[Any, ...] = (
     *(type(None), type(...), type(NotImplemented), range, decimal.Decimal),
     *(bool, int, float, complex, str, bytes),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, torch.finfo, torch.iinfo),
-    *(datetime.date, datetime.datetime, datetime.timedelta, re.Pattern, pathlib.PosixPath),
+    *(datetime.date, datetime.datetime, datetime.timedelta, re.Pattern),
 )
 # These hold no state that code can read, or none that can change.
 _INERT: tuple[Any, ...] = (

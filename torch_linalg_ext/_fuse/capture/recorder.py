@@ -19,7 +19,7 @@ from torch import Tensor
 from ..._dispatch import private
 from ..._dispatch.inspection import PLAIN_TYPES, has_tangent
 from ..._dispatch.primitive import NAMESPACE
-from ..graph import CHECKS, Graph, Slot, encode, is_view, map_tensors, renumbered, tensors_in, text_of
+from ..graph import CHECKS, Graph, Slot, encode, is_view, map_tensors, renumbered, tensors_in
 from ..indices import put_where
 from ..limits import MOST_OPS, SHORTEN, Unsupported
 from ..rehearsal import METADATA, is_about_shapes, is_anomaly_check
@@ -153,6 +153,12 @@ class Recorder(private.DispatchMode):
         self._dependent.add(number)
         return own
 
+    def _argument(self, x: Tensor | Slot) -> Tensor:
+        if isinstance(x, Slot) or not self.knows(x):
+            return self.add_input(x)
+        self.add_input(Slot.of(x))  # which stays unread: the guard checks that the two are one tensor
+        return x
+
     def knows(self, x: Tensor) -> bool:
         return id(x) in self._values
 
@@ -196,7 +202,7 @@ class Recorder(private.DispatchMode):
             self.session.volatile = (
                 self.session.volatile or f"Python reads a tensor's values at {users_line()}"
             )
-        else:
+        elif not self.conditions or self.conditions[-1][:2] != (number, len(self._nodes)):
             self.conditions.append(Condition(number, len(self._nodes), repr(x.tolist()), users_line()))
 
     def expose(self, x: Tensor) -> None:
@@ -278,13 +284,33 @@ class Recorder(private.DispatchMode):
         elif facts.reads_values:
             return self._read_by(op, facts, args, kwargs, tensors)
         else:
-            result = op(*args, **kwargs)
+            result = self._computed(op, args, kwargs)
             if facts.text in CHECKS and bool(result) != CHECKS[facts.text]:
                 return self._read_by(op, facts, args, kwargs, tensors)
-        self._add_node(facts.text, args, kwargs, result)
+        self._add_node(facts.text, *self._with_dtype(op, args, kwargs, tensors, result), result)
         if facts.text in CHECKS:
             self._dependent.discard(self._count - 1)
         return result
+
+    def _with_dtype(
+        self, op: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor], result: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        """The same call, in a form that does not depend on the default dtype, which may change."""
+        if not isinstance(result, Tensor) or not Slot.of(result).is_differentiable:
+            return args, kwargs
+        if not tensors and any(x.name == "dtype" and x.kwarg_only for x in private.schema_arguments(op)):
+            return args, kwargs | {"dtype": result.dtype}
+        if torch.Tag.pointwise not in op.tags or any(Slot.of(x).is_differentiable for x in tensors):
+            return args, kwargs
+        to = torch.ops.aten._to_copy.default
+        return map_tensors(lambda x: self._record(to, (x,), {"dtype": result.dtype}), args), kwargs
+
+    def _computed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except Exception:  # which the function may catch, and other values may not cause
+            self.session.volatile = self.session.volatile or f"an op raises at {users_line()}"
+            raise
 
     def _as_ours(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self:
@@ -400,9 +426,7 @@ class Recorder(private.DispatchMode):
         """What the function returns, with tensors that the graph knows."""
         place, grad_enabled = self._outer and users_line(), torch.is_grad_enabled() or self._outer is None
         with suspended():
-            given = [
-                self.own(x) if isinstance(x, Tensor) and self.knows(x) else self.add_input(x) for x in inputs
-            ]
+            given = list(map(self._argument, inputs))
             current.recorder, current.place = self, place or ""
             with self, self.session.modes(self), torch.set_grad_enabled(grad_enabled):
                 result = function(given)
@@ -442,30 +466,20 @@ class Recorder(private.DispatchMode):
         return ((x, self.number(value)) for x, value in self._values.values() if type(x) is StandIn)
 
     def nested(
-        self, function: Callable[[list[Tensor]], Sequence[Tensor]], slots: Sequence[Slot], *, repeats: bool
+        self, function: Callable[[list[Tensor]], Sequence[Tensor]], slots: Sequence[Slot]
     ) -> tuple[Graph, list[Tensor]]:
-        """The graph of a loop's body or a branch, and the tensors that it closes over.
+        """The graph of a loop's body or a branch, and the tensors that it closes over."""
+        inner = Recorder(self.session, self)
+        graph = inner.graph(inner.run(function, slots))
+        if not graph.edits.keys().isdisjoint(range(len(graph.inputs))):
+            raise self.refuse(
+                Unsupported("a loop or a branch edits a tensor from outside in place", "carry the tensor")
+            )
+        return graph, inner.captured
 
-        One that `repeats` must do the same at every step. It may fill a cache the first time."""
-        before = None
-        for _ in range(3):
-            inner = Recorder(self.session, self)
-            graph = inner.graph(inner.run(function, slots))
-            if not graph.edits.keys().isdisjoint(range(len(graph.inputs))):
-                raise self.refuse(
-                    Unsupported("a loop or a branch edits a tensor from outside in place", "carry the tensor")
-                )
-            with suspended():
-                now = (
-                    text_of(graph.stored),
-                    [repr(x.tolist()) if id(x) in self.session.constants else id(x) for x in inner.captured],
-                )
-            if not repeats or now == before:
-                return graph, inner.captured
-            before, kept = now, inner  # noqa: F841 (its tensors keep their ids)
-        raise self.refuse(
-            Unsupported("a loop's body does something else each time that it is called", "carry what changes")
-        )
+    @property
+    def is_nested(self) -> bool:
+        return self._outer is not None
 
 
 def record(function: Callable[[list[Tensor]], Sequence[Tensor]], slots: Sequence[Slot]) -> Graph:

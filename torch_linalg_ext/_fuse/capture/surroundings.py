@@ -36,8 +36,11 @@ _TENSOR_FACTS = (
 
 
 class Surroundings(Inspector):
-    def __init__(self, roots: Sequence[Any], names: Sequence[str], writer: GuardWriter) -> None:
-        super().__init__(writer)
+    def __init__(
+        self, roots: Sequence[Any], names: Sequence[str], writer: GuardWriter, *, guards: bool = True
+    ) -> None:
+        """Without `guards` it only looks for changes."""
+        super().__init__(writer, guards)
         self.handles_errors = self.asks_types = False
         self._nested: set[int] = set()  # the code of functions that followed code may define
         self._packages: set[str] = set()
@@ -149,6 +152,8 @@ class Surroundings(Inspector):
             self.writer,
             [fact for fact in _TENSOR_FACTS if fact.partition(" ")[0].rstrip("()") in self._users_names],
         )
+        if not self.variables().isdisjoint(("getattr", "hasattr")):
+            facts.append("__dict__.keys() | set()")
         for found in self.found.values():
             for fact in facts if isinstance(found.x, Tensor) else ():
                 writer.require(

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._dispatch import private
 from ..._dispatch.inspection import is_plain
 from .. import arguments
+from ..control.custom import check_shared_calls
 from ..graph import Graph, Slot
 from ..limits import Unsupported
 from ..program import Program
@@ -59,6 +60,7 @@ class Trace:
     numbers: dict[Any, tuple[Path, Any]] = field(default_factory=dict)
     handles_errors: bool = False
     asks_types: bool = False
+    is_opaque: bool = False  # whether it reaches something whose changes cannot be taken back
 
     def tensors(self, roots: Sequence[Any], given: Sequence[Tensor]) -> tuple[Tensor, ...] | str:
         """Those that it closes over, as they are now; or what has changed."""
@@ -140,6 +142,8 @@ def trace(
             raise Unsupported(
                 "it must return tensors, and out_dims must give each a dimension", "return only such tensors"
             )
+        if not grad_enabled and any(y.grad_fn for y in outputs):
+            raise Unsupported("it records gradients under no_grad", "enable them around the call")
         made.summed = tuple(i for i, dim in enumerate(made.dims) if dim == arguments.SUM)
         return [
             y.long() if i in made.summed and not Slot.of(y).is_differentiable else y
@@ -156,10 +160,12 @@ def trace(
             surroundings = Surroundings(roots, names, writer) if effort.is_watched else None
         try:
             stored = recorder.stored(recorder.run(on_item, inputs))
-            made.program = Program.of(settings.name, settings.strict, stored, recorder.places)
+            program = Program.of(settings.name, settings.strict, stored, recorder.places)
+            made.shared = given.shared() + (True,) * len(recorder.captured)
+            check_shared_calls(program.graph, made.shared)
+            made.program = program
         except Exception as error:
             made.error = _bare(session.failure or error)
-    made.shared = given.shared() + (True,) * len(recorder.captured)
     if made.program:
         _describe(made, recorder)
     made.unguarded = session.volatile or (surroundings.volatile if surroundings else "it is not watched")
@@ -216,6 +222,7 @@ def _add_guard(
         surroundings.handles_errors,
         surroundings.asks_types,
     )
+    made.is_opaque = bool(surroundings.volatile)
     if not made.unguarded and (path := surroundings.changes.first()):
         made.unguarded = f"it changes {path.text}"
     writer, sources, paths = surroundings.writer, [], []

@@ -1,7 +1,8 @@
-"""Shows the walk (surroundings.py) each Python frame that starts in this thread."""
+"""Shows the walks (surroundings.py) each Python frame that starts in this thread."""
 
 import contextlib
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -10,29 +11,43 @@ from . import kinds
 from .surroundings import Surroundings
 
 _OURS = __name__.partition(".")[0] + "."
+_HOOKS: Any = (sys.getprofile, sys.setprofile), (sys.gettrace, sys.settrace)
+
+
+class _Thread(threading.local):
+    walks: tuple[Surroundings, ...] = ()  # a function's, and those of the loops in it
+
+
+_current = _Thread()
+
+
+def _hook(frame: types.FrameType, event: str, _: Any) -> None:
+    if event != "call":
+        return
+    module: Any = frame.f_globals.get("__name__")
+    for walk in _current.walks:
+        if walk.volatile:
+            continue
+        if not kinds.is_trusted(module):
+            walk.enter(frame)
+        elif frame.f_back and walk.is_followed(frame.f_back.f_code) and not module.startswith(_OURS):
+            walk.lend(frame)
 
 
 @contextlib.contextmanager
 def watching(surroundings: Surroundings) -> Iterator[None]:
     """It takes whichever of the profiler's and the debugger's hooks is free."""
-
-    def hook(frame: types.FrameType, event: str, _: Any) -> None:
-        if event != "call" or surroundings.volatile:
-            return
-        module = frame.f_globals.get("__name__")
-        if not kinds.is_trusted(module):
-            surroundings.enter(frame)
-        elif frame.f_back and surroundings.is_followed(frame.f_back.f_code) and not module.startswith(_OURS):  # type: ignore[union-attr]
-            surroundings.lend(frame)
-
-    hooks: Any = (sys.getprofile, sys.setprofile), (sys.gettrace, sys.settrace)
-    get, put = next((pair for pair in hooks if pair[0]() is None), (lambda: None, lambda _: None))
-    put(hook)
+    outer = _current.walks
+    usable = (pair for wanted in (_hook, None) for pair in _HOOKS if pair[0]() is wanted)
+    get, put = next(usable, (lambda: None, lambda _: None))
+    before, _current.walks = get(), (*outer, surroundings)
+    put(_hook)
     try:
         yield
     finally:
-        if get() is hook:
-            put(None)
+        _current.walks = outer
+        if get() is _hook:
+            put(before)
         else:
             surroundings.volatile = (
                 surroundings.volatile or "a debugger or a profiler keeps it from being watched"

@@ -13,10 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._dispatch import private
 from ..graph import Graph, Slot, Texts, text_of
 from ..limits import Unsupported
 from ..list_op import Call, Gradients, ListOp, spread
 from ..suspension import current, suspended
+from .loop import LOOP
+
+_SHARED_CALL = "an autograd.Function of shared tensors needs the sum of all the items' gradients"
 
 
 @dataclass(eq=False)
@@ -158,11 +162,18 @@ class _Mixed:
 def recorded_call(kind: Any, *args: Any) -> Any:
     """kind.apply(*args), as one op."""
     arguments, results = _Mixed(args), list[Any]()
-    operands = arguments.picked(args)
+    operands, recorder = arguments.picked(args), current.recorder
+    if (
+        recorder.is_nested
+        and all(map(recorder.has_values, operands))
+        and private.any_requires_grad(*operands)
+    ):
+        raise Unsupported(_SHARED_CALL, "apply it before the loop or the branch")
+    operands = [x.clone() for x in operands]  # the op saves them and its outputs, which the user may edit
     own, function = list(map(Slot.of, operands)), Function(kind.__name__, len(operands), {}, {}, {}, ())
 
     def add(method: str, run: Callable[[Sequence[Tensor]], Any], slots: Sequence[Slot]) -> None:
-        function.graphs[method], closed = current.recorder.nested(run, slots, repeats=False)
+        function.graphs[method], closed = recorder.nested(run, slots)
         function.closed[method] = len(operands), len(operands) + len(closed)
         operands.extend(closed)
 
@@ -197,7 +208,21 @@ def recorded_call(kind: Any, *args: Any) -> Any:
         add("backward", functools.partial(derivative, "backward"), [*own, *made, *made])
     if _overrides(kind, "jvp"):
         add("jvp", functools.partial(derivative, "jvp"), [*own, *made, *own])
-    return returned(function(*operands))
+    return returned([y.clone() for y in function(*operands)])
+
+
+def check_shared_calls(graph: Graph, inputs: Sequence[bool]) -> None:
+    """Raises unless stages.py can run each call on shared tensors apart from the items."""
+    calls = [index for index, node in enumerate(graph.nodes) if node.op is CUSTOM]
+    shared = graph.shared_values(inputs) if calls else set()
+    for index in calls:
+        if shared.issuperset(graph.nodes[index].reads) and any(
+            op is LOOP or any(graph.owners[value] in graph.edits for value in (*reads, *makes))
+            for op, reads, makes in (graph.nodes[i] for i in graph.needed_for((), index + 1, also=[index]))
+        ):
+            error = Unsupported(_SHARED_CALL, "make its arguments with no loop and no edit in place")
+            error.place = graph.places[index]
+            raise error
 
 
 def _overrides(kind: Any, method: str) -> bool:

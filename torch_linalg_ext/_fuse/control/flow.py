@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._dispatch import private
+from ..capture.body import repeated
 from ..graph import Graph, Slot, renumbered
 from ..signals import RAISE_WHERE
 from ..suspension import current
@@ -71,12 +72,20 @@ def _count(name: str, value: Any) -> int:
 
 
 def _as_loop(
-    step: Callable[..., Any], limit: Any, carries: Sequence[Tensor], xs: Sequence[Tensor], **fields: Any
+    step: Callable[..., Any],
+    functions: Sequence[Any],
+    limit: Any,
+    carries: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    **fields: Any,
 ) -> Any:
-    """Records the step, and calls it as a loop whose constants are what it closes over."""
+    """Records the step, which calls the user's functions, as a loop whose constants are what it closes
+    over."""
     recorder = current.recorder
     slots = [*map(Slot.of, carries), *(Slot(tuple(x.shape[1:]), x.dtype) for x in xs)]
-    body, constants = recorder.nested(step, slots, repeats=fields["length"] > 1)
+    body, constants = (
+        repeated(recorder, step, slots, functions) if fields["length"] > 1 else recorder.nested(step, slots)
+    )
     loop = Loop(body, carries=len(carries), xs=len(xs), ys=len(body.outputs) - len(carries), **fields)
     limit = limit if isinstance(limit, Tensor) else torch.full((), limit, device=recorder.device)
     return loop(limit, *carries, *xs, *constants)[:-1]
@@ -123,7 +132,9 @@ def scan(
         ys = step([*carried.tensors, *(x.new_ones(x.shape[1:]) for x in sliced)])[count:]
         return finished(_clones(carried.tensors), [y.new_empty(0, *y.shape) for y in ys])
     if current.recorder is not None:
-        outputs = _as_loop(step, length, carried.tensors, sliced, length=length, reverse=bool(reverse))
+        outputs = _as_loop(
+            step, [combine_fn], length, carried.tensors, sliced, length=length, reverse=bool(reverse)
+        )
         return finished(outputs[:count], outputs[count:])
     outputs, columns, steps = carried.tensors, [x.unbind() for x in sliced], []
     for i in reversed(range(length)) if reverse else range(length):
@@ -177,7 +188,9 @@ def while_loop(
 
     state = tested(_clones(carried.tensors))
     if current.recorder is not None and max_steps:
-        state = _as_loop(step, state[-1] * max_steps, state, [], length=max_steps, is_tested=True)
+        state = _as_loop(
+            step, [cond_fn, body_fn], state[-1] * max_steps, state, [], length=max_steps, is_tested=True
+        )
     for _ in range(max_steps if current.recorder is None else 0):
         some, every = count_of(active := state[-1])
         if not some:
@@ -211,7 +224,7 @@ def cond(
 
     results = None
     for function, active in ((true_fn, taken), (false_fn, ~taken)):
-        body, constants = recorder.nested(lambda _: branch(function), [Slot((), torch.bool)], repeats=False)  # noqa: B023
+        body, constants = recorder.nested(lambda _: branch(function), [Slot((), torch.bool)])  # noqa: B023
         results = results or [
             torch.zeros(shape, dtype=dtype, device=recorder.device) for shape, dtype in body.outputs
         ]

@@ -1,0 +1,258 @@
+"""Habits of ordinary programs that a trace could miss, each beside torch.vmap."""
+
+import contextlib
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn, vmap
+
+from torch_linalg_ext import fuse, scan, set_fusing, while_loop
+
+from .oracle import assert_agree, gradients, randn
+
+
+def agrees_after(change, fn, x):
+    fused = fuse(fn)
+    before = fused(x)
+    change()
+    assert not torch.equal(before, vmap(fn)(x))
+    assert_agree(fused(x), vmap(fn)(x))
+
+
+def test_an_error_of_a_shared_tensor_that_it_catches():
+    K = torch.zeros(2, 2, dtype=torch.float64)
+
+    def item(x):
+        try:
+            return torch.linalg.cholesky(K) @ x
+        except torch.linalg.LinAlgError:
+            return torch.linalg.cholesky(K + torch.eye(2)) @ x
+
+    agrees_after(lambda: K.fill_diagonal_(4), item, randn(3, 2))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, t: x[0, :2] * torch.Tensor([t, t]),
+        lambda x, t: x[0, torch.LongTensor([t, 0])],
+        lambda x, t: x[0, :2] * torch.tensor(data=[t, t]),
+        lambda x, t: x[:, [t, 0]],
+    ],
+)
+def test_a_list_of_shared_numbers(use):
+    t = torch.tensor(1)
+    agrees_after(lambda: t.fill_(2), lambda x: use(x, t), randn(4, 1, 3))
+
+
+def test_a_new_attribute_of_a_tensor():
+    w = torch.ones(1)
+    agrees_after(lambda: setattr(w, "scale", 5.0), lambda x: x * getattr(w, "scale", 1.0), randn(3))
+
+
+def test_a_file(tmp_path):
+    (path := tmp_path / "gain").write_text("1")
+    agrees_after(lambda: path.write_text("5"), lambda x: x * float(path.read_text()), randn(3))
+
+
+def test_a_shared_tensor_that_stops_being_conjugated():
+    held = SimpleNamespace(w=torch.tensor([1j]).conj())
+    agrees_after(lambda: setattr(held, "w", held.w.conj()), lambda x: x * held.w.imag, randn(3, 1))
+
+
+def test_the_dimensions_of_an_inner_fused_function():
+    x = randn(3, 2, 2)
+    for dim in (0, 1):
+        inner = fuse(torch.sin, out_dims=dim)
+        assert_agree(fuse(lambda x: inner(x))(x), x.sin().movedim(1, 1 + dim))  # noqa: B023
+
+
+def counts(x):
+    k = 0
+
+    def step(total, y):
+        nonlocal k
+        k += 1
+        return total * (k % 4 != 0) + y, None
+
+    return scan(step, x[0], x)[0]
+
+
+def iterates(x):
+    weights = iter([1.0, 1.0, 2.0, 4.0, 1.0, 1.0])
+    return scan(lambda total, y: (total + y * next(weights), None), x[0], x)[0]
+
+
+def starts_otherwise(x):
+    state = SimpleNamespace(gain=10.0)
+
+    def step(k, total):
+        gain, state.gain = state.gain, 1.0
+        return k + 1, total + gain
+
+    return while_loop(lambda k, _: k < 3, step, (torch.tensor(0), x[0]))[1]
+
+
+@pytest.mark.parametrize("item", [counts, iterates, starts_otherwise])
+def test_a_body_with_side_effects_runs_at_every_step(item):
+    x = randn(4, 6)
+    with pytest.warns(UserWarning, match="the steps of a loop may differ"):
+        assert_agree(fuse(item)(x), torch.stack(list(map(item, x))))
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+def test_a_body_that_counts_its_calls():
+    state = SimpleNamespace(calls=0)
+
+    def step(total, y):
+        state.calls += 1
+        return total + y, None
+
+    fuse(lambda x: scan(step, x[0], x)[0])(randn(2, 50))
+    assert state.calls == 50
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+def test_a_function_that_cannot_be_fused_or_undone_is_tried_once():
+    steps = itertools.count()
+    fused = fuse(lambda x: x * next(steps) + torch.fft.fft(x).real * 0)
+    first, *others = (fused(torch.ones(1, 1)).item() for _ in range(3))
+    assert others == [first + 1, first + 2]
+
+
+def test_one_shared_tensor_as_two_arguments():
+    x, Q, R = randn(3, 2), randn(2).requires_grad_(), randn(2).requires_grad_()
+    fused = fuse(lambda x, Q, R: Q * x + R.sin(), (0, None, None), strict=True)
+    for other in (Q, R, Q):
+        actual, expected = fused(x, Q, other), Q * x + other.sin()
+        assert_agree((actual, gradients(actual, [Q, other])), (expected, gradients(expected, [Q, other])))
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+def test_a_keywords_container_is_the_callers_own():
+    def item(x, state):
+        state["calls"] += 1
+        return x * state["calls"] * state["gain"]
+
+    fused, state = fuse(item), {"calls": 0, "gain": torch.tensor(2.0)}
+    assert [fused(torch.ones(1), state=state).item() for _ in range(3)] == [2, 4, 6]
+    assert state["calls"] == 3
+
+
+def test_as_an_attribute_of_a_class():
+    product, x = fuse(lambda x, y: x @ y), randn(2, 2)
+
+    class Settings:
+        gain, op = 3.0, product
+
+        @classmethod
+        @fuse
+        def scaled(cls, x):
+            return cls.gain * x
+
+    assert_agree([product(x, x), Settings.op(x, x), Settings.scaled(x)], [*[(x * x).sum(1)] * 2, 3 * x])
+
+
+class Clipped(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x * 1
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, g):
+        return g.clamp(-1, 1)
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+@pytest.mark.parametrize(
+    "item",
+    [
+        lambda x, w: Clipped.apply(w) * x,
+        lambda x, w: Clipped.apply(w.clone().mul_(2)) * x,
+        lambda x, w: scan(lambda y, _: (Clipped.apply(w) * y, None), x, None, length=2)[0],
+        lambda x, w: Clipped.apply(x * w).mul_(2),
+    ],
+)
+def test_a_backward_that_is_not_linear(item):
+    x, w = randn(10, 3).abs(), randn(3).requires_grad_()
+    assert_agree(*(torch.autograd.grad(way(item, (0, None))(x, w).sum(), w) for way in (fuse, vmap)))
+
+
+def test_autocast_does_not_reach_work_that_runs_once():
+    W, A, x = torch.rand(300, 3), torch.rand(3, 3), torch.rand(2, 3)
+    with torch.autocast("cpu"):
+        actual = fuse(lambda x: W @ A - x, strict=True)(x)
+    assert_agree(actual, W @ A - x[:, None])
+
+
+@contextlib.contextmanager
+def double_by_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_the_default_dtype_of_the_call():
+    def item(x):
+        return x * (torch.arange(1, 3) / 3) + torch.full((2,), 0.1) * x
+
+    x = randn(3, 2).requires_grad_()
+    fuse(item)(x)
+    with double_by_default():
+        actual, expected = fuse(item)(x), vmap(item)(x)
+    assert_agree((actual, gradients(actual, [x])), (expected, gradients(expected, [x])), ulps=4)
+
+
+def test_a_constant_from_inference_mode():
+    with torch.inference_mode():
+        offset = randn(2)
+    x = randn(3, 2).requires_grad_()
+    assert_agree(gradients(fuse(lambda x: (x + offset).sin())(x), [x]), gradients((x + offset).sin(), [x]))
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+def test_gradients_that_it_enables_itself():
+    w = randn(1).requires_grad_()
+    with torch.no_grad():
+        y = fuse(torch.enable_grad()(lambda x: x * w))(torch.ones(3))
+    assert torch.autograd.grad(y.sum(), w)[0] == 3
+
+
+def test_vectorized_jacobians():
+    def item(x):
+        return x.sin() * x.sum()
+
+    functional, x = torch.autograd.functional, randn(3, 2)
+    assert_agree(*(functional.jacobian(way(item), x, vectorize=True) for way in (fuse, vmap)))
+    sums = [lambda x: fuse(item)(x).sum(), lambda x: vmap(item)(x).sum()]
+    assert_agree(*(functional.hessian(total, x, vectorize=True) for total in sums))
+
+
+def test_the_debugging_switch_runs_what_vmap_cannot():
+    def item(x, gain):
+        y = torch.zeros(2, dtype=x.dtype)
+        y[0] = x * gain
+        return y, y
+
+    x = randn(3)
+    with set_fusing(False):
+        actual = fuse(item, out_dims=(1, "sum"))(x, gain=2.0)
+    expected = torch.stack([2 * x, 0 * x])
+    assert_agree(actual, (expected, expected.sum(1)))
+
+
+def test_a_wide_layer_is_left_to_blas():
+    model, x = nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh()).double(), randn(9, 3)
+    fused, learned = fuse(model, strict=True), list(model.parameters())
+    assert_agree(*((y, gradients(y, learned)) for y in (fused(x), model(x))))
+    assert fused.program(x).count("for all items, in eager mode") == 1
