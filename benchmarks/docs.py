@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from . import bars, fused, plots, programs, ways
+from . import bars, fused, loops, overheads, plots, programs, ways
 from .cases import CORE_OPS, Case, usual_batch
 from .measure import FLOOR, Bench, Result, torch_threads
 from .peers import OURS, load_peers
@@ -87,7 +87,7 @@ def backward() -> list[str]:
 
 
 def of_bars(section: bars.Section) -> Callable[[], list[str]]:
-    """A row for each op and a column for each kind of case. A figure that misses its bar is in bold."""
+    """A row for each op and a column for each kind of case."""
 
     def column(case: Case) -> str:
         words = [f"{case.batch:,} of {case.shape[1]}x{case.shape[1]}", case.dtype, case.data]
@@ -96,8 +96,7 @@ def of_bars(section: bars.Section) -> Callable[[], list[str]]:
 
     def cell(verdict: bars.Verdict) -> str:
         figure = verdict.reading.figure
-        text = "disturbed" if figure is None else f"{number(figure)}x"
-        return f"**{text}** (bar {verdict.bar.target:g})" if verdict.status == "missed" else text
+        return "disturbed" if figure is None else f"{number(figure)}x"
 
     def make() -> list[str]:
         evidence = bars.Evidence(bench_with("torch"))
@@ -111,16 +110,29 @@ def of_bars(section: bars.Section) -> Callable[[], list[str]]:
     return make
 
 
-def fused_tables() -> str:
-    with torch_threads(1):
-        return "\n".join(fused.tables()).strip()
+def on_one_thread(make: Callable[[], str | Iterable[str]]) -> Callable[[], list[str]]:
+    """Of a table, or its lines. Its bars and verdicts, which are the last two columns, are left out."""
+
+    def without_bars(text: str) -> str:
+        has_bars = text.partition("\n")[0].endswith("| Bar | |")
+        return "\n".join(line.rsplit("|", 3)[0] + "|" for line in text.splitlines()) if has_bars else text
+
+    def measure() -> list[str]:
+        with torch_threads(1):
+            text = made if isinstance(made := make(), str) else "\n".join(made)
+        return ["\n\n".join(map(without_bars, text.strip().split("\n\n")))]
+
+    return measure
 
 
 # Each maker, and the marks of the tables that it returns.
 MAKERS: dict[Callable[[], list[str]], tuple[str, ...]] = {
-    lambda: [ways.measure()]: ("ways",),
-    lambda: [programs.table(programs.measure())]: ("programs",),
-    lambda: [fused_tables()]: ("fused",),
+    on_one_thread(ways.measure): ("ways",),
+    on_one_thread(lambda: programs.table(programs.measure())): ("programs",),
+    on_one_thread(fused.tables): ("fused",),
+    on_one_thread(loops.table): ("loops",),
+    on_one_thread(overheads.calls): ("guards",),
+    on_one_thread(overheads.compiling): ("compiling",),
     forward: ("machine", "forward", "headline"),
     backward: ("backward",),
     of_bars(bars.SHORT_CALLS): ("short",),

@@ -306,7 +306,9 @@ def test_its_own_except_runs():
     assert_agree(fused(A), torch.vmap(factor)(A))
 
 
-@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected", "ignore:(?s).*Previous calc", "error:fuse")
+@pytest.mark.filterwarnings(
+    "ignore:Anomaly Detection", "ignore:Error detected", "ignore:(?s).*Previous calc", "error:fuse"
+)
 def test_anomaly_mode_fuses_and_names_the_op():
     def item(x):
         y = torch.func.grad(lambda z: z.sin().sum())(x) * x

@@ -204,7 +204,7 @@ class _Splitter:
         return op is CUSTOM or _costs(self.graph, self.slots, index, self.is_for_gpu)[1]
 
     def split(self) -> Split | None:
-        graph, candidates = self.graph, [index for index, depends in self.movable.items() if depends]
+        candidates = [index for index, depends in self.movable.items() if depends]
         hoisted = set(filter(self._runs_once, candidates))
         while True:
             stages, indices = self._stages(hoisted)

@@ -23,6 +23,7 @@ _OPENING = (
 )
 _MOST_STAGED_BYTES = 512  # of an item's tensor that passes through shared memory
 _MOST_INLINED = 3  # calls of one kernel; more share a function
+_MOST_IDLE = 200  # lines for which a shared word keeps a register, rather than be read again
 _MOST_TABLE = 1 << 18
 
 
@@ -59,6 +60,8 @@ class _Renderer:
         self.headers = {"cuda/fused.h": None}
         self.depth, self.place, self.staged_bytes = 1, "", 0
         self.defined: set[Any] = set()
+        self.renamed: dict[int, str] = {}
+        self.last_uses: dict[int, int] = {}  # of the words of shared inputs, as lines
         self.tables = {table: f"table{i}" for i, table in enumerate(self.form.buffers("table"))}
         self.scratch = {buffer: f"scratch{i}" for i, buffer in enumerate(self.form.buffers("scratch"))}
         self.calls = collections.Counter(
@@ -70,10 +73,12 @@ class _Renderer:
         self.lines += ("  " * self.depth + line for line in lines)
 
     def name(self, x: int) -> str:
-        return literal(self.form.constants[x], self.form.dtypes[x]) if x in self.form.constants else f"v{x}"
+        if x in self.form.constants:
+            return literal(self.form.constants[x], self.form.dtypes[x])
+        return self.renamed.get(x, f"v{x}")
 
     def define(self, x: int, text: str, qualifier: str = "const ") -> None:
-        self.emit(f"{qualifier}{TYPES[self.form.dtypes[x]]} v{x} = {text};")
+        self.emit(f"{qualifier}{TYPES[self.form.dtypes[x]]} {self.name(x)} = {text};")
 
     def text(self) -> str:
         form, layout = self.form, self.layout
@@ -144,6 +149,12 @@ class _Renderer:
         """Inputs are read just before their first use, which keeps fewer registers live."""
         form = self.form
         for x in values:
+            if x in form.words and form.shared[form.words[x][0]]:
+                line = len(self.lines)
+                if line - self.last_uses.get(x, line) > _MOST_IDLE:
+                    self.renamed[x] = f"v{x}_{line}"
+                    self.defined.remove(x)
+                self.last_uses[x] = line
             if x in self.defined or not (x in form.words or (x in self.layout.handed and not self.is_setup)):
                 continue
             self.defined.add(x)
