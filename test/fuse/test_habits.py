@@ -52,6 +52,17 @@ def test_a_new_attribute_of_a_tensor():
     agrees_after(lambda: setattr(w, "scale", 5.0), lambda x: x * getattr(w, "scale", 1.0), randn(3))
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_parameters_of_a_module(counts):
+    model, x = nn.Sequential(nn.Linear(1, 1)).double(), randn(3)
+    fused = fuse(lambda x: x * sum(p.sum() for p in model.parameters()))
+    assert_agree([fused(x), fused(x)], [x * (model[0].weight[0] + model[0].bias)] * 2)
+    assert counts.traces == 1
+    agrees_after(
+        lambda: setattr(model[0], "bias", None), lambda x: x * len(list(model.parameters())), randn(3)
+    )
+
+
 def test_a_file(tmp_path):
     (path := tmp_path / "gain").write_text("1")
     agrees_after(lambda: path.write_text("5"), lambda x: x * float(path.read_text()), randn(3))
@@ -69,7 +80,7 @@ def test_the_dimensions_of_an_inner_fused_function():
         assert_agree(fuse(lambda x: inner(x))(x), x.sin().movedim(1, 1 + dim))  # noqa: B023
 
 
-def counts(x):
+def resets(x):
     k = 0
 
     def step(total, y):
@@ -95,7 +106,7 @@ def starts_otherwise(x):
     return while_loop(lambda k, _: k < 3, step, (torch.tensor(0), x[0]))[1]
 
 
-@pytest.mark.parametrize("item", [counts, iterates, starts_otherwise])
+@pytest.mark.parametrize("item", [resets, iterates, starts_otherwise])
 def test_a_body_with_side_effects_runs_at_every_step(item):
     x = randn(4, 6)
     with pytest.warns(UserWarning, match="the steps of a loop may differ"):

@@ -222,7 +222,8 @@ class Lifter:
         numbers = [place for place in _PLACES[name] if isinstance(given.get(place), (int, float))]
         dtype = tensors[0].dtype
         for place in numbers if name not in _INTO_FIRST else ():
-            dtype = torch.promote_types(dtype, torch.result_type(tensors[0], _values(given[place])))
+            if (own := torch.result_type(tensors[0], _values(given[place]))) != dtype:
+                dtype = torch.promote_types(dtype, own)
         if dtype in HALVES or not (
             dtype.is_floating_point
             or dtype.is_complex

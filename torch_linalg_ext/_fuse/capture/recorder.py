@@ -258,7 +258,8 @@ class Recorder(private.DispatchMode):
             return self._as_ours(op, args, kwargs)
         if facts.name == "detach" and type(args[0]) is StandIn and not self._can_see(args[0]):
             return stand_in(Slot.of(args[0]), self.device)  # autograd is saving what may never be read
-        check_growth(op, args, kwargs)
+        if not (args and type(args[0]) is StandIn):  # else `outcome` does it, once
+            check_growth(op, args, kwargs)
         if (facts.mutates or facts.is_view) and isinstance(args[0], Tensor) and self.has_values(args[0]):
             is_borrowed = args[0].untyped_storage() in session.borrowed
             if facts.mutates and (

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._dispatch import private
 from ..graph import Slot, map_tensors
 from ..rehearsal import rehearsed
+from ..sizes import check_growth
 
 _MOST_REMEMBERED = 20_000
 
@@ -86,6 +87,7 @@ def outcome(op: Any, args: Any, kwargs: dict[str, Any], masks: dict[int, Tensor]
     """What the op returns, with a Geometry for each tensor. `masks` has the values that decide its shapes."""
     key = op, _key(args), _key(list(kwargs.items())), torch.get_default_dtype()
     if masks or (found := _outcomes.get(key, _outcomes)) is _outcomes:
+        check_growth(op, args, kwargs)
         found = map_tensors(Geometry.of, rehearsed(op, args, kwargs, lambda x: masks.get(id(x))))
         if len(_outcomes) > _MOST_REMEMBERED:
             _outcomes.clear()

@@ -63,9 +63,10 @@ class Surroundings(Inspector):
         elif id(code) not in self._ran and self._is_reachable(code, str(module)):
             self._follow(code, frame.f_globals)
         if id(code) in self._ran and kinds.is_torchs(module):
-            reading, found = reading_of(code), self.found.get(id(frame.f_locals.get("self")))
-            for space in found.spaces if found else ():
-                self._open(space, space.unvisited & reading.attributes)
+            reading = reading_of(code)
+            for found in filter(None, map(self.found.get, map(id, frame.f_locals.values()))):
+                for space in found.spaces if not isinstance(found.x, Tensor) else ():
+                    self._open(space, space.unvisited & reading.attributes)
             if reading.is_reflective and code is not _SET_MEMBER:
                 self.lend(frame)
         self._drain()
@@ -102,9 +103,8 @@ class Surroundings(Inspector):
             self.handles_errors |= reading.handles_errors
             self._compares |= reading.compares
         self.asks_types |= is_users and "type" in reading.variables
-        self._names |= reading.attributes - set(
-            () if is_users else _MEMBERS
-        )  # torch names those of `self` alone
+        # Torch names those of its arguments alone, which `enter` sees.
+        self._names |= reading.attributes.difference(() if is_users else _MEMBERS)
         for space in self._spaces:
             self._open(space, space.unvisited & self._names_for(space.owner))
         for found in self._functions.pop(id(code), ()):
