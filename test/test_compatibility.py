@@ -51,7 +51,7 @@ def test_a_function_gains_only_defaulted_arguments(text):
     assert [(x.name, x.kind, x.default) for x in new.values() if x.name in old] == [
         (x.name, x.kind, x.default) for x in old.values()
     ]
-    positional = [key for key, x in old.items() if x.kind is not x.KEYWORD_ONLY]
+    positional = [key for key, x in old.items() if x.kind not in (x.KEYWORD_ONLY, x.VAR_KEYWORD)]
     assert list(new)[: len(positional)] == positional
     assert all(x.default is not x.empty for key, x in new.items() if key not in old)
 

@@ -12,7 +12,7 @@ def inputs(batch):
 
 def item(x, P, i, weight):
     J = torch.func.jacrev(lambda x: torch.stack([x.norm(), torch.atan2(x[1], x[0]), x.prod()]))(x)
-    y = torch.linalg.solve(J @ P @ J.mT + torch.eye(3), weight * x)
+    y = torch.linalg.solve(J @ P @ J.mT + torch.eye(3), weight * x).clone()
     y[1:] += torch.linalg.eigvalsh(P)[:2].log()
     z = torch.complex(y, x).exp() * torch.linalg.cholesky(P).diagonal().gather(0, i[None])
     return torch.where(y > 0, y, torch.linalg.svdvals(J)), z.abs().cumsum(0), y.argmax()
