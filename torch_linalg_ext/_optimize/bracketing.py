@@ -40,7 +40,8 @@ def bracketed_root(
     values = torch.cat([function(ends[:1]), function(ends[1:])]).detach()
     is_falling = values[0] > values[1]
     ends, values = (torch.where(is_falling, pair.flip(0), pair) for pair in (ends, values))
-    noise = values.abs().amin().nan_to_num(posinf=0) * limits.eps**0.5
+    least = values.abs().amin()
+    noise = torch.where(least < torch.inf, least * limits.eps**0.5, 0)
 
     def step(state: _State) -> tuple[_State]:
         y, slope = (result.reshape(()) for result in with_jacobian(function, state.trial[None]))
@@ -49,7 +50,8 @@ def bracketed_root(
             torch.where(is_replaced, new, old)
             for new, old in zip((state.trial, y, slope), state, strict=False)
         )
-        newtons = (-values / slopes).nan_to_num(torch.inf, torch.inf, -torch.inf)
+        newtons = -values / slopes
+        newtons = torch.where(newtons.isnan(), torch.inf, newtons)
         is_second = newtons[1].abs() < newtons[0].abs()
         x, slope, newton = (torch.where(is_second, pair[1], pair[0]) for pair in (ends, slopes, newtons))
 

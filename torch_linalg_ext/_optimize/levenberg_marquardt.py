@@ -132,7 +132,8 @@ def _judged(state: State, new: Model) -> State:
     radius = torch.where(is_finite & (actual > -100), radius, half / 5)
     radius = torch.where(is_corrected, 2 * half, radius)
     # Where the scales leap up, so must the radius, or the next step would round to nothing.
-    radius = radius * (norm(scales * (new.x - old.x)) / (4 * length)).nan_to_num(1, 1).clamp_min(1)
+    leap = norm(scales * (new.x - old.x)) * reciprocal(4 * length)
+    radius = torch.where(leap > 1, radius * leap, radius)
     first = norm(scales * model.x)
     radius = torch.where(is_first, torch.where(first > eps**0.5 * model.size, first, model.size), radius)
 
