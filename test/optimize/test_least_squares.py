@@ -226,6 +226,15 @@ def test_flat_places_and_steps_into_nan(dtype):
         assert truth is None or x == pytest.approx(truth, rel=1e-5, abs=0 if truth else 1e-3)
 
 
+def test_x_may_not_be_edited():
+    def edits(x):
+        x[0] = 1
+        return x[0] + x
+
+    with pytest.raises(RuntimeError, match="must not edit x"):
+        optimize.least_squares(edits, torch.ones(2, 2))
+
+
 def test_the_code_for_a_gpu():
     x0, y = decays(3)
     expected = fit(x0, y, bounds=(0.1, 9))

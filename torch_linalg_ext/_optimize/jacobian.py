@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from .._dispatch import private
 
 Function = Callable[[Tensor], Tensor]
+_EDITS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
 
 
 class _Entries(TorchFunctionMode):
@@ -24,6 +25,7 @@ class _Entries(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._made: dict[int, tuple[Tensor, Sequence[Tensor]]] = {}
+        self._is_stale = False
 
     def stacked(self, entries: Sequence[Tensor]) -> Tensor:
         x = torch.stack(list(entries))
@@ -32,7 +34,11 @@ class _Entries(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        if args and id(args[0]) in self._made and not kwargs:
+        if name in _EDITS or (name.endswith("_") and not name.endswith("__")):
+            if args and any(args[0] is y for x, entries in self._made.values() for y in (x, *entries)):
+                raise RuntimeError("optimize: fn must not edit x in place; let it clone x first")
+            self._is_stale = True  # it may have edited a view of x
+        if args and id(args[0]) in self._made and not (kwargs or self._is_stale):
             x, entries = self._made[id(args[0])]
             index = args[-1]
             if name == "unbind" and args[1:] in ((), (0,), (-1,)):

@@ -50,7 +50,7 @@ def _fit(
         torch.where(success, covariance, torch.nan),
     )
     unit = model.size + norm(model.norms * model.x)
-    return result, model.is_free, model.R, model.norms, torch.where(unit > 0, unit, 1)
+    return result, model.is_free, model.R.triu(), model.norms, torch.where(unit > 0, unit, 1)
 
 
 def _cost(r: Tensor, loss: str, f_scale: float) -> Tensor:
@@ -160,7 +160,7 @@ def least_squares(
         {"loss": loss, "f_scale": float(f_scale)},
     )
     (result, is_free, R, norms, unit), is_followed = problem.constants(
-        _fit, problem.x0, *limits, tolerances=tolerances, **options
+        _fit, problem.x0.clamp(*limits) if limits else problem.x0, *limits, tolerances=tolerances, **options
     )
     x, cost = result.x, result.cost
     if is_followed:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._fuse.control.flow import while_loop
+from .._fuse.control.flow import cond, while_loop
 from . import status
 from .factors import back_substituted, completed, norm, reciprocal
 from .model import Bounds, Model
@@ -82,7 +82,8 @@ def _verdict(state: State, newton: Tensor, tolerances: Tolerances) -> Tensor:
     size, eps = model.size, torch.finfo(c.dtype).eps
     floor = xtol * model.x.abs() + eps * eps * state.extent
     meets_xtol = (newton.abs() <= model.norms * floor / size + _ULPS * model.slope_noise).all()
-    meets_ftol = (c @ c <= ftol) | ((state.idle >= _PATIENCE) & _is_stationary(state))
+    has_stalled = state.idle >= _PATIENCE
+    meets_ftol = (c @ c <= ftol) | cond(has_stalled, lambda: _is_stationary(state), has_stalled.clone, ())
     meets_gtol = (~is_free | (model.slopes.abs() <= gtol)).all()
     # The cost is flat in all the variables, or in one that has mattered, and no bound explains that.
     is_flat = model.norms == 0
@@ -109,6 +110,10 @@ def _either(condition: Tensor, first: Model, second: Model) -> Model:
 
 def _judged(state: State, new: Model) -> State:
     """Accepts or rejects the trial point, and resizes the region."""
+    # With the zeros of its triangles in sight, the compiler does not carry them.
+    state = state._replace(
+        model=state.model._replace(R=state.model.R.triu(), whole_R=state.model.whole_R.triu())
+    )
     old, is_first, eps = state.model, state.evaluations == 0, torch.finfo(new.x.dtype).eps
     predicted, actual = _reductions(old, new)
     was_corrected, is_finite = state.promised > 0, new.is_finite()
@@ -132,10 +137,10 @@ def _judged(state: State, new: Model) -> State:
     radius = torch.where(is_finite & (actual > -100), radius, half / 5)
     radius = torch.where(is_corrected, 2 * half, radius)
     # Where the scales leap up, so must the radius, or the next step would round to nothing.
-    leap = norm(scales * (new.x - old.x)) * reciprocal(4 * length)
+    span = norm(scales * torch.where(is_first, new.x, new.x - old.x))
+    leap = span * reciprocal(4 * length)
     radius = torch.where(leap > 1, radius * leap, radius)
-    first = norm(scales * model.x)
-    radius = torch.where(is_first, torch.where(first > eps**0.5 * model.size, first, model.size), radius)
+    radius = torch.where(is_first, torch.where(span > eps**0.5 * model.size, span, model.size), radius)
 
     is_reversed = new.c.sign() @ (old.c * old.c.abs()) < 0
     is_growing = (state.damping > 0) & (ratio > 0.75)
@@ -167,7 +172,8 @@ def _proposed(state: State, bounds: Bounds, tolerances: Tolerances) -> State:
     verdict = _verdict(state, newton, tolerances)
 
     # The region is a ball in u = scales p / size.
-    shrunk, unit = model.norms * reciprocal(state.scales), model.size * reciprocal(state.scales)
+    inverse = reciprocal(state.scales)
+    shrunk, unit = model.norms * inverse, model.size * inverse
     radius = torch.where(state.promised > 0, _CORRECTION * state.radius, state.radius) / model.size
     u = torch.where((verdict == status.RUNNING) & (radius > 0), newton * reciprocal(shrunk), 0)
     u, damping = within_ball(R * shrunk, c, u, torch.where(radius > 0, radius, 1), state.damping)
@@ -191,12 +197,13 @@ def minimize(
     tolerances: Tolerances,
     extent: Tensor | None = None,
 ) -> State:
+    """x0 lies within the bounds. `extent` is that of an earlier run."""
     zeros, zero = torch.zeros_like(x0), x0.new_zeros(())
     count = zero.long()
     code = count + status.RUNNING
     if bounds is not None:
-        x0, code = x0.clamp(*bounds), torch.where((bounds[0] <= bounds[1]).all(), code, status.BAD_INTERVAL)
-    nothing = Model.unknown(x0)
+        code = torch.where((bounds[0] <= bounds[1]).all(), code, status.BAD_INTERVAL)
+    nothing = Model.unknown(x0, bounds)
     start = State(
         nothing,
         nothing,

@@ -22,15 +22,18 @@ class Model(NamedTuple):
     is_free: Tensor  # all variables but those that the gradient presses against a bound
     R: Tensor  # of the free columns, normalized; any other, or a dependent one, has a row of zeros
     c: Tensor
-    whole_R: Tensor  # of all the columns
+    whole_R: Tensor  # of all the columns; empty if there are no bounds
     slopes: Tensor  # the cosines between the columns and the residuals
     slope_noise: Tensor  # how much of each is rounding
     cost_noise: Tensor  # and which share of the cost
 
     @staticmethod
-    def unknown(x: Tensor) -> "Model":
+    def unknown(x: Tensor, bounds: Bounds) -> "Model":
         nan, zeros = x.new_full((), torch.nan), torch.zeros_like(x)
-        return Model(x, nan, zeros, zeros.bool(), zeros.diag(), zeros, zeros.diag(), zeros, zeros, nan)
+        R = zeros.diag()
+        return Model(
+            x, nan, zeros, ~zeros.bool(), R, zeros, R[:0] if bounds is None else R, zeros, zeros, nan
+        )
 
     def is_finite(self) -> Tensor:
         return (self.size + self.norms.sum() + self.x.abs().sum() + self.slopes.abs().sum()) < torch.inf
@@ -59,7 +62,7 @@ def model_at(
     total = weights @ sums
     errors = (weights * reciprocal(total)) @ moduli
     noise = (moduli @ errors) * reciprocal(norms) * (torch.finfo(x.dtype).eps * total * reciprocal(size))
-    slopes, whole_R, is_free = c @ R, R, torch.ones_like(x, dtype=torch.bool)
+    slopes, whole_R, is_free = c @ R, R[:0] if bounds is None else R, torch.ones_like(x, dtype=torch.bool)
     if bounds is not None:
         is_free = ~(((x <= bounds[0]) & (slopes >= 0)) | ((x >= bounds[1]) & (slopes <= 0)))
         columns = torch.cat([torch.where(is_free[:, None], R.mT, 0), c[None]])
@@ -71,7 +74,8 @@ def model_at(
 
 def covariance_of(model: Model, freedom: Tensor, is_fixed: Tensor) -> Tensor:
     """s^2 (J^T J)^-1, as in SciPy's `curve_fit`. It is infinite for what the data do not determine."""
-    inverse, is_dependent = inverted(completed(model.whole_R)), model.whole_R.diagonal() == 0
+    R = (model.whole_R if len(model.whole_R) else model.R).triu()
+    inverse, is_dependent = inverted(completed(R)), R.diagonal() == 0
     # A dependent column's column of the inverse is a null vector.
     is_unknown = (is_dependent & (inverse.abs() > torch.finfo(inverse.dtype).eps ** 0.5)).any(1) | (
         freedom <= 0

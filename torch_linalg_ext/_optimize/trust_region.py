@@ -45,7 +45,9 @@ def within_ball(
         return u, used, guess, torch.where(is_long, used, low), torch.where(is_long, high, used), count + 1
 
     zero = torch.zeros_like(radius)
-    u, damping, *_ = while_loop(is_open, improved, (newton, zero, damping, zero, norm(c @ A) / radius, zero))
+    u, damping, *_ = while_loop(
+        is_open, improved, (newton, zero, damping, zero, (c @ A).abs().sum() / radius, zero)
+    )
     return u, damping
 
 
