@@ -96,6 +96,12 @@ def test_derivatives_in_every_mode():
     assert_close((inside, *torch.autograd.grad(inside.sum(), z)), (value, slope))
 
 
+def test_torch_compile_goes_around_it():
+    z = tensor([1, math.e])
+    w = torch.compile(lambda z: optimize.root(lambert, z * 0, (z,), bracket=(0, 9)).x * 2, backend="eager")(z)
+    assert_close(w, 2 * tensor([0.5671432904097838, 1]))
+
+
 def test_a_wrong_call_gets_a_clear_error():
     with pytest.raises(ValueError, match="fn returns 1 values for 2 unknowns"):
         optimize.root(torch.sum, torch.ones(3, 2))

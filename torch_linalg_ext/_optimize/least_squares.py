@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import linalg
+from .._dispatch import private
 from .._dispatch.results import result_type
 from .factors import completed, inverted, norm
 from .implicit import attached, change_of, cheapest, only_if
@@ -120,6 +121,7 @@ def _with_derivatives(
     return only_if(success, differentiable, x, cost, x, cost)
 
 
+@private.never_compiled
 def least_squares(
     fn: Callable[..., Tensor],
     x0: Tensor,

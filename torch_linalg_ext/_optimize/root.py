@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import linalg
+from .._dispatch import private
 from .._dispatch.results import result_type
 from .._fuse.control.flow import while_loop
 from . import status
@@ -100,6 +101,7 @@ def _with_derivatives(function: Function, x: Tensor, success: Tensor, inverse: T
     return only_if(success, differentiable, x, x)
 
 
+@private.never_compiled
 def root(
     fn: Callable[..., Tensor],
     x0: Tensor,
