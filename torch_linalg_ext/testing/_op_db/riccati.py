@@ -23,8 +23,8 @@ def _stable(discrete: bool) -> Family:
 
 
 def _hamiltonian(xp: Any, a: Any, b: Any, q: Any, r: Any, discrete: bool) -> Any:
-    """Or the Cayley transform of the symplectic pencil. Its stable subspace is spanned by [I; X]. `xp` is NumPy
-    or torch, and the batches are equal."""
+    """Or the Cayley transform of the symplectic pencil. Its stable subspace is spanned by [I; X]. `xp` is
+    NumPy or torch, and the batches are equal."""
     g, q = b @ xp.linalg.solve((r + adjoint(r)) / 2, adjoint(b)), (q + adjoint(q)) / 2
 
     def blocks(*rows: list[Any]) -> Any:
