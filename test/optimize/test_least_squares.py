@@ -193,6 +193,20 @@ def test_a_narrow_curved_valley():
         assert result.success.sum() >= (2 if dtype == torch.float64 else 1)
 
 
+def test_a_valley_in_which_terms_cancel():
+    """Two decays of nearly one rate and of large, opposite heights: float32 cannot follow the way out."""
+    t = torch.arange(0.0, 330, 10)
+
+    def osborne(x, y):
+        return x[0] + x[1] * (-t * x[3]).exp() + x[2] * (-t * x[4]).exp() - y
+
+    y = osborne(torch.tensor([0.375, 1.94, -1.46, 0.0129, 0.0221]), 1e-3 * torch.randn(33))
+    x0 = torch.tensor([50, 150, -100, 1, 2]) * (1 + 0.1 * torch.randn(64, 5))
+    result = optimize.least_squares(osborne, x0, (y,), in_dims=None)
+    assert result.success.any()
+    assert result.cost[result.success].max() < 1.01 * result.cost.min()
+
+
 def test_dependent_and_unused_variables():
     y = (3 * TIMES + 1 + 0.1 * torch.randn(4, 12)).requires_grad_()
     result = optimize.least_squares(

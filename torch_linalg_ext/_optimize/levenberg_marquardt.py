@@ -72,8 +72,14 @@ def _is_stationary(state: State) -> Tensor:
     is_spent = slopes * reach * torch.maximum(extent, model.x.abs()) <= eps ** (1 / 3)
     # The model promises much at a minimum where the Jacobian is singular, but also in a valley too narrow for
     # the dtype. Only around the minimum does it change its mind about the direction.
-    is_lowest = state.has_turned | (model.c @ model.c <= eps**0.5 + model.slope_noise.amax().square())
-    return is_lowest & (~model.is_free | is_level | is_close | (is_spent & state.has_turned)).all()
+    noise, pivots = model.slope_noise.amax(), model.R.diagonal()
+    is_lowest = state.has_turned | (model.c @ model.c <= eps**0.5 + noise * noise)
+    # Where terms cancel and columns nearly do, rounding hides the slope of a valley's floor. Only a residual
+    # that is hardly more than rounding then shows that there is nothing to gain.
+    is_blind = (noise > 1e-3) & (noise < 0.2) & ((pivots > 0) & (pivots < 2500 * eps)).any()
+    return (
+        is_lowest & ~is_blind & (~model.is_free | is_level | is_close | (is_spent & state.has_turned)).all()
+    )
 
 
 def _verdict(state: State, newton: Tensor, tolerances: Tolerances) -> Tensor:
