@@ -215,6 +215,12 @@ class Graph:
     @functools.cached_property
     def sources(self) -> list[set[int]]:
         """For each output, the inputs that its gradient may reach."""
+        every = (self.source_bits[value] for value in self.returned)
+        return [{i for i in range(len(self.inputs)) if bits >> i & 1} for bits in every]
+
+    @functools.cached_property
+    def source_bits(self) -> list[int]:
+        """The same for each value, with a bit for each input."""
         found = [1 << i for i in range(len(self.inputs))] + [0] * (len(self.owners) - len(self.inputs))
         edited = collections.defaultdict[int, int](int)
         for (op, reads, makes), entry in zip(self.nodes, self.stored["nodes"], strict=True):
@@ -225,8 +231,7 @@ class Graph:
                 edited[self.owners[reads[0]]] |= bits
             if op and private.op_name(op)[0] not in _GRADIENT_STOPS and (entry[3] or is_view(op)):
                 found[makes.start : makes.stop] = [bits] * len(makes)
-        every = (found[value] | edited[self.owners[value]] for value in self.returned)
-        return [{i for i in range(len(self.inputs)) if bits >> i & 1} for bits in every]
+        return [bits | edited[owner] for bits, owner in zip(found, self.owners, strict=True)]
 
     def shared_values(self, inputs: Sequence[bool]) -> set[int]:
         """Those that no item affects, given which inputs are such."""

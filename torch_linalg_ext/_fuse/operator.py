@@ -49,6 +49,7 @@ def call(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], 
 
 def directly(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], count: int) -> Any:
     if torch.is_grad_enabled() and private.any_requires_grad(*operands):
+        program = program.for_backward
         compute = functools.partial(run_flat, program, summed=summed, batch=(count,))
         return _FUSED.record(((program, summed, count), compute, True), *operands)
     return run_flat(program, operands, summed, (count,))
@@ -109,6 +110,12 @@ class _Fused(ListOp):
         self, operands: Sequence[Tensor], text: str, summed: Sequence[int]
     ) -> Sequence[Tensor] | None:
         program = PROGRAMS[text]
+        if (
+            torch.is_grad_enabled()
+            and private.any_requires_grad(*operands)
+            and program.for_backward is not program
+        ):
+            return list(call(program.for_backward, operands, tuple(summed), None))
         has_batch = bool(batch_shape(program, operands))
         shared = sharing(program, operands) if has_batch else (False,) * len(operands)
         split = stages.split(program, shared, tuple(summed), operands[shared.index(False)].device)

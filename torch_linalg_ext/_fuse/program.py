@@ -12,6 +12,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from . import parting
 from .derivatives import Derivative, Function
 from .form.schedule import schedule
 from .form.statements import Form
@@ -57,6 +58,11 @@ class Program:
             derivatives = (*self.derivatives, derivative)
             self._derived.setdefault(derivative, Program(self.name, self.strict, self.graph, derivatives))
         return self._derived[derivative]
+
+    @functools.cached_property
+    def for_backward(self) -> "Program":
+        graph = parting.for_backward(self.graph)
+        return self if graph is self.graph else Program(self.name, self.strict, graph, self.derivatives)
 
     @functools.cached_property
     def text(self) -> str:

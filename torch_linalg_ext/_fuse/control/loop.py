@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from ..._dispatch import private
+from .. import parting
 from ..capture.recorder import record
 from ..derivatives import Derivative
 from ..graph import Graph, Slot, Texts, encode, text_of, under_vmap
@@ -95,6 +96,11 @@ class Loop:
             self.body.places,
         )
         return replace(self, body=body, ys=self.ys + self.carries, saves=True)
+
+    @functools.cached_property
+    def for_backward(self) -> "Loop":
+        body = parting.for_backward(self.body)
+        return self if body is self.body else replace(self, body=body)
 
     def moving(self, inputs: Sequence[int]) -> list[int]:
         """The body's inputs that have a derivative at some step, if these have one at first."""
@@ -243,6 +249,8 @@ class _Loop(ListOp):
 
     def in_parts(self, operands: Sequence[Tensor], text: str) -> Sequence[Tensor] | None:
         loop = LOOPS[text]
+        if private.any_requires_grad(*operands) and loop.for_backward is not loop:
+            return loop.for_backward(*operands)
         if loop.saves or loop.length == 1 or not loop.carries or not private.any_requires_grad(*operands):
             return None
         outputs, end = loop.cached("saving", loop.saving)(*operands), loop.carries + loop.ys
@@ -304,3 +312,12 @@ class _Loop(ListOp):
 
 LOOP = _Loop().op
 under_vmap[LOOP] = _in_eager_mode
+
+
+def _text_for_backward(text: str) -> str:
+    loop = LOOPS[text].for_backward
+    LOOPS[loop.text] = loop
+    return loop.text
+
+
+parting.of_texts[LOOP] = _text_for_backward
