@@ -9,7 +9,7 @@ from hand_built import OPS, factors, inner, last_vector, of, plus_sum, projector
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from torch_linalg_ext import TieWarning, fuse, linalg
+from torch_linalg_ext import TieWarning, fuse, linalg, override
 from torch_linalg_ext._dispatch import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_linalg_ext.TieWarning")
@@ -285,6 +285,25 @@ def test_under_compilers_and_transforms(op, translate):
             gradients = vmap(grad(item, tuple(range(1, len(leaves) + 1))))(G, *operands)
         errors = problem.judge(loss)(gradients)
         assert errors.isnan().all() if loss is TWO or op == "eig" else errors.max() < 1e-3
+
+
+@pytest.mark.parametrize("op", ["eigh", "svd"])
+def test_unedited_code_has_our_gradient_and_torchs_error(op):
+    problem, loss = with_values(op, [1, 1, 3], 500, rotated=False), SINGLE[1]
+    A, broken = problem.operands[0].requires_grad_(), torch.full((500, 3, 3), torch.nan, requires_grad=True)
+
+    def decomposed(A):
+        return factors(torch.linalg, op, A)
+
+    with pytest.raises(torch.linalg.LinAlgError) as theirs:
+        decomposed(broken)
+    for function in (decomposed, vmap(decomposed)):
+        with override():
+            gradients = torch.autograd.grad(loss(*function(A), problem.G).sum(), A)
+            with pytest.raises(torch.linalg.LinAlgError) as ours:
+                function(broken)
+        assert str(ours.value) == str(theirs.value)
+        assert problem.judge(loss)(gradients).max() < 1e-3
 
 
 @pytest.mark.parametrize("op", OPS)

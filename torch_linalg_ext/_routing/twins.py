@@ -78,6 +78,10 @@ class _Twin(Primitive):
             return super().laid_out(y.mT, args).mT.detach()
         return super().laid_out(y, args)
 
+    def for_backward(self, args: tuple[Any, ...]) -> Primitive:
+        chosen = super().for_backward(args)
+        return TWINS.get(chosen, chosen)
+
     def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
         with _thread_has("twins", TWINS):
             return super().pull_back(self._unmasked(call), cotangents)
@@ -154,6 +158,7 @@ _BY_TORCH: dict[str, Callable[..., Any]] = {
     "svd": lambda A, full, *_: _linalg.svd(A, full),
     "svdvals": lambda A, *_: _linalg.svdvals(A),
 }
+_BY_TORCH |= {f"parted_{name}": _BY_TORCH[name] for name in ("eig", "eigh", "svd")}
 _BY_ROWS = ("matrix_exp", "pinv_routed")
 
 
