@@ -216,11 +216,13 @@ SQUARE_ROOTS = [
 
 @pytest.mark.parametrize("root", SQUARE_ROOTS)
 def test_square_root_of_a_singular_matrix(root):
-    A = torch.tensor([4, 0, -1e-17], dtype=torch.float64).diag().requires_grad_()
+    A = torch.tensor([4, 0, 0], dtype=torch.float64).diag().requires_grad_()
     expected = torch.tensor([[0.25, 0.5, 0.5], [0.5, 0, 0], [0.5, 0, 0]], dtype=torch.float64)
     assert_close(root(A), torch.tensor([2, 0, 0], dtype=torch.float64).diag())
     assert_close(torch.autograd.grad(root(A).sum(), A)[0], expected)
     assert_close(jvp(root, (A.detach(),), (torch.ones_like(A),))[1], expected)
+    barely_indefinite = torch.tensor([[2, 2], [2, 2 - 2**-50]], dtype=torch.float64)
+    assert_close(root(barely_indefinite), torch.ones(2, 2, dtype=torch.float64))
     zero = torch.zeros(3, 3, requires_grad=True)
     assert not torch.autograd.grad(root(zero).sum(), zero)[0].any()
 
