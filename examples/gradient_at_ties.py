@@ -1,11 +1,14 @@
 """The gradient of the matrix logarithm as two eigenvalues meet.
 
-Differentiates <W, log A> for symmetric 3x3 matrices with eigenvalues 2, 2 + gap and 5, once through
-matrix_logh and once through V log(L) V^T assembled from torch.linalg.eigh. The second divides by the gap, so
-it loses digits as the gap closes. The reference is a central difference in 80-digit arithmetic.
+Differentiates <W, log A> for symmetric 3x3 matrices with eigenvalues 2, 2 + gap and 5, in three ways.
+V log(L) V^T assembled from torch's eigh divides by the gap, so it loses every digit as the gap closes. The
+same lines with our eigh keep about half of the digits at worst, and matrix_logh keeps them all. The reference
+is a central difference in 80-digit arithmetic.
 """
 
 from collections.abc import Callable
+from functools import partial
+from types import ModuleType
 
 import mpmath
 import torch
@@ -14,16 +17,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-import torch_linalg_ext
+from torch_linalg_ext import linalg
 
 GAPS = torch.tensor([*(10 ** (-k / 2) for k in range(35)), 0], dtype=torch.float64)
 ORIENTATIONS = 4  # The first is the identity, which keeps a tie exact.
 W = torch.tensor([[1.0, 2.0, -1.0], [2.0, -3.0, 0.5], [-1.0, 0.5, 2.0]])
 ZERO_AT, NOT_FINITE_AT = 1e-19, 1e3  # Where the logarithmic axes show what they cannot hold.
+ASSEMBLED_COLOUR = "#009e73"
 
 
-def assembled_log(A: Tensor) -> Tensor:
-    L, V = torch.linalg.eigh(A)
+def assembled_log(module: ModuleType, A: Tensor) -> Tensor:
+    L, V = module.eigh(A)
     logarithm: Tensor = (V * L.log()[..., None, :]) @ V.mT
     return logarithm
 
@@ -89,15 +93,23 @@ def main() -> None:
     for axes, dtype in zip(panels, (torch.float32, torch.float64), strict=True):
         A, name = matrices.to(dtype), str(dtype).removeprefix("torch.")
         exact = torch.stack([exact_gradient(matrix) for matrix in A.flatten(0, 1)]).reshape(A.shape)
-        ours = relative_errors(torch_linalg_ext.linalg.matrix_logh, A, exact)
-        theirs = relative_errors(assembled_log, A, exact)
+        ours = relative_errors(linalg.matrix_logh, A, exact)
+        assembled, theirs = (
+            relative_errors(partial(assembled_log, m), A, exact) for m in (linalg, torch.linalg)
+        )
         print(
             f"{name}: assembled from torch.linalg, the error reaches {theirs.nan_to_num(0).max():.1e}, "
             f"and the gradient is not finite at {int(theirs.isnan().any(-1).sum())} of {len(GAPS)} gaps"
         )
-        accurate = ours.max() < 50 * torch.finfo(dtype).eps
+        ulp = torch.finfo(dtype).eps
+        check(
+            f"{name}: assembled from our eigh, the error is at most {assembled.max():.1e} at every gap",
+            assembled.max() < 10 * ulp**0.5,
+        )
+        accurate = ours.max() < 50 * ulp
         check(f"{name}: through matrix_logh, the error is at most {ours.max():.1e} at every gap", accurate)
         draw_errors(axes, theirs, TORCH_COLOUR, "assembled from torch.linalg.eigh")
+        draw_errors(axes, assembled, ASSEMBLED_COLOUR, "assembled from torch_linalg_ext.linalg.eigh")
         draw_errors(axes, ours, OUR_COLOUR, "torch_linalg_ext.linalg.matrix_logh")
         label_axes(axes, name)
     panels[0].set_ylabel("relative error of the gradient")
