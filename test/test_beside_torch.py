@@ -1,17 +1,18 @@
-"""Every op of op_db gets about as few matrices wrong as torch does, on data as users have it.
+"""Every op of op_db is about as accurate as torch, and gets about as few matrices wrong, on users' data.
 
 That is asked of each output, of the gradient and of a second derivative, in single precision, with torch's
 double precision as the truth. test_small_values.py has double precision against mpmath.
 
-A small sample screens every family, and a large one decides for those that it puts in doubt. With
-TORCH_LINALG_EXT_LONG=1 the large sample screens every family at every size, and ten times as many decide:
-among thousands of tallies, some of 32 matrices are 1 to 0 by chance.
+A family starts with a few matrices. Among thousands of such tallies some are 1 to 0 by chance, so a family in
+doubt gets many more, and is judged on all of them: no failure is dropped. With TORCH_LINALG_EXT_LONG=1 every
+family starts with the many, at every size, and one in doubt grows to ten times that.
 """
 
 import contextlib
 import functools
 import math
 import os
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -24,7 +25,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*tie")
 
 LONG = bool(os.environ.get("TORCH_LINALG_EXT_LONG"))
 ENTRIES = {op.name: op for op in op_db}
-NAMES = [name for name, op in ENTRIES.items() if op.traits and not name.endswith("_ex")]
+# A rank depends on the precision, so a wider one gives no truth. test_measures.py has it.
+NAMES = [name for name, op in ENTRIES.items() if op.traits and not name.endswith(("_ex", "matrix_rank"))]
 KINDS = {"definite": "positive_definite", "triangular": "positive_definite"}
 
 # torch's default driver stops at the first small column, in double precision too, so it gives no truth.
@@ -114,10 +116,18 @@ def errors_of(name, found, truth):
     }
 
 
-@functools.cache
-def sample(kind, shape, dtype, count, families):
+class Sample(NamedTuple):
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    few: int
+    many: int
+    step: int = 1  # among the families
+
+
+@functools.lru_cache(maxsize=16)
+def drawn(kind, shape, dtype, count, families, seed):
     batch = matrices.from_practice(
-        KINDS.get(kind, kind), max(shape), dtype=dtype, count=count, families=families
+        KINDS.get(kind, kind), max(shape), dtype=dtype, count=count, families=families, seed=seed
     )
     A = batch.matrices[:, : shape[0], : shape[1]]
     if kind == "triangular":
@@ -125,11 +135,11 @@ def sample(kind, shape, dtype, count, families):
     return A.contiguous(), batch.families
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=16)
 def reference(name, *arguments):
     """The truth, and torch's errors. But for spectra, the truth is NaN where a few roundings of the entries
     change it by the tolerance, as at a tie: there it is luck to be right."""
-    A, _ = sample(ENTRIES[name].traits.matrices, *arguments)
+    A, _ = drawn(ENTRIES[name].traits.matrices, *arguments)
     wide = A.to(torch.complex128 if A.is_complex() else torch.float64)
     noise = torch.randn(A.shape, dtype=wide.dtype, generator=torch.Generator().manual_seed(0))
     nudge = noise * (
@@ -143,65 +153,117 @@ def reference(name, *arguments):
     return truth, errors_of(name, their_readings(name, A), truth)
 
 
-def doubts(name, device, *arguments):
-    """The tallies that fail, by family and reading."""
-    A, families = sample(ENTRIES[name].traits.matrices, *arguments)
+def measured(name, function, device, *arguments):
+    """For each reading, the matrices' families, our errors and torch's."""
+    A, families = drawn(ENTRIES[name].traits.matrices, *arguments)
     truth, their_errors = reference(name, *arguments)
-    our_errors = errors_of(name, readings(name, ours(name), A.to(device), or_nan), truth)
-    assert any(y.isfinite().any() for y in truth.values()) or not truth or len(set(families)) < 4
+    our_errors = errors_of(name, readings(name, function, A.to(device), or_nan), truth)
+    return {key: (families, our_errors[key], their_errors[key]) for key in truth}
+
+
+def tallies(parts):
+    """By family and reading, over the parts that `measured` gave."""
+    found = {}
+    for key in parts[0]:
+        families, our_errors, their_errors = zip(*(part[key] for part in parts), strict=True)
+        every = errors.tally(sum(families, ()), torch.cat(our_errors), torch.cat(their_errors))
+        found |= {(family, key): tally for family, tally in every.items()}
+    return found
+
+
+def failing(parts, family, dtype):
+    """A family with no known truth counts for neither side."""
     return {
-        (family, key): tally
-        for key in truth
-        for family, tally in errors.tally(families, our_errors[key], their_errors[key]).items()
-        if not tally.passed
+        key: tally
+        for (name, key), tally in tallies(parts).items()
+        if name == family and tally.total and not tally.is_as_accurate(dtype)
     }
 
 
+def plain_family(name):
+    """Every sample has it. It is well conditioned, so that torch leaves no room for an error."""
+    return "near_identity" if ENTRIES[name].traits.matrices == "general" else "whitened"
+
+
+def failures(name, function, sample, device="cpu"):
+    shape, dtype, few, many, step = sample
+    kind, plain = ENTRIES[name].traits.matrices, plain_family(name)
+    others = [family for family in matrices.PRACTICAL_FAMILIES[KINDS.get(kind, kind)] if family != plain]
+    families = (plain, *(others if LONG or step == 1 else others[2::step]))
+    measure = functools.partial(measured, name, function, device, shape, dtype)
+    for group in [(family,) for family in families] if LONG else [families]:
+        first = measure(many if LONG else few, group, 0)
+        assert first
+        for (family, key), tally in tallies([first]).items():
+            is_decided = 2 * (tally.total - min(tally.ours, tally.theirs)) >= (many if LONG else few)
+            assert is_decided or family != plain, f"{sample}, {key}: too few matrices are decided: {tally}"
+        for family in group:
+            if failing([first], family, dtype):
+                more = [measure(many, (family,), seed) for seed in range(1, 10 if LONG else 2)]
+                for key, tally in failing([first, *more], family, dtype).items():
+                    yield f"{shape} {dtype} {family}, {key}: {tally}"
+
+
 def check(name, samples, device="cpu"):
-    """A sample is (shape, dtype, the count that screens, the count that decides, the step among families)."""
-    entry, failures = ENTRIES[name], []
-    every = matrices.PRACTICAL_FAMILIES[KINDS.get(entry.traits.matrices, entry.traits.matrices)]
-    for shape, dtype, few, many, step in samples:
-        if dtype not in entry.dtypes or not entry.traits.takes(*shape):
-            continue
-        failing = functools.partial(doubts, name, device, shape, dtype)
-        if LONG:
-            doubtful, many = [family for family in every if failing(many, (family,))], 10 * many
-        else:
-            doubtful = sorted({family for family, _ in failing(few, every[2::step] if step > 1 else every)})
-        for family in doubtful:
-            for (_, key), tally in failing(many, (family,)).items():
-                failures.append(f"{shape} {dtype} {family}, {key}: {tally}")
-    assert not failures, "\n".join(failures)
+    entry = ENTRIES[name]
+    taken = [x for x in samples if x.dtype in entry.dtypes and entry.traits.takes(*x.shape)]
+    found = [failure for sample in taken for failure in failures(name, ours(name), sample, device)]
+    assert taken and not found, "\n".join(found)
 
 
 FLOAT, COMPLEX = torch.float32, torch.complex64
+SMALL, LARGE = Sample((3, 3), FLOAT, 6, 300), Sample((128, 128), FLOAT, 1, 16, 30)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_sizes_that_we_own(name, backend):
     """On both sides of the crossovers between methods, and between unrolled and looped code."""
     if backend.emulated:
-        samples = [((n, n), dtype, 1, 100, 1) for n, dtype in [(3, FLOAT), (4, COMPLEX), (6, FLOAT)]]
+        samples = [Sample((n, n), dtype, 1, 300) for n, dtype in [(3, FLOAT), (4, COMPLEX), (6, FLOAT)]]
     else:
-        samples = [((n, n), FLOAT, 6, 300, 1) for n in (3, 5, 6, 9)]
-        samples += [((n, n), COMPLEX, 3, 300, 1) for n in (4, 7)]
-        samples += [((12, 3), FLOAT, 3, 300, 1), ((6, 10), FLOAT, 3, 300, 1), ((32, 32), FLOAT, 1, 32, 4)]
+        samples = [SMALL._replace(shape=(n, n)) for n in (3, 5, 6, 9)]
+        samples += [Sample((n, n), COMPLEX, 3, 300) for n in (4, 7)]
+        samples += [Sample(shape, FLOAT, 3, 300) for shape in ((12, 3), (6, 10))]
+        samples += [Sample((32, 32), FLOAT, 1, 32, 4)]
     check(name, samples, backend.device)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_our_kernels_at_larger_sizes(name):
     with plan.forced(insist=True):
-        check(name, [((48, 48), FLOAT, 1, 48, 4), *[((128, 128), FLOAT, 1, 16, 30)]])
+        check(name, [Sample((48, 48), FLOAT, 1, 48, 4), LARGE])
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_shapes_that_go_to_aten(name, device):
+    samples = [Sample((33, 33), FLOAT, 1, 100, 2), Sample((33, 33), COMPLEX, 1, 100, 6), LARGE]
     with plan.forced(plan.ATEN):
-        samples = [
-            ((33, 33), FLOAT, 1, 100, 2),
-            ((33, 33), COMPLEX, 1, 100, 6),
-            ((128, 128), FLOAT, 1, 16, 30),
-        ]
-        check(name, samples + [((256, 256), FLOAT, 1, 4, 30)] * LONG, device)
+        check(name, samples + [Sample((256, 256), FLOAT, 1, 4, 30)] * LONG, device)
+
+
+SLIGHTLY = 1000 * torch.finfo(FLOAT).eps
+MUTATIONS = {
+    "zero": lambda y: y * 0,
+    "values": lambda y: y * (1 + SLIGHTLY),
+    "derivatives": lambda y: y + SLIGHTLY * (y - y.detach()),
+}
+
+
+def is_caught(name, mutation, sample):
+    def mutant(*args, **kwargs):
+        results = ours(name)(*args, **kwargs)
+        results = [results] if isinstance(results, torch.Tensor) else results
+        return [MUTATIONS[mutation](y) for y in results if y.is_floating_point() or y.is_complex()]
+
+    return plain_family(name) in next(failures(name, mutant, sample), "")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_mutant_is_caught(name):
+    mutations = [x for x in MUTATIONS if x != "derivatives" or ENTRIES[name].supports_autograd]
+    assert [x for x in mutations if is_caught(name, x, SMALL._replace(many=30))] == mutations
+
+
+@pytest.mark.parametrize("name", ["eigh", "svd", "eig", "pinv", "inv"])
+def test_a_mutant_is_caught_in_the_sparsest_sample(name):
+    assert all(is_caught(f"linalg.{name}", x, LARGE._replace(many=2)) for x in ("zero", "values"))

@@ -330,10 +330,30 @@ def test_errors_of_values_are_relative_to_each():
 
 def test_a_tally_allows_half_as_many_again_and_one_in_a_hundred():
     def wrong(count):
-        return torch.where(torch.arange(200) < count, math.nan, 0.009)
+        return torch.where(torch.arange(200) < count, math.inf, 0.009)
 
     assert errors.tally(["a"] * 200, wrong(17), wrong(10)) == {"a": errors.Tally(200, 17, 10)}
     assert errors.Tally(200, 17, 10).passed and not errors.Tally(200, 18, 10).passed
+
+
+def test_a_tally_counts_no_unknown_truth():
+    unknown = torch.tensor([math.nan, math.nan, 0.0, 1.0])
+    tallies = errors.tally(["a", "b", "b", "b"], unknown, unknown)
+    assert tallies == {"a": errors.Tally(0, 0, 0), "b": errors.Tally(2, 1, 1)}
+    assert not tallies["a"].passed and not tallies["a"].is_as_accurate(torch.float32)
+
+
+def test_a_tally_compares_the_median_and_the_tail():
+    def is_as_accurate(ours, theirs=1e-5):
+        return errors.tally(["a"] * 200, ours, torch.full((200,), theirs))["a"].is_as_accurate(torch.float32)
+
+    def outliers(count):
+        return torch.where(torch.arange(200) < count, 2e-4, 1e-5)
+
+    assert is_as_accurate(torch.full((200,), 4e-5)) and not is_as_accurate(torch.full((200,), 5e-5))
+    assert is_as_accurate(outliers(2)) and not is_as_accurate(outliers(3))
+    assert is_as_accurate(torch.full((200,), 1e-6), 0.0) and is_as_accurate(torch.full((200,), math.nan), 0.1)
+    assert not is_as_accurate(torch.full((200,), 0.1))
 
 
 def test_true_values_resolve_what_double_precision_cannot():

@@ -80,6 +80,11 @@ def _covariance(o: Order) -> Tensor:
     return _gram(o.normal(rows, o.n) + o.normal(rows, 1) * o.uniform(1, 1))
 
 
+def _whitened(o: Order) -> Tensor:
+    """Of independent variables in one unit, with a condition number of about 9."""
+    return _gram(o.normal(4 * o.n + 4, o.n))
+
+
 def _in_units(family: Family, order: str) -> Family:
     def scaled(o: Order) -> Tensor:
         units = o.units() if order == "shuffled" else o.units().sort(descending=order == "descending").values
@@ -130,6 +135,11 @@ def _mirrored(family: Family) -> Family:
 
 def _random(o: Order) -> Tensor:
     return o.normal(o.n, o.n)
+
+
+def _near_identity(o: Order) -> Tensor:
+    """A deformation gradient, or a residual layer. Its eigenvalues lie within about 1/3 of 1."""
+    return o.eye() + _random(o) / (3 * o.n**0.5)
 
 
 def _companion_of(roots: Tensor) -> Tensor:
@@ -218,6 +228,7 @@ POSITIVE_DEFINITE: dict[str, Family] = {
     "covariance_blocks": _in_blocks(_covariance, 8, graded=True),
     "uncentred": _uncentred,
     "power_law": _power_law,
+    "whitened": _whitened,
 }
 
 HERMITIAN: dict[str, Family] = {
@@ -248,4 +259,5 @@ GENERAL: dict[str, Family] = {
     "pose_transposed": lambda o: _pose(o).mT,
     "rotation_near_0": lambda o: _rotation(o, 1 / o.units()),
     "rotation_near_pi": lambda o: _rotation(o, math.pi - 1 / o.units()),
+    "near_identity": _near_identity,
 }

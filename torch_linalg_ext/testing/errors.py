@@ -42,6 +42,15 @@ class Tally:
         """Whether any matrix counts, and our count is at most 1.5 times theirs, plus 1% of the family."""
         return self.total > 0 and self.ours <= 1.5 * self.theirs + 0.01 * self.total
 
+    def is_as_accurate(self, dtype: torch.dtype) -> bool:
+        """Whether it has `passed`, our median error is at most 4 times theirs plus 16 ulps, and our 99th
+        percentile at most 10 times theirs plus 100 ulps. Above `TOLERANCE`, only the count decides."""
+        ulp = torch.finfo(dtype).eps
+        return self.passed and all(
+            ours > TOLERANCE or ours <= factor * theirs + ulps * ulp
+            for (ours, theirs), factor, ulps in ((self.medians, 4, 16), (self.tails, 10, 100))
+        )
+
 
 def _tally_of(ours: Sequence[float], theirs: Sequence[float]) -> Tally:
     def percentiles(share: float) -> tuple[float, float]:
