@@ -7,17 +7,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from .._dispatch import private
 from . import arguments, compiled, execution, operator, stages
 from .capture.history import History, code_of, history_for
-from .capture.trace import Settings, Traced
+from .capture.trace import Settings, Trace, Traced
 from .form.listing import listing
 from .gpu.run import dense_source
 from .limits import Unsupported
 from .repeat import Repeat
 from .suspension import current
-from .unfused import by_vmap, switch
+from .unfused import by_vmap, for_debugging, switch
 
 _Result = TypeVar("_Result", covariant=True)
 
@@ -25,8 +26,8 @@ _Result = TypeVar("_Result", covariant=True)
 class Fused(Generic[_Result]):
     """What `fuse` returns."""
 
-    fused_parts = ("_fn",)  # all that the trace of a function which calls this one need watch
-    _is_method = False
+    fused_parts = ("_fn", "_in_dims", "_settings")  # all that the trace of a caller need watch
+    _owners: tuple[type, ...] = (type,)  # a first argument of such a class is `self` or `cls`
 
     def __init__(self, fn: Callable[..., _Result], in_dims: Any, out_dims: Any, strict: bool) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -42,7 +43,7 @@ class Fused(Generic[_Result]):
             result = self._repeated(args)
             if result is not NotImplemented:
                 return result
-        in_dims = self._method_dims(len(args)) if self._is_method else self._in_dims
+        in_dims = self._dims_for(args)
         given = arguments.flatten(args, kwargs, in_dims)
         if given is not None and switch.is_on:
             if torch.compiler.is_dynamo_compiling():
@@ -51,6 +52,8 @@ class Fused(Generic[_Result]):
                 result = NotImplemented if current.recorder else self._call(given)
             if result is not NotImplemented:
                 return result
+        if given is not None and not switch.is_on:
+            return for_debugging(self._fn, in_dims, self._settings.out_dims, args, kwargs)
         result = by_vmap(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
         if not torch.compiler.is_dynamo_compiling() and (error := vars(self).pop("_unreported", None)):
             self._report(error, stacklevel=2)  # only now, since torch.vmap raises if the function is at fault
@@ -69,29 +72,30 @@ class Fused(Generic[_Result]):
             undo()
             self._unreported = trace.error
             return NotImplemented
-        program, operands = trace.program, [*given.tensors, *captured]
-        split = stages.split(program, trace.shared, trace.summed, operands[trace.shared.index(False)].device)
         try:
-            if split is None:
-                if given.is_as_passed and trace.guard and not trace.handles_errors and operator.is_direct(operands):
-                    self._repeat = Repeat(trace, given.tensors, given.count)
-                outputs = operator.call(program, operands, trace.summed, given.count)
-            elif split.error or operator.is_direct(operands):
-                outputs = (
-                    split.run(operator.call, program, operands, trace.summed, (given.count,))
-                    if not (split.error and self._settings.strict)
-                    else ()
-                )
-                if split.error:
-                    self._report(split.error, stacklevel=3)
-            else:
-                outputs = operator.call(program, operands, trace.summed, None)
+            outputs = self._run(trace, given, [*given.tensors, *captured])
         except Exception as error:
             if not (trace.handles_errors and (hasattr(error, "is_an_items") or hasattr(error, "place"))):
                 raise
             undo()
             return NotImplemented  # so that the function's own `except` sees it
         return trace.packed(outputs)
+
+    def _run(self, trace: Trace, given: arguments.Arguments, operands: list[Tensor]) -> Sequence[Tensor]:
+        program, summed, is_direct = trace.program, trace.summed, operator.is_direct(operands)
+        split = stages.split(program, trace.shared, summed, operands[trace.shared.index(False)].device)
+        if split is None:
+            if is_direct and given.is_as_passed and trace.guard and not trace.handles_errors:
+                self._repeat = Repeat(trace, given.tensors, given.count)
+            return operator.call(program, operands, summed, given.count)
+        if not (is_direct or split.error):  # the op splits it, beneath the transforms and tracers
+            return operator.call(program, operands, summed, None)
+        if split.error and self._settings.strict:
+            self._report(split.error)
+        outputs = split.run(operator.call, program, operands, summed, (given.count,))
+        if split.error:  # only now, since torch.vmap raises if the function is at fault
+            self._report(split.error, stacklevel=4)
+        return outputs
 
     def _find(self, given: arguments.Arguments) -> Traced:
         roots, device = [self._fn, *given.others], None
@@ -132,7 +136,7 @@ class Fused(Generic[_Result]):
 
     def _forms(self, args: Any, kwargs: dict[str, Any], on_gpu: bool = False) -> list[Any]:
         """Of the parts that a call runs; None for one that torch runs."""
-        in_dims = self._method_dims(len(args)) if self._is_method else self._in_dims
+        in_dims = self._dims_for(args)
         given = arguments.flatten(args, kwargs, in_dims)
         if given is None:
             raise ValueError(
@@ -160,17 +164,20 @@ class Fused(Generic[_Result]):
     # As a method, and as part of a model.
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._is_method = hasattr(self._fn, "__get__") and not hasattr(self._fn, "__self__")
+        self._owners = (*self._owners, owner)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None or not self._is_method else _Bound(self, instance)
+        binds = hasattr(self._fn, "__get__") and not hasattr(self._fn, "__self__")
+        return _Bound(self, instance) if binds and instance is not None else self
 
-    def _method_dims(self, count: int) -> Any:
+    def _dims_for(self, args: Sequence[Any]) -> Any:
         """All items share `self`, whether or not in_dims lists it."""
         dims = self._in_dims
+        if not (args and isinstance(args[0], self._owners)):
+            return dims
         if isinstance(dims, tuple):
-            return dims if len(dims) == count else (None, *dims)
-        return None, *[dims] * (count - 1)
+            return dims if len(dims) == len(args) else (None, *dims)
+        return None, *[dims] * (len(args) - 1)
 
     def __reduce__(self) -> Any:
         name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
