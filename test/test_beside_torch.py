@@ -241,6 +241,13 @@ def test_the_shapes_that_go_to_aten(name, device):
         check(name, samples + [Sample((256, 256), FLOAT, 1, 4, 30)] * LONG, device)
 
 
+@pytest.mark.parametrize(("family", "count"), [("laplacian", 10), ("covariance_blocks", 100)])
+def test_values_that_are_small_beside_the_largest_are_no_tie(family, count):
+    found = measured("linalg.eigh", ours("linalg.eigh"), "cpu", (48, 48), FLOAT, count, (family,), 1)
+    assert all(tally.total > count / 2 for tally in tallies([found]).values())
+    assert not failing([found], family, FLOAT)
+
+
 SLIGHTLY = 1000 * torch.finfo(FLOAT).eps
 MUTATIONS = {
     "zero": lambda y: y * 0,

@@ -212,6 +212,18 @@ def test_a_leading_pair_and_the_nuclear_norm_of_a_deficient_matrix(backend):
         assert found.isfinite().all()
 
 
+@pytest.mark.parametrize("op", ["eigh", "svd"])
+def test_a_real_gap_between_vectors_that_do_not_turn(backend, op):
+    """Their block of the cotangent is blank, as a vanishing function's is, while their values pull apart."""
+    problem = with_values(op, [1, 2, 10_000], 9)
+    fixed = factors(torch.linalg, op, *(x.double() for x in problem.operands))[2][..., -1:, :].mH
+
+    def loss(U, L, W, G):
+        return (W[..., :2, :] @ fixed.to(W) * W[..., :2, :1]).sum((-2, -1)) + L[..., 0] - 2 * L[..., 1]
+
+    assert all(errors.max() < 0.01 for errors in errors_of(problem, loss, backend))
+
+
 def test_whitening_a_deficient_covariance(backend):
     """Its values are tied, yet the function tells them apart."""
     problem, loss = with_values("eigh", [0, 0, 0, 1, 2], 20), of(lambda L: (L + 1e-4).rsqrt())

@@ -172,7 +172,7 @@ TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> 
   const auto is_function = torque <= limit || (on == R(0) && pull == R(0));
   const auto divides =
       pair.confirms(quotient) || (pair.resolves(torque, gap + gap, pair.likely_error(), scales) &&
-                                  !is_hidden && (is_function || !pair.tied));
+                                  (!pair.tied || (is_function && !is_hidden)));
 
   // The loss changes as tied vectors turn, so it has no derivative.
   const auto has_none =

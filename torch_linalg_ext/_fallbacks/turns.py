@@ -177,7 +177,7 @@ class _HermitianPairs(_Pairs):
         is_nothing = ~is_hidden & ((off <= self.noise) | (pull * (off / on) < root * scale))
         result = _first_of(
             (wanted & (count > 0) & (self.tied | agrees), fitted),
-            (is_confirmed | (is_resolved & ~is_hidden & (is_function | ~self.tied)), quotient),
+            (is_confirmed | (is_resolved & (~self.tied | (is_function & ~is_hidden))), quotient),
             (has_none, self._roughly()),
             (is_nothing, 0),
             otherwise=torch.nan,

@@ -26,6 +26,7 @@ from .higher_order import is_moving, unknown_slope, warned_nan
 from .ties import (
     Ties,
     gaps,
+    larger_of_pairs,
     largest_of,
     off_diagonal,
     reciprocal_unless,
@@ -36,6 +37,18 @@ from .ties import (
 )
 
 _ARGUMENTS = "(Tensor X, Tensor terms, Tensor L, Tensor g, Tensor tolerance, bool with_values, str op)"
+
+
+def _cancels(X: Tensor, L: Tensor, lost: Tensor) -> Tensor:
+    """The near pairs whose torque is so small that a second quotient would find no digit left in it. Among many
+    pairs some are so by chance, but then their rounding is slight beside the other turns of the same vectors."""
+    ulp = torch.finfo(L.dtype).eps
+    gap, size, torque = size_of(gaps(L)), size_of(X), size_of(X - H(X))
+    near = gap <= ulp**0.5 * largest_of(size_of(L)).unsqueeze(-1)
+    # Square roots of the second quotients, which stay in range.
+    sound = torch.where(lost | (gap == 0) | (4 * torque <= size), 0, torque.sqrt() / gap)
+    is_slight = (1000 * ulp * size).sqrt() < gap * larger_of_pairs(largest_of(sound).squeeze(-1))
+    return off_diagonal(near & (torque < ulp**0.5 * size) & ~is_slight)
 
 
 class _Turns(Primitive):
@@ -65,11 +78,9 @@ class _Turns(Primitive):
     def _parts(self, call: Call) -> Tensors:
         """The inverse gaps, the pairs whose derivative is lost, and the output without them."""
         X, L, tolerance, M = call.saved
-        gap, root = gaps(L), torch.finfo(L.dtype).eps ** 0.5
-        lost = unresolved(L, tolerance)
-        if self.is_hermitian:  # A second quotient would find no digit left in so small a torque.
-            near = size_of(gap) <= root * largest_of(size_of(L)).unsqueeze(-1)
-            lost = lost | off_diagonal(near & (size_of(X - H(X)) < root * size_of(X)))
+        gap, lost = gaps(L), unresolved(L, tolerance)
+        if self.is_hermitian:
+            lost = lost | _cancels(X, L, lost)
         dropped = lost | (eye(tolerance, L.shape[-1]) > 0)
         return conj(reciprocal_unless(dropped, gap)), lost, torch.where(dropped, 0, M)
 
