@@ -40,8 +40,8 @@ _ARGUMENTS = "(Tensor X, Tensor terms, Tensor L, Tensor g, Tensor tolerance, boo
 
 
 def _cancels(X: Tensor, L: Tensor, lost: Tensor) -> Tensor:
-    """The near pairs whose torque is so small that a second quotient would find no digit left in it. Among many
-    pairs some are so by chance, but then their rounding is slight beside the other turns of the same vectors."""
+    """The near pairs whose torque is so small that a second quotient would find no digit left in it. Among
+    many pairs some are so by chance, but then their rounding is slight beside their vectors' other turns."""
     ulp = torch.finfo(L.dtype).eps
     gap, size, torque = size_of(gaps(L)), size_of(X), size_of(X - H(X))
     near = gap <= ulp**0.5 * largest_of(size_of(L)).unsqueeze(-1)
