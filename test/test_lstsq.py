@@ -249,6 +249,36 @@ def test_a_small_difference_of_two_columns_is_dependent():
     assert linalg.lstsq(A, torch.ones(50, 20)).rank.eq(3).all()
 
 
+def check_centred_data(device):
+    """Their noise is that of the data before the mean was taken out."""
+    for m, n, mean in [(200, 4, 50), (60, 8, 10), (150, 34, 10), (4, 200, 3)]:
+        X = torch.randn(9, m, n, dtype=torch.float64) + mean
+        X[..., 0] = X[..., 1] + X[..., 2]
+        exact, A = (x - x.mean(1, keepdim=True) for x in (X, X.float()))
+        B = torch.randn(9, m, 1)
+        result = linalg.lstsq(A.to(device), B.to(device))
+        assert result.rank.eq(min(m, n) - 1).all(), (m, n)
+        truth = torch.linalg.pinv(exact, 1e-10) @ B.double()
+        assert errors.relative_errors(result.solution.cpu(), truth).max() < 1e-3, (m, n)
+
+
+def test_centring_hides_no_dependence(backend):
+    check_centred_data(backend.device)
+
+
+def test_centring_hides_no_dependence_on_aten(device):
+    with plan.forced(plan.ATEN):
+        check_centred_data(device)
+
+
+@pytest.mark.usefixtures("either_path")
+def test_a_parabola_in_calendar_years_is_not_noise():
+    years = torch.linspace(1990, 2020, 300)
+    A, b = years[:, None] ** torch.arange(3), (years - 2005).square()
+    result = linalg.lstsq(A, b)
+    assert result.rank == 3 and abs(result.solution[2] - 1) < 0.05
+
+
 @pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize(("m", "n"), [(6, 3), (3, 3), (3, 5)])
 def test_gradients_in_mixed_units(m, n):

@@ -237,6 +237,26 @@ def test_gels_raises_at_a_deficient_matrix(way):
 
 
 @over_ways
+@pytest.mark.parametrize("driver", [None, "gelsd"])
+@pytest.mark.parametrize(("m", "n"), [(30, 4), (3, 3), (4, 9), (400, 40)])
+def test_lstsq_drops_a_column_of_noise(m, n, driver, way):
+    """Such as a constant one after centring. Our own `lstsq` cannot tell it from one in small units."""
+    A, B = torch.randn(17, m, n) + 3 * torch.eye(m, n), torch.randn(17, m, 1)
+    A[..., min(m, n) - 1 :] = 0
+    A = (A + 1e-8 * torch.randn_like(A)).requires_grad_()
+
+    def outputs(driver):
+        X, _, rank, _ = torch.linalg.lstsq(A, B, driver=driver)
+        return X, rank, torch.autograd.grad(X.sum(), A)[0][..., : min(m, n) - 1]
+
+    expected = outputs("gelsd")
+    assert expected[1].eq(min(m, n) - 1).all()
+    with way(), plan.forced(insist=True) as ran:
+        assert_close(outputs(driver), expected, rtol=1e-4, atol=1e-4)
+    assert ran
+
+
+@over_ways
 def test_a_dispatch_mode_counts_the_products(way):
     A = torch.randn(500, 3, 3)
     with way(), FlopCounterMode(display=False) as counter:

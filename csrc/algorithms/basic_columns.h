@@ -20,7 +20,7 @@ namespace tle {
 template <class T, class Term>
 TLE_FN T compensated_sum(int first, int last, Term term) {
   T sum = zero<T>(), lost = sum;
-  for (int i = first; i < last; ++i) {
+  TLE_UNROLL for (int i = first; i < last; ++i) {
     const T added = term(i) - lost, next = sum + added;
     lost = (next - sum) - added;
     sum = next;
@@ -32,10 +32,10 @@ TLE_FN T compensated_sum(int first, int last, Term term) {
 template <bool kConjugate, class Team, class T>
 TLE_FN void reflect_long(Team team, Vector<T> v, T tau, Matrix<T> a) {
   const auto component = [&](int i) { return i == 0 ? one<T>() : kConjugate ? conj(v[i]) : v[i]; };
-  for (int j : team.share(0, a.cols)) {
+  TLE_UNROLL for (int j : team.share(0, a.cols)) {
     const T w =
         tau * compensated_sum<T>(0, v.size, [&](int i) { return conj(component(i)) * a(i, j); });
-    for (int i = 0; i < v.size; ++i) a(i, j) = minus_product(a(i, j), component(i), w);
+    TLE_UNROLL for (int i = 0; i < v.size; ++i) a(i, j) = minus_product(a(i, j), component(i), w);
   }
   team.sync();
 }
@@ -47,11 +47,20 @@ TLE_OP S dependent_ulps(int steps) {
   return S(3) + sqrt(S(steps));
 }
 
+// Data that were centred or normalized have more noise than that. So where the basic columns are
+// far from dependent themselves, a remainder within max(m, n) ulps, the usual cut-off, is noise
+// too. That stops growing at kNoisyUlps, from where a remainder has two right digits. The slow
+// decline of a polynomial's columns is no such step, and the limit falls with it below kSteady.
+constexpr int kNoisyUlps = 128;
+constexpr double kSteady = 1. / 16;
+
 template <class T>
 struct BasicColumns {
   using R = Real<T>;
   Workspace<R>& memory;
   int cols, steps, sides;
+  // The usual rule instead: every column has the noise of the largest singular value.
+  bool beside_largest;
   // Row j holds the coefficients of column j on the basic columns. In the end that is K^T.
   Matrix<T> z{memory, cols, steps}, y{memory, steps, sides};
   Matrix<R> sizes{memory, cols, 2};
@@ -59,8 +68,8 @@ struct BasicColumns {
   Vector<R> row_swaps{memory, steps}, column_swaps{memory, steps};
   Vector<T> tau{memory, steps}, wide_tau{memory, steps};
 
-  constexpr BasicColumns(Workspace<R>& memory, int cols, int steps, int sides)
-      : memory(memory), cols(cols), steps(steps), sides(sides) {}
+  constexpr BasicColumns(Workspace<R>& memory, int cols, int steps, int sides, bool beside_largest)
+      : memory(memory), cols(cols), steps(steps), sides(sides), beside_largest(beside_largest) {}
 
   // The leading rows of b <- a^+ b, or (a^T)^+ b if `transposed`. Returns the rank, and destroys a,
   // which must be finite. b has rows enough for either side, and w is scratch of the shape of z.
@@ -75,13 +84,13 @@ struct BasicColumns {
       gather(team, rank, is_wide, w, right);
       solve_lower(team, corner(a, steps, steps).transposed(), y, Diagonal::kStored);
       assign(team, left, [&](int i, int j) { return basic(rank, i, j); });
-      for (int k = steps - 1; k >= 0; --k) {
+      TLE_UNROLL for (int k = steps - 1; k >= 0; --k) {
         reflect_long<true>(team, a.col(k).from(k), conj(tau[k]), left.from(k, 0));
       }
       unpermute_rows(team, left, row_swaps);
     } else {
       permute_rows(team, left, row_swaps);
-      for (int k = 0; k < steps; ++k) {
+      TLE_UNROLL for (int k = 0; k < steps; ++k) {
         reflect_long<false>(team, a.col(k).from(k), conj(tau[k]), left.from(k, 0));
       }
       assign(team, y, [&](int i, int j) { return select(R(i) < rank, left(i, j), zero<T>()); });
@@ -100,40 +109,54 @@ struct BasicColumns {
   // Overwrites a with the QR factorization of its columns, each over its unit. Returns the rank.
   template <class Team>
   TLE_FN R factor(Team team, Matrix<T> a) const {
-    for (int j : team.share(0, cols)) {
-      const Scale<R> scale(largest_of(a.col(j)));
-      for (int i = 0; i < a.rows; ++i) a(i, j) = a(i, j) * scale.down;
+    const R common = beside_largest ? largest_entry(team, a) : R(0);
+    TLE_UNROLL for (int j : team.share(0, cols)) {
+      const Scale<R> scale(max(common, largest_of(a.col(j))));
+      TLE_UNROLL for (int i = 0; i < a.rows; ++i) a(i, j) = a(i, j) * scale.down;
       units[j] = scale.up, squares[j] = real(dot(a.col(j), a.col(j)));
     }
     assign(team, z, [](int, int) { return zero<T>(); });
-    R rank = 0;
-    for (int k = 0; k < steps; ++k) {
+    const int longer = a.rows > cols ? a.rows : cols;
+    const R least = dependent_ulps<Scalar<R>>(steps) * Limits<R>::ulp;
+    const R most = (longer < kNoisyUlps ? longer : kNoisyUlps) * Limits<R>::ulp;
+    R rank = 0, share = 1;
+    TLE_UNROLL for (int k = 0; k < steps; ++k) {
       Mask<R> found = rank == R(k);
-      if (any(found)) found = drop_dependent_columns(team, a, k);
+      const R tolerance = beside_largest ? R(longer * Limits<R>::ulp) : max(least, most * share);
+      if (any(found)) found = drop_dependent_columns(team, a, k, tolerance);
       if (any(found)) {
         rank = select(found, R(k + 1), rank);
         eliminate(team, a, k);
+        share = min(share, abs1(a(k, k)) / nonzero(terms_of(k, k) * R(kSteady)));
       } else if (team.leader()) {
         row_swaps[k] = column_swaps[k] = R(k), tau[k] = zero<T>();
       }
       team.sync();
+      if (beside_largest && k == 0) {  // R's first row is about as long as that singular value
+        assign(team, squares.as_column(), [&](int, int) { return real(dot(a.row(0), a.row(0))); });
+      }
     }
-    for (int k : team.share(0, steps)) a(k, k) = nonzero(a(k, k));
+    TLE_UNROLL for (int k : team.share(0, steps)) a(k, k) = nonzero(a(k, k));
     team.sync();
     return rank;
   }
 
+  // The size of what cancels in column j after k steps.
+  TLE_FN R terms_of(int j, int k) const {
+    R sum = squares[j];
+    TLE_UNROLL for (int i = 0; i < k; ++i) sum = sum + abs2(z(j, i)) * squares[i];
+    return sqrt(sum);
+  }
+
   // Clears what is left of those, and gives the others keys. Returns the lanes that have others.
   template <class Team>
-  TLE_FN Mask<R> drop_dependent_columns(Team team, Matrix<T> a, int k) const {
-    const R tolerance = R(dependent_ulps<Scalar<R>>(steps) * Limits<R>::ulp);
-    for (int j : team.share(k, cols)) {
+  TLE_FN Mask<R> drop_dependent_columns(Team team, Matrix<T> a, int k, R tolerance) const {
+    TLE_UNROLL for (int j : team.share(k, cols)) {
       const Vector<T> rest = a.col(j).from(k);
-      R terms = squares[j];
-      for (int i = 0; i < k; ++i) terms = terms + abs2(z(j, i)) * squares[i];
       const R length = sqrt(real(dot(rest, rest)));
-      const auto independent = length > tolerance * sqrt(terms);
-      for (int i = 0; i < rest.size; ++i) rest[i] = select(independent, rest[i], zero<T>());
+      const auto independent = length > tolerance * terms_of(j, k);
+      TLE_UNROLL for (int i = 0; i < rest.size; ++i) rest[i] =
+          select(independent, rest[i], zero<T>());
       keys[j] = select(independent, max(length * units[j], R(Limits<R>::min)), R(0));
     }
     team.sync();
@@ -157,15 +180,15 @@ struct BasicColumns {
       return compensated_sum<R>(1, x.size, [&](int i) { return abs2(x[i] * scale); });
     });
     team.sync();
-    for (int i : team.share(1, x.size)) x[i] = h.component(x[i]);
+    TLE_UNROLL for (int i : team.share(1, x.size)) x[i] = h.component(x[i]);
     if (team.leader())
       x[0] = T(h.beta), tau[k] = h.tau, row_swaps[k] = row, column_swaps[k] = column;
     team.sync();
     reflect_long<false>(team, x, conj(h.tau), a.from(k, k + 1));
 
-    for (int j : team.share(k + 1, cols)) {
+    TLE_UNROLL for (int j : team.share(k + 1, cols)) {
       z(j, k) = a(k, j) / nonzero(h.beta);
-      for (int i = 0; i < k; ++i) z(j, i) = minus_product(z(j, i), z(k, i), z(j, k));
+      TLE_UNROLL for (int i = 0; i < k; ++i) z(j, i) = minus_product(z(j, i), z(k, i), z(j, k));
     }
   }
 
@@ -179,7 +202,7 @@ struct BasicColumns {
       return i == j ? select(R(i) < rank, one<T>(), zero<T>()) : z(j, i);
     });
     qr_factor(team, w, wide_tau);
-    for (int k : team.share(0, steps)) w(k, k) = nonzero(w(k, k));
+    TLE_UNROLL for (int k : team.share(0, steps)) w(k, k) = nonzero(w(k, k));
     team.sync();
   }
 
@@ -215,7 +238,7 @@ struct BasicColumns {
 
   static TLE_FN T product(Vector<T> u, Vector<T> v) {
     T sum = zero<T>();
-    for (int i = 0; i < u.size; ++i) sum = plus_product(sum, u[i], v[i]);
+    TLE_UNROLL for (int i = 0; i < u.size; ++i) sum = plus_product(sum, u[i], v[i]);
     return sum;
   }
 };

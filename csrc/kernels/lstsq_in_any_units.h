@@ -1,5 +1,6 @@
 // The X of least norm that minimizes |A X - B|, and A's rank, whatever the units of its columns or,
-// `by_rows`, of its rows. So the systems of A and of its adjoint can have the same rank.
+// `by_rows`, of its rows. So the systems of A and of its adjoint can have the same rank. With
+// `beside_largest` the units do count, as in LAPACK's xGELSY at a cut-off of max(m, n) ulps.
 //
 // A plain QR factorization serves where it shows that rank to be full.
 #pragma once
@@ -13,9 +14,10 @@ namespace tle {
 template <class T>
 struct LstsqInAnyUnits {
   using R = Real<T>;
-  static constexpr Signature signature{"(m,n), (m,k) -> (n,k), int(), info", "by_rows",
-                                       Split::kColumns};
+  static constexpr Signature signature{"(m,n), (m,k) -> (n,k), int(), info",
+                                       "by_rows beside_largest", Split::kColumns};
   static constexpr int kByRows = signature.flag("by_rows");
+  static constexpr int kBesideLargest = signature.flag("beside_largest");
   static constexpr Family family = Family::kCompound;
   // QR of the transpose mixes the units, which may cost this factor in accuracy.
   static constexpr int kMostMixing = 4096;
@@ -25,7 +27,7 @@ struct LstsqInAnyUnits {
   Matrix<T> a{memory, m, n}, b{memory, m, p.k}, kept_a{memory, m, n}, kept_b{memory, m, p.k};
   Vector<T> tau{memory, n};
   Vector<R> rank{memory, 1}, units{memory, p.k};
-  BasicColumns<T> basic{memory, p.has(kByRows) ? p.m : p.n, n, p.k};
+  BasicColumns<T> basic{memory, p.has(kByRows) ? p.m : p.n, n, p.k, p.has(kBesideLargest)};
 
   constexpr LstsqInAnyUnits(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
@@ -72,13 +74,15 @@ struct LstsqInAnyUnits {
   TLE_FN Mask<R> has_full_rank(Team team, bool is_mixed) const {
     using S = Scalar<R>;
     const Matrix<T> lower = corner(a, n, n).transposed(), x = corner(basic.z, n, n);
+    R common = 0;
+    if (basic.beside_largest) common = largest_entry(team, lower, Part::kLower) * R(n);
     share_in_blocks<T>(team, n, [&](int j, auto width) {
       const Matrix<T> block = x.from(j, j).first_cols(width);
       assign(Solo(), block, [](int, int) { return zero<T>(); });
       TLE_UNROLL for (int c = 0; c < width; ++c) {
         R length = 0;
         TLE_UNROLL for (int i = 0; i <= j + c; ++i) length = length + abs1(a(i, j + c));
-        block(c, c) = T(length);
+        block(c, c) = T(max(length, common));
       }
       solve_lower(Solo(), lower.from(j, j), block, Diagonal::kStored);
       TLE_UNROLL for (int c = 0; c < width; ++c) {

@@ -47,7 +47,7 @@ def _preconditioned(A: Tensor, full: bool) -> Tensors:
     if A.shape[0] < A.shape[1]:
         U, S, Vh = _preconditioned(A.mT, full)
         return Vh.mT, S, U.mT
-    Q, R, units, _, columns, _ = (x[0] for x in pivoted_qr(A.unsqueeze(0), 0))
+    Q, R, units, _, columns, _ = (x[0] for x in pivoted_qr(A.unsqueeze(0)))
     V, S, U = _level_by_level((R * units).mH)
     return _orthonormal(Q @ U, len(A)) if full else Q @ U, S, V[columns.argsort()].mH
 

@@ -108,6 +108,21 @@ class _LstsqInAnyUnits(_Lstsq):
     large = staticmethod(large_lstsq_in_any_units)
 
 
+class _RoutedLstsq(_LstsqInAnyUnits):
+    """With torch's default cut-off, because a program may count on it to drop a column of noise."""
+
+    schema = _LstsqInAnyUnits.schema.replace("in_any_units", "routed")
+    kernel = Kernel("lstsq_in_any_units", "beside_largest")
+
+    @staticmethod
+    def large(A: Tensor, B: Tensor, by_rows: bool) -> Tensors:
+        return large_lstsq(A, B, A.real.new_full((), _torchs_rcond(A)), by_rows)
+
+
+def _torchs_rcond(A: Tensor) -> float:
+    return max(A.shape[-2:], default=0) * torch.finfo(A.dtype).eps
+
+
 class _LstsqOfFullRank(_LstsqInAnyUnits):
     """For routed calls of the driver "gels". A deficient matrix fails, so torch decides whether to raise."""
 
@@ -119,6 +134,7 @@ class _LstsqOfFullRank(_LstsqInAnyUnits):
 
 
 LSTSQ, LSTSQ_IN_ANY_UNITS, _OF_FULL_RANK = _Lstsq(), _LstsqInAnyUnits(), _LstsqOfFullRank()
+routes.substitute(LSTSQ_IN_ANY_UNITS, _RoutedLstsq())
 
 
 def _holds_vectors(op: str, A: Tensor, B: Tensor) -> bool:
@@ -235,10 +251,16 @@ def lstsq_ex(
 
 @routes.alias("linalg_lstsq", level="above autograd")
 def _routed_lstsq(run: Run, A: Tensor, B: Tensor, rcond: float | None, driver: str | None) -> Any:
+    name = (driver or ("gels" if A.is_cuda else "gelsy")).lower()
+    if A.is_cuda and name != "gels":
+        raise routes.Declined("torch has no such driver on a GPU")
+    if rcond is None and name in ("gelsd", "gelss"):  # whose rank must agree with the singular values
+        rcond = _torchs_rcond(A)
+
     def strictly(primitive: Fallible, *args: Any) -> Tensors:
         return run(_OF_FULL_RANK, *args[:2], *args[3:]) if primitive is LSTSQ else run(primitive, *args)
 
-    return _lstsq.body(strictly if driver and driver.lower() == "gels" else run, A, B, rcond, driver)
+    return _lstsq.body(strictly if name == "gels" else run, A, B, rcond, name)
 
 
 routes.column_major(_routed_lstsq)
