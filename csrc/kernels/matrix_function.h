@@ -56,14 +56,14 @@ struct MatrixFunction {
     const int n = a.rows;
     mirror_lower(team, a);
     R found = 0;
-    for (int j : team.share(0, n)) {
+    TLE_UNROLL for (int j : team.share(0, n)) {
       const auto negative = f.argument(values[j]) > values[j];
       if (!any(negative)) continue;
       R quotient = 0, noise = 0;
-      for (int i = 0; i < n; ++i) {
+      TLE_UNROLL for (int i = 0; i < n; ++i) {
         T image = zero<T>();
         R terms = 0;
-        for (int k = 0; k < n; ++k) {
+        TLE_UNROLL for (int k = 0; k < n; ++k) {
           image = plus_product(image, a(i, k), v(k, j));
           terms = terms + abs1(a(i, k)) * abs1(v(k, j));
         }
