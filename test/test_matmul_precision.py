@@ -80,6 +80,7 @@ def outputs_and_gradient(op, arguments, device, dtype=torch.float32):
 @pytest.mark.parametrize("op", ENTRIES, ids=lambda op: op.name)
 def test_the_shapes_that_go_to_aten_keep_their_precision(op, way, device, lower_precision):
     A = op.traits.from_gaussian(torch.randn(2, 40, 40))
+    A = A / 4 if op.name == "linalg.det" else A  # or its square overflows
     evaluate = functools.partial(outputs_and_gradient, op, op.traits.arguments(A), device)
     with plan.forced(plan.ATEN):
         single, double = evaluate(), evaluate(torch.float64)
