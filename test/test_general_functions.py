@@ -258,6 +258,43 @@ def test_noise_beside_a_zero_is_not_divided_by_a_tiny_eigenvalue(either_path, n,
     assert error(linalg.matrix_sqrt((X @ right).float()), truth).max() < 0.01
 
 
+def graded(n, dtype):
+    """D M D over ten decades, or twenty: dense, with two interleaved blocks, and block triangular."""
+    M = torch.randn(3, n, n, dtype=dtype) * 0.3 / n**0.5 + torch.eye(n)
+    odd = torch.arange(n) % 2
+    M[1:] *= odd[:, None] <= odd
+    M[1] *= odd[:, None] >= odd
+    units = torch.logspace(0, -5 if dtype.to_real() == torch.float32 else -10, n)
+    return M * units[:, None] * units
+
+
+def check_order_of_units(name, dtype, device):
+    """The derivative in the direction of A itself rests on the smallest eigenvalues, and is known."""
+    for n in (4, 9):
+        A = graded(n, dtype)
+        for order in (torch.arange(n), torch.arange(n).flip(0), torch.randperm(n)):
+            B = A[:, order][:, :, order].to(device)
+            X, dX = torch.func.jvp(functools.partial(ours, name), (B,), (B,))
+            if name == "log":
+                assert_close(wide(X).diagonal(0, 1, 2).sum(1).real, wide(B).slogdet()[1], rtol=0, atol=1e-3)
+                assert_close(dX, torch.eye(n).expand_as(dX).to(dX), rtol=0, atol=1e-3)
+            else:
+                assert_close(2 * wide(X).slogdet()[1], wide(B).slogdet()[1], rtol=0, atol=1e-3)
+                assert error(2 * dX, wide(X)).max() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", DTYPES[::3], ids=str)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_graded_variables_may_come_in_any_order(backend, name, dtype):
+    check_order_of_units(name, dtype, backend.device)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_graded_variables_may_come_in_any_order_on_aten(name):
+    with plan.forced(plan.ATEN):
+        check_order_of_units(name, torch.float64, "cpu")
+
+
 def test_an_exact_zero_beside_a_tiny_eigenvalue(either_path):
     X = torch.tensor([[1, 0, 0], [0, 0, 0.5], [0, 0, 2.0**-30]])
     assert_close(linalg.matrix_sqrt(X @ X), X, rtol=1e-6, atol=0)

@@ -183,6 +183,28 @@ def test_filters_in_companion_form(backend, size, dtype):
         assert (ours - exact).norm() < 1e-4 * exact.norm()
 
 
+def check_right_or_refused(device, count):
+    """Some of these are beyond the Schur form: a chain whose links differ by twelve decades in any order."""
+    n, Q = 12, torch.eye(12)
+    units = 10 ** (-6 * torch.rand(count, n, 1))
+    M = torch.randn(count, n, n) / 4 + Q
+    for A, least in [((M / 4 + Q) * units * units.mT, 1), (M.triu(-1).tril(1) * units * units.mT, 0.2)]:
+        X, info = (y.cpu() for y in linalg.solve_continuous_lyapunov_ex(A.to(device), Q.to(device)))
+        assert (info == 0).float().mean() >= least and X[info != 0].isnan().all()
+        for a, x in zip(A[info == 0], X[info == 0], strict=True):
+            truth = by_kronecker(a, a.mH, Q)
+            assert (x - truth).norm() < 0.01 * truth.norm()
+
+
+def test_graded_equations_are_solved_or_refused(backend):
+    check_right_or_refused(backend.device, 6 if backend.emulated else 200)
+
+
+def test_graded_equations_are_solved_or_refused_on_aten():
+    with plan.forced(plan.ATEN):
+        check_right_or_refused("cpu", 10)
+
+
 def check_hidden_singularities(dtype, device, count):
     for n in (3, 6):
         left, right = torch.randint(-9, 10, (2, count, n, n - 1)).to(device, dtype)

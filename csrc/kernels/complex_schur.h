@@ -7,6 +7,7 @@
 
 #include "algorithms/balance.h"
 #include "algorithms/eigenvectors.h"
+#include "algorithms/graded_order.h"
 #include "algorithms/norm_balance.h"
 #include "algorithms/prepare.h"
 #include "algorithms/small_eigenvalues.h"
@@ -70,18 +71,29 @@ struct ComplexSchur {
     return info_of(input.finite, R(0));
   }
 
-  // Permutes the matrix towards a triangle, and balances each coordinate down to its own size or
-  // to `floor`.
+  // Permutes the matrix towards a triangle that is graded downwards, and balances each coordinate
+  // down to its own size or to `floor`.
   TLE_FN void rearrange(R floor) const {
+    const Matrix<T> reversed = schur.h.reversed();
+    const Matrix<R> sizes = levels.as_column().upside_down();
     R least = 1;
     TLE_UNROLL for (int i = 0; i < p.n; ++i) {
-      isolating[i] = R(i), balance[i] = R(1);
+      isolating[i] = R(i), levels[i] = invariant_size(schur.h, i);
       TLE_UNROLL for (int j = 0; j < p.n; ++j) least = min(least, abs1(schur.h(i, j)));
     }
-    if (any(least == R(0))) isolate_rows(schur.h.reversed(), isolating, R(p.n));
-    if (!p.has(kBalanced)) return;
-    TLE_UNROLL for (int i = 0; i < p.n; ++i) levels[i] = max(floor, invariant_size(schur.h, i));
-    balance_above(schur.h, levels, balance);
+    const Mask<R> graded = are_graded(levels);
+    if (any(least == R(0))) isolate_rows(reversed, isolating, select(graded, R(0), R(p.n)));
+    if (any(graded)) {
+      const Vector<R> swaps = balance;
+      const Matrix<R> reach{v.base, v.offset, p.n, p.n, v.row_stride, v.col_stride};
+      plan_graded_order(reversed, sizes.col(0), graded, reach, noise, swaps);
+      permute_rows(Solo(), reversed, swaps);
+      permute_rows(Solo(), reversed.transposed(), swaps);
+      TLE_UNROLL for (int i = 0; i < p.n; ++i) isolating[i] = max(isolating[i], swaps[i]);
+    }
+    if (any(graded || least == R(0))) permute_rows(Solo(), sizes, isolating);
+    TLE_UNROLL for (int i = 0; i < p.n; ++i) balance[i] = R(1), levels[i] = max(floor, levels[i]);
+    if (p.has(kBalanced)) balance_above(schur.h, levels, balance);
   }
 
   // If a is near a real multiple of I, subtracts that and returns it. The iteration then resolves

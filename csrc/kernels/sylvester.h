@@ -3,7 +3,8 @@
 //
 // Balancing keeps the eigenvalues, but undoing it can magnify the errors of X. So X is refined
 // until each entry of the residual is rounding beside the terms of its row and column (Skeel,
-// "Iterative refinement implies numerical stability for Gaussian elimination", 1980).
+// "Iterative refinement implies numerical stability for Gaussian elimination", 1980). If that
+// stalls with a large step still to take, the equation is refused.
 #pragma once
 
 #include "algorithms/long_sum.h"
@@ -21,7 +22,7 @@ struct Sylvester {
       " complex(n,n) -> (m,n), info",
       SchurSylvester<C>::signature.options};
   static constexpr Family family = Family::kCompound;
-  static constexpr int kMostRefinements = 4, kResidualUlps = 64;
+  static constexpr int kMostRefinements = 8, kResidualUlps = 64;
   static constexpr int kDiscrete = SchurSylvester<C>::kDiscrete;
   Workspace<R>& memory;
   Problem p;
@@ -43,24 +44,30 @@ struct Sylvester {
     const R info = triangular.prepare(team);
     assign(team, step, [&](int i, int j) { return c(i, j); });
     Mask<R> open = info == R(0);
-    R last = Limits<R>::max;
+    R last = Limits<R>::max, doubt = 0;
     for (int done = 0;; ++done) {
       solve_for_step(team, open);
       if (done == 0) {
         assign(team, x, [&](int i, int j) { return step(i, j); });
       } else {
         const R size = largest_entry(team, step);
+        doubt = select(open, size, doubt);
         open = open && size < last;
         last = size * R(0.5);
         assign(team, x, [&](int i, int j) { return select(open, x(i, j) + step(i, j), x(i, j)); });
       }
       if (done == kMostRefinements) break;
-      open = has_residual(team) && open;
+      const Mask<R> inexact = has_residual(team);
+      doubt = select(open && !inexact, R(0), doubt);
+      open = open && inexact;
       if (!any(open)) break;
       find_residual(team, c, a, b, x, p.has(kDiscrete), spare<T>(half, 0),
                     spare<T>(triangular.y, 0), step);
     }
-    return info;
+    if (!any(doubt > R(0))) return info;
+    // A step that stalls is only a small part of the error, so the limit is strict.
+    const Mask<R> lost = doubt > largest_entry(team, x) * sqrt(R(Limits<R>::ulp / 16));
+    return first_code(info, select(lost, R(kInfoOutsideDomain), R(0)));
   }
 
   template <class Team>

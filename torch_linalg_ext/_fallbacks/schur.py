@@ -31,12 +31,17 @@ def _balancing(A: Tensor, floor: Tensor, widest: float) -> Tensor:
 
 def _irreducible_blocks(A: Tensor) -> tuple[Tensor, list[int]]:
     """The order of the coordinates that makes A block triangular, and where those blocks end. Decomposed
-    apart, a small one gets none of the rounding of a large one."""
+    apart, a small one gets none of the rounding of a large one. Each is graded downwards, as in
+    csrc/algorithms/graded_order.h."""
     reaches = (A != 0) | (eye(A, len(A)) != 0)
     while not (further := reaches.float() @ reaches.float() > 0).equal(reaches):
         reaches = further
-    keys, order = ((reaches & reaches.mT).int().argmax(1) - len(A) * reaches.sum(1)).sort(stable=True)
-    return order, keys.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+    roots = A.abs().sqrt()
+    sizes, by_size = (roots * roots.mT).amax(1).sort(descending=True, stable=True)
+    by_size = by_size if 16 * sizes[-1] < sizes[0] else by_size.sort().values
+    blocks = (reaches & reaches.mT).int().argmax(1) - len(A) * reaches.sum(1)
+    keys, order = blocks[by_size].sort(stable=True)
+    return by_size[order], keys.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
 
 
 def _turn(R: Tensor, Q: Tensor, part: slice, vectors: Tensor) -> None:

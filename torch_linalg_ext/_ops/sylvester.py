@@ -14,6 +14,7 @@ from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.shapes import broadcast_shapes, per_matrix
+from .._fallbacks.handover import nan_of
 from .._formulas.algebra import H, mm, total
 from .._formulas.schur import Form, form_of, in_basis
 from .._formulas.singular_equations import (
@@ -25,7 +26,7 @@ from .._formulas.singular_equations import (
 )
 
 _WHOLE = Kernel("sylvester")  # It needs more memory than a GPU has at the largest sizes.
-_MOST_REFINEMENTS, _RESIDUAL_ULPS = 4, 64  # as in that kernel
+_MOST_REFINEMENTS, _RESIDUAL_ULPS = 8, 64  # as in that kernel
 
 
 def _refined(A: Tensor, B: Tensor, C: Tensor, discrete: bool, solve: Callable[[Tensor], Tensors]) -> Tensors:
@@ -34,6 +35,7 @@ def _refined(A: Tensor, B: Tensor, C: Tensor, discrete: bool, solve: Callable[[T
     if X.numel() == 0:
         return X, info
     is_open, last = torch.ones((), dtype=torch.bool, device=X.device), math.inf
+    doubt = X.real.new_zeros(())
     for _ in range(_MOST_REFINEMENTS):
         a, b, x = A.abs(), B.abs(), X.abs()
         terms = x + mm(a, x, b) if discrete else mm(a, x) + mm(x, b)
@@ -41,14 +43,18 @@ def _refined(A: Tensor, B: Tensor, C: Tensor, discrete: bool, solve: Callable[[T
         rounding = (
             rows * (_RESIDUAL_ULPS * torch.finfo(X.dtype).eps) * (columns / rows.amax(-2, keepdim=True))
         )
-        is_open = is_open & (residual(A, B, C, X, discrete).abs() > rounding).any((-2, -1))
+        is_inexact = (residual(A, B, C, X, discrete).abs() > rounding).any((-2, -1))
+        doubt, is_open = torch.where(is_open & ~is_inexact, 0, doubt), is_open & is_inexact
         if X.is_cpu and not is_open.any():
             break
         step, _ = solve(long_residual(A, B, C, X, discrete))
         size = step.abs().amax((-2, -1))
+        doubt = torch.where(is_open, size, doubt)
         is_open, last = is_open & (size < last), size / 2
         X = torch.where(per_matrix(is_open, 2), X + step, X)
-    return X, info
+    lost = doubt > X.abs().amax((-2, -1)) * math.sqrt(torch.finfo(X.dtype).eps / 16)
+    code = lost.int() * INFO_OUTSIDE_DOMAIN
+    return X.masked_fill(per_matrix(lost, 2), nan_of(X)), code if info is None else torch.maximum(info, code)
 
 
 class _Sylvester(Fallible):
@@ -87,7 +93,7 @@ class _Sylvester(Fallible):
         if code == INFO_OUTSIDE_DOMAIN:
             return (
                 "the equation is singular (two eigenvalues have the sum 0 or, in discrete time, "
-                "the product 1)"
+                "the product 1), or too nearly so for this dtype"
             )
         return super().cause(code)
 
