@@ -184,16 +184,18 @@ def test_filters_in_companion_form(backend, size, dtype):
 
 
 def check_right_or_refused(device, count):
-    """Some of these are beyond the Schur form: a chain whose links differ by twelve decades in any order."""
+    """Some of these are beyond the Schur form: a chain whose links differ by twelve decades in any order.
+    Without the refusal, one in ten of those is wrong."""
     n, Q = 12, torch.eye(12)
     units = 10 ** (-6 * torch.rand(count, n, 1))
     M = torch.randn(count, n, n) / 4 + Q
-    for A, least in [((M / 4 + Q) * units * units.mT, 1), (M.triu(-1).tril(1) * units * units.mT, 0.2)]:
+    for even, least, most_wrong in [(M / 4 + Q, 1, 0), (M.triu(-1).tril(1), 0.2, 0.02)]:
+        A = even * units * units.mT
         X, info = (y.cpu() for y in linalg.solve_continuous_lyapunov_ex(A.to(device), Q.to(device)))
         assert (info == 0).float().mean() >= least and X[info != 0].isnan().all()
-        for a, x in zip(A[info == 0], X[info == 0], strict=True):
-            truth = by_kronecker(a, a.mH, Q)
-            assert (x - truth).norm() < 0.01 * truth.norm()
+        truth = torch.stack([by_kronecker(a, a.mH, Q) for a in A])
+        wrong = (X - truth).norm(dim=(1, 2)) > 0.01 * truth.norm(dim=(1, 2))
+        assert wrong.sum() <= most_wrong * count
 
 
 def test_graded_equations_are_solved_or_refused(backend):

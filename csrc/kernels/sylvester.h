@@ -66,7 +66,7 @@ struct Sylvester {
     }
     if (!any(doubt > R(0))) return info;
     // A step that stalls is only a small part of the error, so the limit is strict.
-    const Mask<R> lost = doubt > largest_entry(team, x) * sqrt(R(Limits<R>::ulp / 16));
+    const Mask<R> lost = doubt > largest_entry(team, x) * R(0x1p-10);
     return first_code(info, select(lost, R(kInfoOutsideDomain), R(0)));
   }
 

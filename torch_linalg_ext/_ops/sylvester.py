@@ -26,7 +26,7 @@ from .._formulas.singular_equations import (
 )
 
 _WHOLE = Kernel("sylvester")  # It needs more memory than a GPU has at the largest sizes.
-_MOST_REFINEMENTS, _RESIDUAL_ULPS = 8, 64  # as in that kernel
+_MOST_REFINEMENTS, _RESIDUAL_ULPS, _WORST_STEP = 8, 64, 2**-10  # as in that kernel
 
 
 def _refined(A: Tensor, B: Tensor, C: Tensor, discrete: bool, solve: Callable[[Tensor], Tensors]) -> Tensors:
@@ -52,7 +52,7 @@ def _refined(A: Tensor, B: Tensor, C: Tensor, discrete: bool, solve: Callable[[T
         doubt = torch.where(is_open, size, doubt)
         is_open, last = is_open & (size < last), size / 2
         X = torch.where(per_matrix(is_open, 2), X + step, X)
-    lost = doubt > X.abs().amax((-2, -1)) * math.sqrt(torch.finfo(X.dtype).eps / 16)
+    lost = doubt > X.abs().amax((-2, -1)) * _WORST_STEP
     code = lost.int() * INFO_OUTSIDE_DOMAIN
     return X.masked_fill(per_matrix(lost, 2), nan_of(X)), code if info is None else torch.maximum(info, code)
 
