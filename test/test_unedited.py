@@ -257,6 +257,16 @@ def test_lstsq_drops_a_column_of_noise(m, n, driver, way):
 
 
 @over_ways
+def test_lstsq_has_torchs_shapes(way):
+    A, B = torch.randn(5, 4, 2), torch.randn(5, 4, 1)
+    A[1, :, 1] = 0
+    with way():
+        assert torch.linalg.lstsq(A, B, driver="gelsd").residuals.shape == (0,)
+        with pytest.raises(RuntimeError, match=r"input.dim\(\) must be"):
+            torch.linalg.lstsq(A[0], B)
+
+
+@over_ways
 def test_a_dispatch_mode_counts_the_products(way):
     A = torch.randn(500, 3, 3)
     with way(), FlopCounterMode(display=False) as counter:

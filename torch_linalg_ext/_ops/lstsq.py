@@ -254,13 +254,18 @@ def _routed_lstsq(run: Run, A: Tensor, B: Tensor, rcond: float | None, driver: s
     name = (driver or ("gels" if A.is_cuda else "gelsy")).lower()
     if A.is_cuda and name != "gels":
         raise routes.Declined("torch has no such driver on a GPU")
+    if B.ndim != A.ndim and B.shape != A.shape[:-1]:
+        raise routes.Declined("torch does not broadcast such a B")
     if rcond is None and name in ("gelsd", "gelss"):  # whose rank must agree with the singular values
         rcond = _torchs_rcond(A)
 
     def strictly(primitive: Fallible, *args: Any) -> Tensors:
         return run(_OF_FULL_RANK, *args[:2], *args[3:]) if primitive is LSTSQ else run(primitive, *args)
 
-    return _lstsq.body(strictly if name == "gels" else run, A, B, rcond, name)
+    X, residuals, rank, values = _lstsq.body(strictly if name == "gels" else run, A, B, rcond, name)
+    if residuals.numel() and is_free_to_read(rank) and (rank < A.shape[-1]).any():
+        residuals = residuals.new_empty(0)  # as in torch, for the whole batch
+    return X, residuals, rank, values
 
 
 routes.column_major(_routed_lstsq)
