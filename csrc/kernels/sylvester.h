@@ -65,8 +65,10 @@ struct Sylvester {
                     spare<T>(triangular.y, 0), step);
     }
     if (!any(doubt > R(0))) return info;
-    // A step that stalls is only a small part of the error, so the limit is strict.
-    const Mask<R> lost = doubt > largest_entry(team, x) * R(0x1p-10);
+    // A step that stalls is only a small part of the error, so the limit is strict. A step
+    // near underflow shows nothing.
+    const R underflow = Limits<R>::min / Limits<R>::ulp;
+    const Mask<R> lost = doubt > max(largest_entry(team, x) * R(0x1p-10), underflow);
     return first_code(info, select(lost, R(kInfoOutsideDomain), R(0)));
   }
 

@@ -52,7 +52,8 @@ def _refined(A: Tensor, B: Tensor, C: Tensor, discrete: bool, solve: Callable[[T
         doubt = torch.where(is_open, size, doubt)
         is_open, last = is_open & (size < last), size / 2
         X = torch.where(per_matrix(is_open, 2), X + step, X)
-    lost = doubt > X.abs().amax((-2, -1)) * _WORST_STEP
+    limits = torch.finfo(X.dtype)
+    lost = doubt > (X.abs().amax((-2, -1)) * _WORST_STEP).clamp(min=limits.tiny / limits.eps)
     code = lost.int() * INFO_OUTSIDE_DOMAIN
     return X.masked_fill(per_matrix(lost, 2), nan_of(X)), code if info is None else torch.maximum(info, code)
 
