@@ -136,6 +136,7 @@ _BY_TORCH: dict[str, Callable[..., Any]] = {
     "eigvalsh": lambda A, *_: _linalg.eigvalsh(A),
     "inv": _either_form("inv"),
     "lstsq": lambda A, B, rcond, *_: _lstsq(A, B, float(rcond)),
+    "lstsq_in_any_units": lambda A, B, *_: _lstsq(A, B),
     "lstsq_of_full_rank": lambda A, B, *_: _lstsq(A, B, driver="gels"),
     "lstsq_routed": lambda A, B, *_: _lstsq(A, B),
     "lu_factor": lambda A, _, *policy: _either_form("lu_factor")(A, *policy),
