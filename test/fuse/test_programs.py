@@ -210,6 +210,16 @@ def test_items_in_eager_mode_count_once_in_a_sum(backend, monkeypatch):
     check(lambda z, w: z.tanh().real * w, z, w, in_dims=(0, None))
 
 
+def test_items_in_eager_mode_are_conjugated_as_a_batch(recwarn):
+    """Singular equations go there, and torch.vmap warns if it must loop."""
+    A = torch.randint(-9, 10, (20, 3, 2)).float() @ torch.randint(-9, 10, (20, 2, 3)).float()
+    _, info = fuse(lambda A: tuple(linalg.solve_continuous_lyapunov_ex(A, torch.eye(3))), strict=True)(
+        A.requires_grad_()
+    )
+    assert info.eq(linalg.INFO_OUTSIDE_DOMAIN).all()
+    assert not [x for x in recwarn if "performance drop" in str(x.message)]
+
+
 def test_largest_matrices():
     check(lambda A, b: linalg.solve(A @ A.mT + torch.eye(32), b), randn(3, 32, 32) / 6, randn(3, 32, 40))
 

@@ -34,7 +34,9 @@ _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _GRADIENT_STOPS = ("detach", "zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones")
 
 # For the ops that torch.vmap cannot batch as they are: what to call under it instead.
-under_vmap: dict[Any, Callable[..., Any]] = {}
+under_vmap: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten._conj_physical.default: lambda x: x.conj().clone(),
+}
 
 
 class Slot(NamedTuple):
