@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from . import linalg
+from ._backend import registration as _registration
 from ._cuda.precompile import precompile
 from ._dispatch import compile_cache as _compile_cache
 from ._dispatch import native as _native
@@ -43,6 +44,7 @@ _scripting.make_scriptable({name: getattr(linalg, name) for name in linalg.__all
 _scripting.make_scriptable({"complex": complex, "isclose": isclose, "polar": polar})
 
 _compile_cache.tag_cache_keys()
+_registration.register()
 
 
 def cpu_instruction_set() -> str:

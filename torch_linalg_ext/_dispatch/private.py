@@ -281,3 +281,60 @@ def pending_mutations() -> Iterator[tuple[Any, list[str]]]:
 def specialized(number: Any) -> Any:
     """Under Dynamo, a symbolic number's value, on which the compiled code then depends."""
     return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
+
+
+# The rest serves the backend of torch.compile alone.
+
+BACKEND_REGISTRY = "torch._dynamo.backends.registry"
+
+
+def register_backend(registry: Any, name: str, backend: Any) -> None:
+    """Unless Dynamo has found the entry point, and so will do it."""
+    if name not in registry._BACKENDS:
+        registry.register_backend(backend, name=name)
+
+
+def by_inductor(module: Any, inputs: Any) -> Any:
+    return _find("torch._inductor", "compile")(module, list(inputs))
+
+
+def expression(number: Any) -> Any:
+    """Of a symbolic number, in SymPy."""
+    return number.node.expr
+
+
+def are_all_sizes_dynamic() -> bool:
+    """Whether torch.compile was given `dynamic=True`."""
+    return not _find("torch._dynamo", "config").assume_static_by_default
+
+
+def marked_dynamic(x: Any) -> list[int]:
+    """The dimensions for which the user has asked that they stay dynamic."""
+    return [dim for name in ("", "_weak") for dim in getattr(x, f"_dynamo{name}_dynamic_indices", ())]
+
+
+def storage_id(x: torch.Tensor) -> int:
+    return x.untyped_storage()._cdata
+
+
+def namespace_of(function: Any) -> str:
+    """Of an op or of its overloads; empty for any other function."""
+    if isinstance(function, _find("torch._ops", "OpOverloadPacket")):
+        return str(function._qualified_op_name.partition("::")[0])
+    return function.namespace if isinstance(function, _find("torch._ops", "OpOverload")) else ""
+
+
+@contextlib.contextmanager
+def fake_mode_of(x: Any) -> Iterator[None]:
+    """As Dynamo runs an op on its examples."""
+    with x.fake_mode, _find("torch._dispatch.python", "enable_python_dispatcher")():
+        yield
+
+
+def entries(x: Any) -> list[Any]:
+    """Of a constant that a tracer has met."""
+    with disable_dispatch_modes():
+        return list(getattr(x, "constant", x).flatten().tolist())
+
+
+view_of_its_own = torch.ops.aten._unsafe_view.default  # which autograd takes for a new tensor

@@ -25,8 +25,8 @@ from .table import ROUTES
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_NAMESPACE = "_torch_linalg_ext_override"
-_LIBRARY = torch.library.Library(_NAMESPACE, "DEF")
+NAMESPACE = "_torch_linalg_ext_override"
+_LIBRARY = torch.library.Library(NAMESPACE, "DEF")
 
 # Torch's Python functions know these arguments by other names too, NumPy's among them.
 _SYNONYMS = {
@@ -36,18 +36,18 @@ _SYNONYMS = {
     "dim": ("axis",),
     "keepdim": ("keepdims",),
 }
-_PRODUCTS = ("matmul", "bmm", "baddbmm", "matrix_power")
+PRODUCTS = ("matmul", "bmm", "baddbmm", "matrix_power")
 _IN_CHECKPOINT = "a checkpoint would run it again outside override()"
 
 
 def _attempt(route: Route, args: Sequence[Any], reason: str | None = None) -> Any:
     """Our result, or None if the call is left to torch."""
     if not reason and private.is_any_autocast_enabled() and _is_under_autocast(args[0]):
-        if route.short_name in _PRODUCTS:
+        if route.short_name in PRODUCTS:
             reason = "autocast chooses its dtype"
         elif route.widens:  # outside autocast torch rejects 16-bit floats, and callers may count on that
             args = [x.float() if isinstance(x, Tensor) and x.dtype in LOW_PRECISION else x for x in args]
-    if not reason and route.short_name in _PRODUCTS and private.has_watching_mode():
+    if not reason and route.short_name in PRODUCTS and private.has_watching_mode():
         reason = "a dispatch mode expects torch's products"
     return route.attempt(args, reason)
 
@@ -69,7 +69,7 @@ def _define_traceable(route: Route) -> Any:
     name = schema[: schema.index("(")]
     for key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
         _LIBRARY.impl(name, kernel, key)
-    return getattr(getattr(getattr(torch.ops, _NAMESPACE), route.base), name.partition(".")[2] or "default")
+    return getattr(getattr(getattr(torch.ops, NAMESPACE), route.base), name.partition(".")[2] or "default")
 
 
 class _Parameter(NamedTuple):
@@ -101,7 +101,7 @@ def _parameter(argument: Any) -> _Parameter:
     )
 
 
-class _Overload:
+class Overload:
     """One signature of a function of torch's."""
 
     def __init__(self, route: Route) -> None:
@@ -113,6 +113,16 @@ class _Overload:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
         """Every argument in the schema's order, if the call has this signature."""
+        values = self.gathered(args, kwargs)
+        if values is None:
+            return None
+        for parameter, value in zip(self.parameters, values, strict=True):
+            if not parameter.takes(value):
+                return None
+        return values
+
+    def gathered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`bind`, whatever their types."""
         if len(args) > self.positional:
             return None
         values, named = list(args), int("out" in kwargs)
@@ -122,17 +132,19 @@ class _Overload:
                 return None
             values.append(found[0] if found else parameter.default)
             named += len(found)
-        for parameter, value in zip(self.parameters, values, strict=True):
-            if not parameter.takes(value):
-                return None
         return values if named == len(kwargs) else None
 
-    def traced(self, values: list[Any]) -> Any:
+    def arguments(self, values: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """As `traceable` takes them."""
         pairs = list(zip(self.parameters, values, strict=True))
-        return self.traceable(
-            *[value for parameter, value in pairs if not parameter.is_keyword],
-            **{parameter.names[0]: value for parameter, value in pairs if parameter.is_keyword},
+        return (
+            tuple([value for parameter, value in pairs if not parameter.is_keyword]),
+            {parameter.names[0]: value for parameter, value in pairs if parameter.is_keyword},
         )
+
+    def traced(self, values: list[Any]) -> Any:
+        args, kwargs = self.arguments(values)
+        return self.traceable(*args, **kwargs)
 
     def returned(self, result: Any, out: Any) -> Any:
         """None if torch is to fill `out`."""
@@ -145,10 +157,10 @@ def _as_tuple(out: Any) -> tuple[Tensor, ...]:
     return (out,) if isinstance(out, Tensor) else tuple(out)
 
 
-def _functions() -> dict[Any, list[_Overload]]:
-    functions: dict[Any, list[_Overload]] = {}
+def _functions() -> dict[Any, list[Overload]]:
+    functions: dict[Any, list[Overload]] = {}
     for route in ROUTES:
-        overload, name = _Overload(route), route.short_name
+        overload, name = Overload(route), route.short_name
         homes = (torch, Tensor) if name == route.base else (torch.linalg,)
         found = [getattr(home, name) for home in homes if hasattr(home, name)]
         for function in [*found, Tensor.__matmul__] if route.base == "matmul" else found:
@@ -159,7 +171,13 @@ def _functions() -> dict[Any, list[_Overload]]:
 _FUNCTIONS = _functions()
 
 
-def _has_subclass(values: Sequence[Any]) -> bool:
+def overloads_of(function: Any) -> list[Overload]:
+    """Of a function of torch's, or of the op that stands for it in a graph that was traced in the mode."""
+    every = (overload for some in _FUNCTIONS.values() for overload in some)
+    return _FUNCTIONS.get(function) or [overload for overload in every if overload.traceable is function]
+
+
+def has_subclass(values: Sequence[Any]) -> bool:
     """A subclass expects to see torch's function. Those that tracers make do not mind."""
     for x in values:
         kind = type(x)
@@ -202,11 +220,11 @@ class _Override(TorchFunctionMode):
             return (self._start or checkpoints.OUTSIDE) == checkpoints.position()
         return func(*args, **kwargs) if kwargs else func(*args)
 
-    def _routed(self, overload: _Overload, values: list[Any], out: Any) -> Any:
+    def _routed(self, overload: Overload, values: list[Any], out: Any) -> Any:
         reason = None
         if thread.current.wants_torch:
             return None
-        if _has_subclass(values):
+        if has_subclass(values):
             reason = SUBCLASS
         elif out is not None and not is_simple_out(values, _as_tuple(out)):
             reason = "it has `out`, and derivatives or a transform"
@@ -216,10 +234,10 @@ class _Override(TorchFunctionMode):
             reason = _IN_CHECKPOINT
         return _attempt(overload.route, values, reason)
 
-    def _traced(self, overload: _Overload, values: list[Any], out: Any) -> Any:
+    def _traced(self, overload: Overload, values: list[Any], out: Any) -> Any:
         if out is not None and any(x.numel() == 0 or x.requires_grad for x in _as_tuple(out)):
             return None  # Dynamo cannot follow a resize
-        if _has_subclass(values) or (self._start is not None and checkpoints.is_inside_any):
+        if has_subclass(values) or (self._start is not None and checkpoints.is_inside_any):
             return None
         return overload.traced(values)
 

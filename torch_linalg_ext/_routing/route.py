@@ -170,6 +170,12 @@ class Route:
                 report.record(self.name, args, reason)
         return result
 
+    def insisting(self, args: Sequence[Any]) -> Any:
+        """Our result even where torch is as fast, for a tracer. It raises for what we reject."""
+        if self.exception and self.exception[1](*args):
+            raise routes.Declined(self.exception[0])
+        return self._run(args)
+
     def fill(self, result: Any, outs: Sequence[Tensor]) -> Any:
         """`outs`, holding our result. None leaves the call to torch, as for another dtype or shape."""
         results = (result,) if isinstance(result, Tensor) else result or ()

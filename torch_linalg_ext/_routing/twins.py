@@ -34,9 +34,13 @@ def unless_failed(primitive: Primitive, compute: Callable[..., Tensors], args: t
         return None
     if isinstance(primitive, Fallible):
         info = outputs[-1]
+        if info is not None and private.is_subclass_like(info):  # as a fused program can ask it
+            return None if info.any() else outputs
         may_read = info is not None and (info.is_cpu or (args[-2] and not is_capturing(info)))
         return None if may_read and info.count_nonzero().item() else outputs
     y = outputs[-1]
+    if private.is_subclass_like(y):
+        return outputs if y.isfinite().all() else None
     return (
         None
         if y.is_cpu and not cmath.isfinite((y.detach() if y.requires_grad else y).sum().item())

@@ -1,0 +1,87 @@
+"""Whether fusing is faster, by a rough model of one CPU thread. All times are in nanoseconds.
+
+Eager mode pays for each op, and for each entry that an op moves. A program pays once for a call and for its
+inputs and outputs, but its arithmetic is slower than a large product's, and its backward pass repeats it.
+"""
+
+import math
+
+from .._fuse.graph import is_view
+from . import rules
+from .axes import Axes
+from .independence import reads
+from .item import Region
+from .steps import Op, Step, Value
+from .symbols import Symbols
+
+_MOST_TERMS = 1024  # of the products of one item
+_MOST_WEIGHTS = 150  # of a matrix that all items multiply, which torch does as one large product
+_LONG_BATCH = 4096  # what a size that may change is expected to reach
+
+_OP, _VIEW, _KERNEL, _CALL, _OPERAND = 2500, 800, 15000, 12000, 1000
+# For each entry, or each term of a product.
+_STREAMED, _STRIDED, _SMALL_TERM, _LARGE_TERM, _ELEMENTARY = 0.25, 1.5, 0.3, 0.04, 1.0
+_PACKED, _SCALAR, _TERM = 0.6, 0.12, 0.08
+_ELEMENTARY_OPS = ("exp", "log", "sin", "cos", "tan", "erf", "gelu", "silu", "elu", "sigmoid", "soft", "pow")
+
+ALWAYS = False  # the tests' switch: it fuses all that can be
+
+
+def _entries(x: Value, axes: Axes) -> int:
+    return math.prod(axes.item_shape(x))
+
+
+def _terms(op: Op, axes: Axes) -> int:
+    return _entries(op.outputs[0], axes) * axes.item_shape(op.operands[-2])[-1]
+
+
+def is_large_product(step: Step, axes: Axes) -> bool:
+    for op in step.ops:
+        if op.flow.kind == rules.PRODUCT:
+            weights = [_entries(x, axes) for x in op.operands[-2:] if not axes.batch(x)]
+            if _terms(op, axes) > _MOST_TERMS or max(weights, default=0) > _MOST_WEIGHTS:
+                return True
+    return False
+
+
+def _per_item(op: Op, axes: Axes) -> tuple[float, float]:
+    """In eager mode, and fused. What a kernel computes costs both the same."""
+    made, read = (sum(_entries(x, axes) for x in some) for some in (op.outputs, reads(op)))
+    kind, y = op.flow.kind, op.outputs[0]
+    if kind == rules.KERNEL:
+        return _PACKED * (made + read), 0
+    if kind == rules.PRODUCT:
+        term = _SMALL_TERM if y.ndim == 3 else _LARGE_TERM
+        return _STREAMED * (made + read) + term * _terms(op, axes), _TERM * _terms(op, axes)
+    if op.flow.table:
+        return _STRIDED * 2 * made, _STRIDED * made
+    is_streamed = kind in (rules.POINTWISE, rules.FILL) and all(
+        not x.ndim or (x.shape == y.shape and x.example.stride(-1) == y.example.stride(-1)) for x in reads(op)
+    )
+    entries = max(made, read if kind != rules.POINTWISE else 0)
+    is_elementary = any(word in op.name for word in _ELEMENTARY_OPS)
+    return (
+        entries * ((_STREAMED if is_streamed else _STRIDED) + _ELEMENTARY * is_elementary),
+        entries * (_SCALAR + 2 * _ELEMENTARY * is_elementary),
+    )
+
+
+def is_faster(region: Region, symbols: Symbols) -> bool:
+    axes, sizes = region.axes, [axis.size for axis in region.batch]
+    count = math.prod(map(symbols.hint, sizes))
+    count = count if all(type(size) is int for size in sizes) else max(count, _LONG_BATCH)
+    tensors = [x for x, is_whole in region.inputs if not is_whole] + region.outputs
+    moved = sum(
+        _entries(x, axes) * (1 if axes.batch(x) == region.batch else 2) for x in tensors if axes.batch(x)
+    )
+    eager, fused = 0.0, _CALL + _OPERAND * len(tensors) + count * _PACKED * moved
+    for step in region.steps:
+        for op in step.ops:
+            if is_view(op.target):
+                eager += _VIEW
+            else:
+                theirs, ours = _per_item(op, axes)
+                items = count if any(map(axes.batch, (*reads(op), *op.outputs))) else 1
+                eager += (_KERNEL if op.flow.kind == rules.KERNEL else _OP) + items * theirs
+                fused += items * ours
+    return fused < 0.8 * eager

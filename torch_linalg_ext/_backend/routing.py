@@ -1,0 +1,48 @@
+"""torch's linear algebra as ours, by the routes of `override`: always in a region, elsewhere if faster."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from .._dispatch import routes
+from .._routing import enable
+from .._routing.override import NAMESPACE as NAMESPACE
+from .._routing.override import PRODUCTS, Overload, has_subclass, overloads_of
+from .symbols import example_of
+
+
+def _bound(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Overload, list[Any]] | None:
+    if kwargs.get("out") is None:
+        for overload in overloads_of(Tensor.matmul if function is operator.matmul else function):
+            if (values := overload.bind(tuple(args), kwargs)) is not None:
+                return overload, values
+    return None
+
+
+def as_ours(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls the function on tensors without values. A program has its own products."""
+    found = _bound(function, args, kwargs)
+    if found and (found[0].route.short_name == "matrix_power" or found[0].route.short_name not in PRODUCTS):
+        overload, values = found
+        try:
+            return overload.route.insisting(values)
+        except routes.Declined:
+            pass
+    return function(*args, **kwargs)
+
+
+def route(node: fx.Node) -> None:
+    """Lets a node that runs on torch ask its route first, unless the answer is known to be no."""
+    function = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target  # type: ignore[arg-type]
+    if enable.is_enabled or not node.op.startswith("call"):
+        return
+    found = _bound(function, *fx.map_arg((node.args, dict(node.kwargs)), example_of))
+    if found is None:
+        return
+    overload, values = found
+    if has_subclass(values) or (overload.route.short_name in PRODUCTS and overload.route.refusal(values)):
+        return
+    node.args, node.kwargs = overload.arguments(overload.gathered(node.args, dict(node.kwargs)))
+    node.op, node.target = "call_function", overload.traceable
