@@ -2,6 +2,8 @@
 
 It fails if a test's outcome differs for a reason that docs/differences.md does not give. The libraries'
 source distributions are unpacked in a folder of their own, and nothing is installed in the environment.
+The check named "compiled" compares kornia's geometry and RoMa under our backend of torch.compile
+with eager mode.
 """
 
 import argparse
@@ -16,6 +18,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 _ROOT = Path(__file__).resolve().parents[1]
+_COMPILED = "compiled"
 
 
 @dataclass(frozen=True)
@@ -138,18 +141,28 @@ def _check(name: str, folder: Path, selection: list[str]) -> bool:
     return is_good
 
 
+def _check_compiled(word: str) -> bool:
+    command = [sys.executable, "-m", "tools.compiled_libraries", word]
+    return subprocess.run(command, cwd=_ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode == 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("libraries", nargs="*", help=f"some of {', '.join(_LIBRARIES)}; all by default")
+    names = [*_LIBRARIES, _COMPILED]
+    parser.add_argument("libraries", nargs="*", help=f"some of {', '.join(names)}; all by default")
     parser.add_argument("--folder", type=Path, default=_ROOT / "build/libraries", help="for sources and logs")
     parser.add_argument("-k", help="pytest's selection of tests")
     options = parser.parse_args()
-    if unknown := set(options.libraries) - set(_LIBRARIES):
+    if unknown := set(options.libraries) - set(names):
         parser.error(f"there is no library {unknown.pop()!r}")
     folder = options.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     selection = ["-k", options.k] if options.k else []
-    if all([_check(name, folder, selection) for name in options.libraries or _LIBRARIES]):
+    checks = (
+        _check_compiled(options.k or "") if name == _COMPILED else _check(name, folder, selection)
+        for name in options.libraries or names
+    )
+    if all(list(checks)):
         return 0
     print(f"A difference is not explained, or nothing was compared. The logs are in {folder}.")
     return 1

@@ -1,5 +1,6 @@
 """The backend: from Dynamo's graph to the function that runs in its place."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,31 +27,53 @@ def _rest(settings: dict[str, Any]) -> str:
     return str(rest)
 
 
-def _summary(steps: Sequence[Step], plans: Sequence[Stretch]) -> report.Graph:
-    regions = []
+def _describe(summary: report.Graph, steps: Sequence[Step], plans: Sequence[Stretch]) -> None:
     for region in (region for plan in plans for region in plan.regions.values()):
         own = sorted(region.group.steps, key=lambda step: step.index)
         batch = tuple(axis.size if type(axis.size) is int else str(axis.size) for axis in region.batch)
-        regions.append(report.Region(batch, tuple(step.name for step in own), own[0].place, own[-1].place))
-    left = [step for step in steps if step.reason and not all(x.is_number for x in step.given + step.results)]
-    boundaries = [report.Boundary(step.name, step.place, step.reason) for step in left]
-    return report.Graph(tuple(regions), tuple(boundaries))
+        names = tuple(step.name for step in own)
+        summary.regions.append(report.Region(batch, names, own[0].place, own[-1].place))
+    for step in steps:
+        if step.reason and not all(x.is_number for x in step.given + step.results):
+            summary.boundaries.append(report.Boundary(step.name, step.place, step.reason))
+
+
+def _fuse(graph: fx.Graph, symbols: Symbols, summary: report.Graph) -> None:
+    symbols.detach_sizes()
+    try:
+        steps = read(graph, symbols)
+        plans = Planner(steps, symbols).plan()
+    except Exception as error:  # the graph is still whole
+        warnings.warn(
+            f"torch_linalg_ext: a graph is not fused, since its analysis raised {error!r}", stacklevel=1
+        )
+        return
+    _describe(summary, steps, plans)
+    renamed: dict[fx.Node, fx.Node] = {}
+    for plan in plans:
+        rewrite(graph, plan, symbols, renamed)
+
+
+def _transform(module: fx.GraphModule, symbols: Symbols | None, summary: report.Graph) -> None:
+    """Without symbols, ops are only routed."""
+    graph = module.graph
+    # A backward pass runs under a state of autocast that is not known here.
+    is_cast = private.is_any_autocast_enabled() or any("autocast" in str(node.target) for node in graph.nodes)
+    if symbols:
+        _fuse(graph, symbols, summary)
+    for node in graph.nodes:
+        routing.route(node)
+        if node.op == "get_attr" and isinstance(inner := getattr(module, node.target, None), fx.GraphModule):
+            is_method = all(str(user.target) == "autograd_function_apply" for user in node.users)
+            fuses = symbols and is_method and not is_cast
+            _transform(inner, Symbols(inner.graph, outer=symbols) if fuses else None, summary)
+    graph.lint()
+    module.recompile()
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    rest, graph = _rest(settings), module.graph
-    symbols = Symbols(graph)
-    symbols.detach_sizes()
-    steps = read(graph, symbols)
-    plans = Planner(steps, symbols, inputs).plan()
-    summary, renamed = _summary(steps, plans), dict[fx.Node, fx.Node]()
-    for step in steps:
-        if step.reason:
-            routing.route(step.node)
-    for plan in plans:
-        rewrite(graph, plan, symbols, renamed)
-    graph.lint()
-    module.recompile()
+    rest, summary = _rest(settings), report.Graph([], [])
+    _transform(module, Symbols(module.graph, inputs), summary)
     compiled = private.by_inductor(module, inputs) if rest == "inductor" else module.forward
 
     def run(*args: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import fx
 
@@ -74,10 +73,10 @@ def _refuse(steps: Iterable[Step], reason: str) -> None:
 
 
 class Planner:
-    def __init__(self, steps: Sequence[Step], symbols: Symbols, inputs: Sequence[Any]) -> None:
+    def __init__(self, steps: Sequence[Step], symbols: Symbols) -> None:
         self._steps, self._symbols, self._tries = steps, symbols, 0
         self._axes = _axes(steps, symbols)
-        while symbols.pin(self._axes.small_symbols, inputs):
+        while symbols.pin(self._axes.small_symbols):
             for step in steps:
                 for x in (*step.results, *(y for op in step.ops for y in op.outputs)):
                     vars(x).pop("shape", None)
@@ -86,7 +85,9 @@ class Planner:
         for step in steps:
             if step.node.op.startswith("call") and not step.reason and (proof := prove(step, self._axes)):
                 self._proofs[step] = proof
-                if not costs.ALWAYS and costs.is_large_product(step, self._axes):
+                if not all(symbols.knows(axis.size) for axis in proof.batch):
+                    step.refuse("a size is not a sum or product of the inputs' sizes")
+                elif not costs.ALWAYS and costs.is_large_product(step, self._axes):
                     step.refuse("torch is faster at products of this size")
 
     def plan(self) -> list[Stretch]:

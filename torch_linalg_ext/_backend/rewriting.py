@@ -7,7 +7,7 @@ from torch import fx
 
 from .planning import Stretch
 from .steps import Step, Value
-from .symbols import Symbols
+from .symbols import Symbols, example_of
 
 
 def rewrite(graph: fx.Graph, plan: Stretch, symbols: Symbols, renamed: dict[fx.Node, fx.Node]) -> None:
@@ -16,8 +16,6 @@ def rewrite(graph: fx.Graph, plan: Stretch, symbols: Symbols, renamed: dict[fx.N
     if not plan.regions:
         return
     end = partition.steps[-1].node.next
-    while end.op == "get_attr":  # these stay in front
-        end = end.next
     outputs: dict[Value, fx.Node] = {}
     placed: set[Step] = set()
 
@@ -49,6 +47,7 @@ def rewrite(graph: fx.Graph, plan: Stretch, symbols: Symbols, renamed: dict[fx.N
         if step in plan.kept or step.node in plan.stand_ins:
             node_for(step.node)
     for node in plan.stand_ins:
+        renamed[node].meta.setdefault("example_value", example_of(node))
         node.replace_all_uses_with(renamed[node])
     for step in reversed(partition.steps):
         if step not in plan.kept:

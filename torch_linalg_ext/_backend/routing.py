@@ -1,7 +1,7 @@
 """torch's linear algebra as ours, by the routes of `override`: always in a region, elsewhere if faster."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
@@ -35,8 +35,10 @@ def as_ours(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
 
 def route(node: fx.Node) -> None:
     """Lets a node that runs on torch ask its route first, unless the answer is known to be no."""
+    if enable.is_enabled or node.op not in ("call_function", "call_method"):
+        return
     function = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target  # type: ignore[arg-type]
-    if enable.is_enabled or not node.op.startswith("call"):
+    if not isinstance(function, Hashable) or node.meta.get("example_value") is None:
         return
     found = _bound(function, *fx.map_arg((node.args, dict(node.kwargs)), example_of))
     if found is None:

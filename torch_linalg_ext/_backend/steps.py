@@ -330,7 +330,8 @@ class _Reader:
         found = [recorder.values[id(y)][1] for y in tensors_in(result)]
         outside = {x.memory for x in step.given}
         step.edited = {op.operands[0].memory for op in step.ops if op.edits} & outside
-        if not step.edited and (not found or step.name.endswith("_") > step.name.endswith("__")):
+        sets_state = step.node.op == "call_method" and step.name.endswith("_") > step.name.endswith("__")
+        if not step.edited and (sets_state or not found):
             raise Unsupported("it is not an op on tensors")
         for value, x in zip(found, expected, strict=True):
             is_alike = (value.shape, value.dtype) == (tuple(map(size_of, x.shape)), x.dtype)

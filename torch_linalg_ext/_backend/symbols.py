@@ -72,7 +72,9 @@ def is_dense(x: Tensor) -> bool:
 class Symbols:
     """The sizes of a graph's inputs."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, given: Sequence[Any] = (), outer: "Symbols | None" = None) -> None:
+        """`given` are the real inputs of the outermost graph."""
+        self._given, self._outer = given, outer
         self._graph, self._inputs = graph, list(graph.find_nodes(op="placeholder"))
         self._last = self._inputs[-1] if self._inputs else None
         self._made: dict[Size, fx.Node] = {}
@@ -114,9 +116,11 @@ class Symbols:
         return self._last
 
     def hint(self, size: Size) -> int:
-        """Its value in the call that is being compiled."""
+        """Its value in the call that is being compiled; a large one if that is not known."""
         if type(size) is int:
             return size
+        if not self.knows(size):
+            return 1 << 20
         return int(
             size.xreplace({x: private.example_size(given, 0) for x, (*_, given) in self._sources.items()})
         )
@@ -136,11 +140,16 @@ class Symbols:
                 replace(node, tuple(made) if parts is x else made[0])
                 self._graph.erase_node(node)
 
-    def pin(self, sizes: Iterable[Size], inputs: Sequence[Any]) -> bool:
+    def pin(self, sizes: Iterable[Size]) -> bool:
         """Makes the compiled code specific to those of the symbols that look like sizes of matrices, and are
         symbolic only because all sizes are. Returns whether there were any."""
+        is_pinned = self._outer.pin(sizes) if self._outer else self._pin(sizes)
+        self._find()
+        return is_pinned
+
+    def _pin(self, sizes: Iterable[Size]) -> bool:
         allowed, marked = set[Size](), set[Size]()
-        for node, given in zip(self._inputs, inputs, strict=False):
+        for node, given in zip(self._inputs, self._given, strict=False):
             if isinstance(x := example_of(node), Tensor) and not x.is_nested:
                 shape = list(map(size_of, x.shape))
                 allowed.update(shape[1:] if private.are_all_sizes_dynamic() else ())
@@ -149,5 +158,4 @@ class Symbols:
         pinned = [size for size in (allowed - marked).intersection(sizes) if type(size) is not int]
         for size in pinned:
             int(self._sources[size][2])
-        self._find()
         return bool(pinned)

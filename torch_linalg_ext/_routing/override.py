@@ -169,12 +169,12 @@ def _functions() -> dict[Any, list[Overload]]:
 
 
 _FUNCTIONS = _functions()
+_TRACEABLES = {overload.traceable: [overload] for some in _FUNCTIONS.values() for overload in some}
 
 
 def overloads_of(function: Any) -> list[Overload]:
     """Of a function of torch's, or of the op that stands for it in a graph that was traced in the mode."""
-    every = (overload for some in _FUNCTIONS.values() for overload in some)
-    return _FUNCTIONS.get(function) or [overload for overload in every if overload.traceable is function]
+    return _FUNCTIONS.get(function) or _TRACEABLES.get(function, [])
 
 
 def has_subclass(values: Sequence[Any]) -> bool:

@@ -46,8 +46,8 @@ class Boundary(NamedTuple):
 
 @dataclass(eq=False)
 class Graph:
-    regions: Sequence[Region]
-    boundaries: Sequence[Boundary]
+    regions: list[Region]
+    boundaries: list[Boundary]
 
 
 class Report:
