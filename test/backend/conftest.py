@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from conftest import PATHS, CodePath
@@ -18,7 +20,11 @@ def backend(request):
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
+    """A fault of the backend's own must not pass for a graph that is left to torch."""
     torch.compiler.reset()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "torch_linalg_ext: a graph|fuse:")
+        yield
 
 
 @pytest.fixture

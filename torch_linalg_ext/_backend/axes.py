@@ -104,7 +104,7 @@ class Axes:
             is_total = op.flow.kind == rules.SUM and len(mixed) == len(longest) > 1
             if not is_total and all(self._symbols.hint(axis.size) <= SMALL for axis in mixed):
                 mixes.update(mixed)
-                certain.update(mixed if op.flow.kind == rules.KERNEL else ())
+                certain.update(mixed if op.flow.kind == rules.KERNEL or op.name == "eye" else ())
         for axis, count in mixes.items():
             is_rare = 2 * leads[axis] > uses[axis] and 4 * count <= uses[axis]
             if axis in certain or not is_rare or self._symbols.hint(axis.size) <= _TINY:

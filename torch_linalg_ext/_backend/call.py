@@ -73,12 +73,14 @@ class RegionCall:
     """It takes the sizes of the batch's axes, and then the region's inputs. torch.compile can trace it."""
 
     def __init__(self, region: Region, program: Program, copied: Sequence[bool]) -> None:
-        """`copied` marks the inputs that are edited before a backward pass can read them."""
+        """`copied` marks the inputs that may be edited before the backward pass, which reads them all
+        where eager mode's might read none."""
         self.__name__ = self.__qualname__ = program.name
         self.program, self.device = program, region.device
         axes, batch = region.axes, region.batch
         shared = [is_whole or not axes.batch(x) for x, is_whole in region.inputs]
-        self._lent = 0 if all(shared) else None  # the input that is given the batch, as one must have it
+        smallest = min(range(len(shared)), key=lambda i: math.prod(program.inputs[i].shape))
+        self._lent = smallest if all(shared) else None  # it is given the batch, as one input must have it
         self.shared = tuple(is_shared and i != self._lent for i, is_shared in enumerate(shared))
         self._numbers = [i for i, (x, _) in enumerate(region.inputs) if x.is_number]
         self._copied = [i for i, is_copied in enumerate(copied) if is_copied]
@@ -109,8 +111,9 @@ class RegionCall:
         operands, count = list(given), math.prod(batch)
         for i in self._numbers:
             operands[i] = torch.scalar_tensor(operands[i], dtype=torch.float64, device=self.device)
-        for i in self._copied if torch.is_grad_enabled() else ():
-            operands[i] = operands[i].clone()
+        if self._copied and torch.is_grad_enabled() and private.any_requires_grad(*operands):
+            for i in self._copied:
+                operands[i] = operands[i].clone()
         for i, layout in self._flattened:
             operands[i] = _flattened(operands[i], layout, batch, count)
         if self._lent is not None:

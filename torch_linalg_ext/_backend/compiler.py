@@ -11,7 +11,7 @@ from .._routing import report
 from . import routing
 from .planning import Planner, Stretch
 from .rewriting import rewrite
-from .steps import Step, read
+from .steps import NUMBER, Step, read
 from .symbols import Symbols
 
 _RESTS = ("torch", "inductor")
@@ -34,7 +34,7 @@ def _describe(summary: report.Graph, steps: Sequence[Step], plans: Sequence[Stre
         names = tuple(step.name for step in own)
         summary.regions.append(report.Region(batch, names, own[0].place, own[-1].place))
     for step in steps:
-        if step.reason and not all(x.is_number for x in step.given + step.results):
+        if step.reason and any(not x.is_number for x in step.results or step.given) and step.reason != NUMBER:
             summary.boundaries.append(report.Boundary(step.name, step.place, step.reason))
 
 

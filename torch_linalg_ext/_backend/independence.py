@@ -104,7 +104,11 @@ def _check_results(step: Step, axes: Axes, proof: Proof) -> None:
     tables = proof.tables.values()
     if any(x.step is step or x.memory in step.edited for x in tables):
         raise _Refusal(_MIXES)
-    if proof.is_sum and (step.results != step.ops[-1].outputs or step.edited):
+    if proof.is_sum and (
+        step.results != step.ops[-1].outputs
+        or step.edited
+        or set(axes.batch(step.ops[-1].args[0])) != proof.batch
+    ):
         raise _Refusal(_MIXES)
     if new and (len({y.memory for y in new}) != len(step.results) or step.edited):
         raise _Refusal("its results share memory")

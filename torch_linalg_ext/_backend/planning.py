@@ -34,7 +34,7 @@ def _axes(steps: Sequence[Step], symbols: Symbols) -> Axes:
         for op in step.ops:
             op.flow = None if step.reason else rules.flow_of(op)
             if op.flow is None:
-                step.refuse(f"aten.{op.name} has no rule")
+                step.refuse(f"{op.name} has no rule")
     return Axes([op for step in steps if not step.reason for op in step.ops], symbols)
 
 
@@ -65,6 +65,10 @@ def _stretch(partition: Partition, axes: Axes) -> Stretch:
     for region in regions.values():
         region.outputs.sort(key=lambda y: y.step.index)
     return plan
+
+
+def _is_parameter(x: Value) -> bool:
+    return not x.is_number and x.example.requires_grad and x.example.is_leaf
 
 
 def _refuse(steps: Iterable[Step], reason: str) -> None:
@@ -118,14 +122,24 @@ class Planner:
             costs.ALWAYS or costs.is_faster(region, self._symbols)
         )
 
+    def _may_be_edited(self, region: Region) -> list[bool]:
+        """For each input: later in the graph, or by the caller. That one is trusted to spare a parameter
+        until the backward pass, and a table, which may be large."""
+        later = [step for step in self._steps[region.steps[0].index :] if step.is_barrier]
+        edited = {memory for step in later for memory in step.edited}
+        edited |= {x.memory for step in later if not step.ops for x in step.given if not _is_parameter(x)}
+        ends = (step for step in self._steps if step.node.op in ("placeholder", "output"))
+        seen = {x.memory for step in ends for x in (*step.given, *step.results) if not _is_parameter(x)}
+        return [
+            not x.is_number and (x.memory in edited or (x.memory in seen and not is_whole))
+            for x, is_whole in region.inputs
+        ]
+
     def _lower(self, plan: Stretch, region: Region) -> bool:
-        start = region.steps[0].index
-        later = [step for step in self._steps[start:] if step.is_barrier and (step.edited or not step.ops)]
-        edited = {memory for step in later for memory in step.edited or [x.memory for x in step.given]}
         origins: Sequence[Step | None] = ()
         try:
             program, origins = region.program("region")
-            call = RegionCall(region, program, [x.memory in edited for x, _ in region.inputs])
+            call = RegionCall(region, program, self._may_be_edited(region))
             if (split := call.split()) and split.error:
                 raise split.error
         except Exception as error:  # the region runs on torch, which raises if the fault is the user's

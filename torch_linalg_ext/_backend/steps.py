@@ -24,6 +24,8 @@ from .._fuse.limits import Unsupported
 from . import routing
 from .symbols import SYMBOLIC, Size, Symbols, example_of, size_of
 
+NUMBER = "it is a number"
+
 _TORCH = f"{Path(torch.__file__).parent}/"
 _HOMES = ("torch", "torch.functional", "torch.nn.functional", "_operator")
 _NATIVE_HOMES = ("torch._C._linalg", "torch._C._nn", "torch._C._special", "torch._C._fft")
@@ -31,8 +33,10 @@ _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
 _QUESTIONS = ("size", "stride", "numel", "dim", "storage_offset", "item")
 # These make a tensor's history visible, or give it other sizes than the nodes before them saw.
 _HISTORY = ("grad", "backward", "register_hook", "retain_grad", "_autograd_grad")
-_RESHAPING = ("set_", "resize_", "resize_as_", "as_strided_", "squeeze_", "unsqueeze_", "t_", "transpose_")
-_RESHAPING += ("swapaxes_", "swapdims_", "detach_")  # type: ignore[assignment]
+_RESHAPING = (
+    *("set_", "resize_", "resize_as_", "as_strided_", "detach_"),
+    *("squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"),
+)
 _MASKS = (torch.bool, torch.uint8)
 _VALUE_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
@@ -138,11 +142,15 @@ class Step:
 
 def _name(node: fx.Node) -> str:
     target = node.args[1] if node.target is getattr else node.target
-    return target if isinstance(target, str) else str(getattr(target, "__name__", target))
+    return str(getattr(target, "__name__", target)).partition(".")[0]
 
 
 def _is_pick(node: fx.Node) -> bool:
     return node.target is operator.getitem and type(node.args[1]) is int
+
+
+def _tensors(arguments: Any) -> list[Tensor]:
+    return list(tensors_in(fx.map_arg(arguments, example_of)))
 
 
 def _memory(x: Tensor) -> int:
@@ -229,10 +237,11 @@ class _Reader:
         self._reshaped: set[int] = set()
         for node in graph.nodes:
             name = _name(node) if node.op.startswith("call") else ""
-            if name in _HISTORY:
+            given = _tensors(node.args) if name in _HISTORY else []
+            if given and all(private.transform_level(x) == -1 for x in given):
                 self._refusal = "the graph takes gradients, or hooks into them"
             if name in _RESHAPING or "out" in node.kwargs:
-                for x in tensors_in(fx.map_arg((node.args[:1], dict(node.kwargs)), example_of)):
+                for x in _tensors((node.args[:1], node.kwargs)):
                     self._reshaped.update([_memory(x)] if _is_ordinary(x) else [])
 
     def read(self, graph: fx.Graph) -> list[Step]:
@@ -271,7 +280,7 @@ class _Reader:
             step.given, step.is_pick = list(values_in(self._values[node])), True
             return
         if isinstance(example_of(node), (*SYMBOLIC, torch.Size)) and (name in _QUESTIONS or not tensors):
-            step.refuse("it is a number")
+            step.refuse(NUMBER)
             return
         if "autocast" in name:
             self._follow_autocast(node, name)
@@ -296,7 +305,7 @@ class _Reader:
         every = [*expected, *(x.example for x in tensors)]
         if self._refusal:
             raise Unsupported(self._refusal)
-        if not _is_of_torch(node) or not every:
+        if not _is_of_torch(node) or not every or node.kwargs.get("requires_grad"):
             raise Unsupported("it is not an op on tensors")
         if not all(map(_is_ordinary, every)):
             raise Unsupported("a tensor is sparse, of a subclass, or under a transform")

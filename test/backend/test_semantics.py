@@ -1,0 +1,265 @@
+"""All that a program can see besides values: memory, gradients' paths, modes and errors."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import torch_linalg_ext
+from torch_linalg_ext._dispatch import private
+
+from .oracle import check, compiled, fused_ops, randn
+
+pytestmark = pytest.mark.usefixtures("fuses_all")
+
+
+def edits_its_argument(x, y):
+    before = x.sin() + y
+    x[:, 0] += 1
+    return before, x.cos() * y, x[:, 1]
+
+
+def edits_what_another_region_has_read(x, y):
+    z = x * y
+    row, total = z[0], z.cumsum(0).sin()
+    z[:, 1] = 7
+    return row, total, z
+
+
+def edits_through_a_view_of_columns(x, y):
+    z = (x.T.contiguous() * 2).T + 1
+    z.T.view(-1)[:2] = 5
+    w = y.unflatten(0, (-1, 1)).expand(-1, 3, -1).contiguous().mT * 2
+    w.mT.view(-1, 9)[:, 1] = 5
+    return z, w
+
+
+def returns_views(x, y):
+    z = x * y
+    return z, z[:, 1:], z.T, (y * 2).T.contiguous().T, x.detach(), x.expand(2, -1, -1)
+
+
+def stops_gradients(x, y):
+    with torch.no_grad():
+        z = y.sin()
+    w = x.clone()
+    w[:, 0] = y[:, 1]
+    return z * 2, y.detach() * y, y.argmax(-1) * x[:, 0], y.max(-1).indices * 1.5, w.detach() * 2
+
+
+def draws_random_numbers(x, y):
+    z = (x * y).sin()
+    first = torch.rand_like(z)
+    second = torch.randn(3).double()
+    return torch.nn.functional.dropout(z * first) + second
+
+
+def reshapes_in_place(x, y):
+    z = x * y
+    before = z.sum(-1)
+    z.t_()
+    return before.sin(), z.sum(-1), torch.add(x, 1, out=torch.empty(0).double()).cos()
+
+
+def reads_values(x, y):
+    z = (x * y).sin()
+    return z[z[:, 0] > 0].cos() * 2 if z.sum() < 100 else z
+
+
+class Straight(torch.autograd.Function):
+    """Its derivative is not that of its forward pass."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (x * 3).round()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0].cos()
+
+
+def has_its_own_derivative(x, y):
+    return Straight.apply(y * x).sin()
+
+
+def has_a_checkpoint(x, y):
+    return (
+        checkpoint(
+            lambda z: torch.linalg.det(z[:, None] * z[..., None] + torch.eye(3)), x * y, use_reentrant=False
+        )
+        * 2
+    )
+
+
+def has_transforms(x, y):
+    return torch.vmap(torch.func.grad(lambda z: z.sin().prod()))(x * y) * y.cos()
+
+
+def is_complex(x, y):
+    z = torch.complex(x, y)
+    return torch.view_as_real(z.conj() * z.exp()).sum(-1), z.conj(), z.mH.resolve_conj(), z.imag * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        edits_its_argument,
+        edits_what_another_region_has_read,
+        edits_through_a_view_of_columns,
+        returns_views,
+        stops_gradients,
+        draws_random_numbers,
+        reshapes_in_place,
+        reads_values,
+        has_its_own_derivative,
+        has_a_checkpoint,
+        has_transforms,
+        is_complex,
+    ],
+)
+def test_a_function_that(function):
+    assert check(function, randn(40, 3, grad=False), randn(40, 3)).regions
+
+
+def test_arguments_that_come_to_share_memory():
+    def function(x, y):
+        before = y * 2
+        x.add_(1)
+        return before + y * 3
+
+    run = compiled(function)
+    run(torch.zeros(40, 3), torch.zeros(40, 3))
+    x = torch.zeros(40, 3)
+    assert run(x, x.view(40, 3)).unique().tolist() == [3]
+
+
+def test_an_argument_may_be_edited_before_the_backward_pass():
+    def gradient(function, x):
+        state = x * 2
+        state += function(state)
+        return torch.autograd.grad(state.sum(), x)
+
+    def function(state):
+        return (state[:, 1:] - state[:, :1]).sin().sum(-1, True)
+
+    x = randn(40, 3)
+    torch.testing.assert_close(gradient(compiled(function), x), gradient(function, x))
+
+
+def test_a_returned_tensor_gets_the_gradient_of_what_follows_it():
+    def function(x):
+        y = x.sin() * 2
+        part = (y * y)[:, 1:]
+        return y, part, part.cos().sum(-1) + y.sum(-1)
+
+    x = randn(40, 3)
+    actual, expected = (
+        torch.autograd.grad(z.sum(), rest) for *rest, z in (compiled(function)(x), function(x))
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_hook_sees_the_whole_gradient():
+    def function(x):
+        z = x.sin()
+        w = z * 2
+        z.register_hook(lambda g: g * 3)
+        return w.cos() + z
+
+    check(function, randn(40, 3))
+
+
+def test_results_can_be_edited_and_differentiated_twice():
+    def loss(function, A):
+        y = function(A)
+        y[..., 0] *= 2
+        (g,) = torch.autograd.grad(y.square().sum(), A, create_graph=True)
+        return torch.autograd.grad(g.sin().sum(), A)
+
+    def function(A):
+        return torch.linalg.inv(A + 5 * torch.eye(3)) * 2
+
+    A = randn(2, 20, 3, 3)
+    torch.testing.assert_close(loss(compiled(function), A), loss(function, A))
+
+
+def test_autocast_outside_and_inside():
+    def function(A):
+        B = (A @ A) * 0.5
+        with torch.autocast("cpu", enabled=False):
+            C = A @ A.mT
+        return B, C, C @ A
+
+    A = torch.randint(-2, 3, (40, 3, 3)).float().requires_grad_()  # so that 16 bits are exact
+    with torch.autocast("cpu", torch.bfloat16), torch_linalg_ext.report() as report:
+        torch.testing.assert_close(compiled(function)(A), function(A), rtol=0, atol=0)
+    assert fused_ops(report).count("matmul") == 3
+
+
+@contextlib.contextmanager
+def enabled():
+    torch_linalg_ext.enable()
+    try:
+        yield
+    finally:
+        torch_linalg_ext.disable()
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch_linalg_ext.override, enabled])
+def test_inside_a_mode(mode):
+    def function(A):
+        return torch.linalg.solve(A, A.mT @ A).reshape(-1, 9) * 2
+
+    A = randn(40, 3, 3) + 5 * torch.eye(3)
+    with mode(), torch_linalg_ext.report() as report:
+        actual = compiled(function)(A)
+    torch.testing.assert_close(actual, function(A))
+    assert len(fused_ops(report)) == 4
+
+
+def test_a_matrix_that_fails_gets_torchs_result_or_error():
+    def function(A):
+        L, info = torch.linalg.cholesky_ex(A * 2)
+        return L.nan_to_num(), info, torch.linalg.det(A) + 1
+
+    A = torch.eye(3).double().repeat(40, 1, 1)
+    A[7, 1, 1], A[9, 2, 0] = -1, torch.inf
+    assert not check(function, A).boundaries
+    with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 7\).*not positive-definite"):
+        compiled(lambda A: torch.linalg.cholesky(A * 2))(A)
+
+
+def test_the_rest_can_go_to_inductor(monkeypatch):
+    """Its C++ compiler takes too long for every run, so the graph is otherwise only traced as it would be."""
+    if not os.environ.get("TORCH_LINALG_EXT_LONG"):
+        monkeypatch.setattr(private, "by_inductor", torch._dynamo.lookup_backend("aot_eager"))
+
+    def function(A, x):
+        B = torch.linalg.inv(A + 5 * torch.eye(3)) @ x.sin()
+        return (B.roll(1, 0) * x).sum(), x.cos(), torch.linalg.det(B.flip(1))
+
+    run = compiled(function, options={"rest": "inductor"}, dynamic=True)
+    for count in (40, 7):
+        assert "linalg_inv" in fused_ops(
+            check(function, randn(count, 5, 3, 3), randn(5, 3, 3, grad=False), run=run)
+        )
+
+
+@pytest.mark.parametrize("settings", [{"options": {"rest": "triton"}}, {"mode": "max-autotune"}])
+def test_a_wrong_option_is_named(settings):
+    with pytest.raises(Exception, match=r"ValueError.*(triton|mode)"):
+        compiled(torch.sin, **settings)(torch.ones(3))
+
+
+def test_importing_registers_the_backend_without_dynamo():
+    code = (
+        "import sys, torch, torch_linalg_ext; assert 'torch._dynamo' not in sys.modules;"
+        "print(torch._dynamo.lookup_backend('torch_linalg_ext').__module__)"
+    )
+    printed = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
+    assert printed.strip() == "torch_linalg_ext._backend.registration"
