@@ -25,7 +25,7 @@ test: test-build
 	OMP_NUM_THREADS=1 $(PY) $(PYTEST)
 
 test-long: test-build
-	TORCH_LINALG_EXT_LONG=1 OMP_NUM_THREADS=1 $(PY) $(PYTEST) test/fuse/test_random.py test/fuse/test_state.py
+	TORCH_LINALG_EXT_LONG=1 OMP_NUM_THREADS=1 $(PY) $(PYTEST) test/fuse/test_random.py test/fuse/test_state.py test/backend
 
 # The tests that run on each backend, for the instruction sets that this processor has but does not prefer.
 test-others: build
@@ -103,7 +103,8 @@ $(TOOLCHAIN):
 install-check: wheel
 	$(PY) tools/check_install.py dist/*.whl
 
-# Other libraries' own tests, with and without enable(), as in `make test-libraries ARGS=roma`.
+# Other libraries' own tests, with and without enable(), as in `make test-libraries ARGS=roma`;
+# and kornia and RoMa under the backend of torch.compile, as ARGS=compiled.
 test-libraries: build
 	$(PY) tools/check_libraries.py $(ARGS)
 

@@ -7,6 +7,7 @@ the clock, in a new process with empty caches, since Inductor's compiler runs in
 
 import argparse
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -55,7 +56,7 @@ def perceptron(x: Tensor, *parameters: Tensor) -> tuple[Tensor]:
 
 def _perceptron_inputs(batch: int) -> tuple[Tensor, ...]:
     sizes = (16, 64, 64, 8)
-    shapes = (shape for n, m in zip(sizes, sizes[1:], strict=False) for shape in ((m, n), (m,)))  # noqa: RUF007
+    shapes = (shape for n, m in itertools.pairwise(sizes) for shape in ((m, n), (m,)))
     return torch.randn(batch, sizes[0]), *((0.2 * torch.randn(shape)).requires_grad_() for shape in shapes)
 
 

@@ -140,7 +140,8 @@ def program(seed, given, length=10):
             )
             y, z, ndim = choices.randrange(len(values)), len(values), max(values[x].ndim, 1)
             d, e, n = choices.randrange(-ndim, ndim), choices.randrange(ndim), choices.randrange(2)
-            index = f"((v{choices.randrange(z)} * 7.77).long() % 3)"
+            # Dynamo does not know the strides that a permuted index gives.
+            index = f"((v{choices.randrange(z)} * 7.77).long() % 3).contiguous()"
             line = f"v{z} = " + template.format(x=f"v{x}", y=f"v{y}", z=f"v{z}", d=d, e=e, n=n, i=index)
             if found := accepts(_defined(_function([*lines, line], len(given))[0]), given):
                 lines, values = [*lines, line], found

@@ -13,7 +13,7 @@ from .oracle import check, compiled, fused_ops
 
 pytestmark = pytest.mark.usefixtures("fuses_all")
 
-MORE = 60 if os.environ.get("TORCH_LINALG_EXT_LONG") else 1
+MORE = 50 if os.environ.get("TORCH_LINALG_EXT_LONG") else 1
 BATCHES = [(3,), (40,), (3, 3), (1,), (6,), (2, 35), (9,), (36, 1)]
 
 

@@ -114,6 +114,16 @@ def test_a_new_batch_size_compiles_nothing(how):
     assert left_ops(report) == ["roll", "truediv"]
 
 
+def test_a_batch_whose_size_is_computed():
+    def function(x):
+        return smooth(x.view(-1, 3, 3)[1:]) @ x[:9].view(3, 3)
+
+    run = compiled(function, dynamic=True)
+    for count, stance in ((50, "default"), (7, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            assert fused_ops(check(function, randn(9 * count), run=run))[-2:] == ["sin", "matmul"]
+
+
 def test_large_layers_stay_with_torch():
     report = check(workloads.transformer, *workloads.TRANSFORMER.inputs(2), tolerance=0)
     assert not report.regions

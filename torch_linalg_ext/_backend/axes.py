@@ -95,7 +95,7 @@ class Axes:
         uses, mixes, leads = (collections.Counter[Axis]() for _ in range(3))
         certain = set[Axis]()
         for op in ops:
-            rows = [self._all(x) for x in (*op.operands[: op.flow.kind != rules.FILL and None], *op.outputs)]
+            rows = [self._all(x) for x in (*rules.reads(op), *op.outputs)]
             uses.update(set(itertools.chain(*rows)))
             longest = max(rows, key=len)
             leads.update(longest[:1])

@@ -39,9 +39,10 @@ def _describe(summary: report.Graph, steps: Sequence[Step], plans: Sequence[Stre
 
 
 def _fuse(graph: fx.Graph, symbols: Symbols, summary: report.Graph) -> None:
+    symbols.settle()
     symbols.detach_sizes()
     try:
-        steps = read(graph, symbols)
+        steps = read(graph)
         plans = Planner(steps, symbols).plan()
     except Exception as error:  # the graph is still whole
         warnings.warn(

@@ -16,6 +16,7 @@ import torch
 from .._fuse.graph import is_view
 from . import rules
 from .axes import Axes, Axis, merged
+from .rules import reads
 from .steps import Op, Step, Value
 from .symbols import SYMBOLIC, is_dense, size_of
 
@@ -36,11 +37,6 @@ class Proof:
     batch: frozenset[Axis]
     is_sum: bool = False  # whether its result is a sum over that batch
     tables: dict[Op, Value] = field(default_factory=dict)  # that every item sees whole
-
-
-def reads(op: Op) -> list[Value]:
-    """The operands whose values matter."""
-    return [] if op.flow.kind == rules.FILL else op.operands
 
 
 def fill_value(op: Op) -> Any:

@@ -12,8 +12,9 @@ from .._fuse.graph import Slot, encode
 from .._fuse.program import Program
 from . import rules
 from .axes import Axes, Axis, item_size
-from .independence import fill_value, reads
+from .independence import fill_value
 from .partition import Group, Partition
+from .rules import reads
 from .steps import Op, Step, Value
 from .symbols import memory_order, size_of
 

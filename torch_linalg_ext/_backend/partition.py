@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 from . import rules
 from .axes import Axis
-from .independence import Proof, reads
+from .independence import Proof
+from .rules import reads
 from .steps import Step, Value
 from .symbols import memory_order
 

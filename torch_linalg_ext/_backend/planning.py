@@ -90,7 +90,7 @@ class Planner:
             if step.node.op.startswith("call") and not step.reason and (proof := prove(step, self._axes)):
                 self._proofs[step] = proof
                 if not all(symbols.knows(axis.size) for axis in proof.batch):
-                    step.refuse("a size is not a sum or product of the inputs' sizes")
+                    step.refuse("the batch's size does not follow from the inputs' sizes")
                 elif not costs.ALWAYS and costs.is_large_product(step, self._axes):
                     step.refuse("torch is faster at products of this size")
 

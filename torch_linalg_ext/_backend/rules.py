@@ -14,7 +14,7 @@ import torch
 from .._dispatch import private
 from .._dispatch.primitive import NAMESPACE, Primitive
 from .steps import Op, Value
-from .symbols import memory_order, size_of
+from .symbols import size_of
 
 Labels = Sequence[Hashable]  # None where a dimension has none
 Dim = tuple[Value, int]
@@ -224,8 +224,6 @@ def _picked(x: Value, indices: Sequence[Value | None]) -> tuple[Labels, Labels, 
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if not given or any(index.dtype in _MASKS for index in given.values()):
         return None
-    if any(memory_order(index.example) != list(range(index.ndim)) for index in given.values()):
-        return None  # eager mode's result then has other strides than Dynamo's example
     others = [dim for dim in range(x.ndim) if dim not in given]
     place = min(given) if max(given) - min(given) < len(given) else 0  # first, unless they are adjacent
     block = _from_right(max(index.ndim for index in given.values()))
@@ -275,6 +273,11 @@ def _primitive(op: Op) -> Flow | None:
     operands = [(x, [*_from_right(x.ndim - rank), *[None] * rank]) for x, rank in pairs]
     outputs = [[*batch, *[None] * (y.ndim - len(batch))] for y in op.outputs]
     return _flow(op, operands, batch, KERNEL, broadcasts=True, outputs=outputs)
+
+
+def reads(op: Op) -> list[Value]:
+    """The operands whose values matter."""
+    return [] if op.flow.kind == FILL else op.operands
 
 
 def flow_of(op: Op) -> Flow | None:

@@ -22,13 +22,14 @@ from .._fuse.graph import is_view, map_tensors, tensors_in
 from .._fuse.indices import put_where
 from .._fuse.limits import Unsupported
 from . import routing
-from .symbols import SYMBOLIC, Size, Symbols, example_of, size_of
+from .symbols import SYMBOLIC, Size, example_of, size_of
 
 NUMBER = "it is a number"
 
 _TORCH = f"{Path(torch.__file__).parent}/"
 _HOMES = ("torch", "torch.functional", "torch.nn.functional", "_operator")
 _NATIVE_HOMES = ("torch._C._linalg", "torch._C._nn", "torch._C._special", "torch._C._fft")
+_ARITHMETIC = ("_operator", "math")
 _VIEW_ATTRIBUTES = ("T", "mT", "H", "mH", "real", "imag")
 _QUESTIONS = ("size", "stride", "numel", "dim", "storage_offset", "item")
 # These make a tensor's history visible, or give it other sizes than the nodes before them saw.
@@ -228,8 +229,7 @@ class _Recorder(private.DispatchMode):
 
 
 class _Reader:
-    def __init__(self, graph: fx.Graph, symbols: Symbols) -> None:
-        self._symbols = symbols
+    def __init__(self, graph: fx.Graph) -> None:
         self._values: dict[fx.Node, Any] = {}  # the examples, with a Value for each tensor
         self._stand_ins: dict[Value, Tensor] = {}
         self._autocasts: dict[fx.Node, Any] = {}
@@ -279,7 +279,9 @@ class _Reader:
             self._values[node] = held[node.args[1]]  # type: ignore[index]
             step.given, step.is_pick = list(values_in(self._values[node])), True
             return
-        if isinstance(example_of(node), (*SYMBOLIC, torch.Size)) and (name in _QUESTIONS or not tensors):
+        is_symbolic = isinstance(example_of(node), (*SYMBOLIC, torch.Size))
+        is_arithmetic = not tensors and (is_symbolic or getattr(node.target, "__module__", "") in _ARITHMETIC)
+        if is_arithmetic or (is_symbolic and name in _QUESTIONS):
             step.refuse(NUMBER)
             return
         if "autocast" in name:
@@ -323,7 +325,7 @@ class _Reader:
                 recorder.numbers[private.expression(x.example)] = x
                 return x.example
             if x not in self._stand_ins:
-                self._stand_ins[x] = x.example.detach()
+                self._stand_ins[x] = x.example.data  # with a version counter of its own
             recorder.values[id(self._stand_ins[x])] = self._stand_ins[x], x
             return self._stand_ins[x]
 
@@ -339,7 +341,7 @@ class _Reader:
         found = [recorder.values[id(y)][1] for y in tensors_in(result)]
         outside = {x.memory for x in step.given}
         step.edited = {op.operands[0].memory for op in step.ops if op.edits} & outside
-        sets_state = step.node.op == "call_method" and step.name.endswith("_") > step.name.endswith("__")
+        sets_state = step.node.op == "call_method" and re.fullmatch(r".*[^_]_", step.name)
         if not step.edited and (sets_state or not found):
             raise Unsupported("it is not an op on tensors")
         for value, x in zip(found, expected, strict=True):
@@ -366,16 +368,12 @@ class _Reader:
                 step.is_ordered = True
                 step.refuse("it draws random numbers")
         step.device = tensors[0].device
-        made = [y for op in step.ops for y in op.outputs]
-        sizes = [size for x in (*step.given, *made) for size in x.shape]
         if any(x.device != step.device for x in tensors):
             step.refuse("its tensors are on different devices")
         elif not (tensors[0].is_cpu or tensors[0].is_cuda) or native.backend_for(tensors[0]) is None:
             step.refuse("we have no kernels for the device")
         elif any(0 in x.shape for x in (*step.given, *values_in(self._values[step.node]))):
             step.refuse("a tensor is empty")
-        elif not all(map(self._symbols.knows, sizes)):
-            step.refuse("a size is not a sum or product of the inputs' sizes")
         elif any(x.holder is None for x in step.given) or (
             isinstance(example_of(step.node), (list, tuple)) and not all(map(_is_pick, step.node.users))
         ):
@@ -387,5 +385,5 @@ def _function(node: fx.Node) -> Callable[..., Any]:
     return function
 
 
-def read(graph: fx.Graph, symbols: Symbols) -> list[Step]:
-    return _Reader(graph, symbols).read(graph)
+def read(graph: fx.Graph) -> list[Step]:
+    return _Reader(graph).read(graph)

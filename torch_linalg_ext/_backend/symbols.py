@@ -1,7 +1,8 @@
-"""Sizes, which Dynamo may keep symbolic. Nothing here adds a guard, except `pin`."""
+"""Sizes, which Dynamo may keep symbolic. Nothing here adds a guard, except `pin` and `settle`."""
 
 import functools
 import operator
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,12 +10,16 @@ import torch
 from torch import Tensor, fx
 
 from .._dispatch import private
+from .._fuse.graph import tensors_in
 
 Size = Any  # an int, or a SymPy expression
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_OPERATORS = {"Add": operator.add, "Mul": operator.mul, "Pow": operator.mul, "FloorDiv": operator.floordiv}
 _SIZE_METHODS = ("size", "numel", "dim")
 _SIZE_FUNCTIONS = (operator.getitem, operator.mul, operator.add, operator.sub, torch.Size, torch.numel)
+
+_settled: "weakref.WeakKeyDictionary[Any, dict[Any, int]]" = weakref.WeakKeyDictionary()  # see `settle`
 
 
 def example_of(node: fx.Node) -> Any:
@@ -28,26 +33,21 @@ def replace(node: fx.Node, new: Any) -> None:
 
 
 def size_of(x: Any) -> Size:
-    expression = private.expression(x) if isinstance(x, torch.SymInt) else x
+    expression = x
+    if isinstance(x, torch.SymInt):
+        expression = private.expression(x)
+        if settled := _settled.get(private.shape_env_of(x)):
+            expression = expression.xreplace(settled)
     return int(expression) if type(expression) is not int and expression.is_Integer else expression
 
 
-def _factors(size: Size) -> tuple[int, dict[Any, int]] | None:
-    """A product's whole number, and its symbols with their powers. None if the size is no such product."""
-    if type(size) is int:
-        return size, {}
-    number, rest = size.as_coeff_Mul()
-    powers = dict(rest.as_powers_dict()) if rest != 1 else {}
-    is_product = number.is_Integer and all(x.is_Symbol and p.is_Integer and p > 0 for x, p in powers.items())
-    return (int(number), powers) if is_product else None
-
-
+@functools.lru_cache(maxsize=1024)
 def quotient(size: Size, divisor: Size) -> Size | None:
     """If it is whole, whatever the symbols stand for."""
     if type(size) is int and type(divisor) is int:
         return None if size % divisor else size // divisor
-    result = size / divisor
-    return size_of(result) if _factors(result) else None
+    numerator, denominator = (size / divisor).cancel().as_numer_denom()
+    return size_of(numerator) if denominator == 1 else None
 
 
 def memory_order(x: Tensor) -> list[int]:
@@ -95,7 +95,7 @@ class Symbols:
             return True
         if size.is_Pow:
             return self.knows(size.base) and size.exp.is_Integer and size.exp > 0
-        return (size.is_Add or size.is_Mul) and all(self.knows(size_of(part)) for part in size.args)
+        return type(size).__name__ in _OPERATORS and all(self.knows(size_of(part)) for part in size.args)
 
     def node(self, size: Size) -> Any:
         """The size as an argument of a node. Its own nodes stand at the start of the graph."""
@@ -105,7 +105,7 @@ class Symbols:
                 self._made[size] = source if dim is None else self._added("size", source, dim)
             else:
                 parts = [size.base] * int(size.exp) if size.is_Pow else size.args
-                add = functools.partial(self._added, operator.add if size.is_Add else operator.mul)
+                add = functools.partial(self._added, _OPERATORS[type(size).__name__])
                 self._made[size] = functools.reduce(add, [self.node(size_of(part)) for part in parts])
         return self._made.get(size, size)
 
@@ -124,6 +124,14 @@ class Symbols:
         return int(
             size.xreplace({x: private.example_size(given, 0) for x, (*_, given) in self._sources.items()})
         )
+
+    def settle(self) -> None:
+        """Dynamo's last size for `view(-1, 3, 3)` of n entries is n // (3 * (n // 9)). This makes it 3."""
+        for x in tensors_in([example_of(node) for node in self._graph.nodes]):
+            for size in () if x.is_nested else x.shape:
+                own = size_of(size)
+                if type(own).__name__ == "FloorDiv" and own.args[1].has(type(own)) and self.knows(own):
+                    _settled.setdefault(private.shape_env_of(size), {})[own] = int(size)
 
     def detach_sizes(self) -> None:
         """Computes sizes from those of the inputs, so that no tensor has to exist for its shape's sake."""

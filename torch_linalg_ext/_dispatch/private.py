@@ -303,6 +303,10 @@ def expression(number: Any) -> Any:
     return number.node.expr
 
 
+def shape_env_of(number: Any) -> Any:
+    return number.node.shape_env
+
+
 def are_all_sizes_dynamic() -> bool:
     """Whether torch.compile was given `dynamic=True`."""
     return not _find("torch._dynamo", "config").assume_static_by_default
