@@ -29,7 +29,7 @@ from .workloads import Workload
 OURS = "torch_linalg_ext"
 BATCH, POINTS = 16384, 16384
 SHARE_OF_FUSE, SPEED_UP, KORNIA_SPEED_UP, SHARE_OF_AOT_EAGER = 0.8, 12, 5, 0.95
-IN_INDUCTOR = ("FEM steps", "splatting")  # it takes minutes to compile the others
+IN_INDUCTOR = ("splatting",)  # it takes minutes to compile the others
 
 
 def triangulation() -> Workload:
@@ -143,7 +143,7 @@ def main() -> None:
         nargs="*",
         default=IN_INDUCTOR,
         choices=PROGRAMS,
-        help=f"the programs that Inductor compiles too; by default {' and '.join(IN_INDUCTOR)}",
+        help=f"the programs that Inductor compiles too; by default {IN_INDUCTOR[0]}",
     )
     parser.add_argument("--first-call", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
