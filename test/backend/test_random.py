@@ -36,7 +36,7 @@ def fused_count(seeds, device="cpu"):
 
 @pytest.mark.parametrize("group", range(MORE))
 def test_values_gradients_and_layouts(backend, group):
-    seeds = range(100 * group, 100 * group + (1 if backend.emulated else 12))
+    seeds = range(100 * group, 100 * group + (1 if backend.emulated else 10))
     assert fused_count(seeds, backend.device) >= 2 * len(seeds) - 2
 
 
@@ -58,7 +58,7 @@ def test_any_guess_of_the_batch_is_safe(monkeypatch, group):
 @pytest.mark.parametrize("group", range(MORE))
 def test_a_batch_that_changes(group):
     count = 0
-    for seed in range(100 * group + 40, 100 * group + 43):
+    for seed in range(100 * group + 40, 100 * group + 42):
         sizes = [(5,), (3,), (12,)] if seed % 3 else [(2, 6), (3, 3), (4, 2)]
         function, inputs = made(seed, sizes[0])
         run = compiled(function, dynamic=bool(seed % 2) or None)

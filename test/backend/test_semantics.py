@@ -188,6 +188,29 @@ def test_results_can_be_edited_and_differentiated_twice():
     torch.testing.assert_close(loss(compiled(function), A), loss(function, A))
 
 
+def test_a_module_in_training():
+    class Rotations(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.Sequential(torch.nn.Linear(3, 9), torch.nn.BatchNorm1d(9))
+
+        def forward(self, x):
+            before = self.layers[1].running_mean * 2
+            A = self.layers(x.sin()).view(-1, 3, 3)
+            return torch.linalg.matrix_exp(A - A.mT).flatten(1) + before + self.layers[1].running_mean
+
+    models, x = [Rotations().double(), Rotations().double()], randn(40, 3)
+    models[1].load_state_dict(models[0].state_dict())
+    with torch_linalg_ext.report() as report:
+        outputs = [run(x) for run in (compiled(models[0], fullgraph=True), models[1]) for _ in range(2)]
+    gradients = [
+        torch.autograd.grad(y.sin().sum(), list(m.parameters()))
+        for y, m in zip(outputs[1::2], models, strict=True)
+    ]
+    torch.testing.assert_close((outputs[:2], gradients[0]), (outputs[2:], gradients[1]))
+    assert "linalg_matrix_exp" in fused_ops(report)
+
+
 def test_autocast_outside_and_inside():
     def function(A):
         B = (A @ A) * 0.5

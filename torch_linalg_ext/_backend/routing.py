@@ -10,7 +10,7 @@ from .._dispatch import routes
 from .._routing import enable
 from .._routing.override import NAMESPACE as NAMESPACE
 from .._routing.override import PRODUCTS, Overload, has_subclass, overloads_of
-from .symbols import example_of
+from .symbols import example_of, has_examples
 
 
 def _bound(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Overload, list[Any]] | None:
@@ -38,7 +38,7 @@ def route(node: fx.Node) -> None:
     if enable.is_enabled or node.op not in ("call_function", "call_method"):
         return
     function = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target  # type: ignore[arg-type]
-    if not isinstance(function, Hashable) or node.meta.get("example_value") is None:
+    if not isinstance(function, Hashable) or not has_examples(node):
         return
     found = _bound(function, *fx.map_arg((node.args, dict(node.kwargs)), example_of))
     if found is None:

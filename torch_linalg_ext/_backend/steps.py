@@ -22,7 +22,7 @@ from .._fuse.graph import is_view, map_tensors, tensors_in
 from .._fuse.indices import put_where
 from .._fuse.limits import Unsupported
 from . import routing
-from .symbols import SYMBOLIC, Size, example_of, size_of
+from .symbols import SYMBOLIC, Size, example_of, has_examples, size_of
 
 NUMBER = "it is a number"
 
@@ -313,7 +313,10 @@ class _Reader:
             raise Unsupported("a tensor is sparse, of a subclass, or under a transform")
         if any(_memory(x) in self._reshaped for x in every):
             raise Unsupported("a tensor is reshaped in place, or is an `out`")
-        if any(private.example_size(size, -1) < 0 for x in every for size in x.shape):
+        if not has_examples(node):
+            raise Unsupported("it cannot be traced")
+        counts = [n for n in map(example_of, node.all_input_nodes) if isinstance(n, torch.SymInt)]
+        if any(private.example_size(n, -1) < 0 for n in (*counts, *(n for x in every for n in x.shape))):
             raise Unsupported("it reads values, or has a shape that depends on them")
 
         def stand_in(x: Any) -> Any:

@@ -26,6 +26,11 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def has_examples(node: fx.Node) -> bool:
+    """Of all its arguments. A missing one would pass for None."""
+    return all(example_of(x) is not None for x in node.all_input_nodes)
+
+
 def replace(node: fx.Node, new: Any) -> None:
     """In its users' arguments, by a node or by any other argument."""
     for user in list(node.users):
