@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import linalg
+from . import linalg, optimize
 from ._backend import registration as _registration
 from ._cuda.precompile import precompile
 from ._dispatch import compile_cache as _compile_cache
@@ -31,6 +31,7 @@ __all__ = [
     "fuse",
     "isclose",
     "linalg",
+    "optimize",
     "override",
     "polar",
     "precompile",
