@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import linalg
+from .._dispatch import private
 from .._dispatch.results import result_type
 from .factors import completed, inverted, norm
 from .implicit import attached, change_of, cheapest, only_if
@@ -50,7 +51,7 @@ def _fit(
         torch.where(success, covariance, torch.nan),
     )
     unit = model.size + norm(model.norms * model.x)
-    return result, model.is_free, model.R, model.norms, torch.where(unit > 0, unit, 1)
+    return result, model.is_free, model.R.triu(), model.norms, torch.where(unit > 0, unit, 1)
 
 
 def _cost(r: Tensor, loss: str, f_scale: float) -> Tensor:
@@ -120,6 +121,7 @@ def _with_derivatives(
     return only_if(success, differentiable, x, cost, x, cost)
 
 
+@private.never_compiled
 def least_squares(
     fn: Callable[..., Tensor],
     x0: Tensor,
@@ -160,7 +162,7 @@ def least_squares(
         {"loss": loss, "f_scale": float(f_scale)},
     )
     (result, is_free, R, norms, unit), is_followed = problem.constants(
-        _fit, problem.x0, *limits, tolerances=tolerances, **options
+        _fit, problem.x0.clamp(*limits) if limits else problem.x0, *limits, tolerances=tolerances, **options
     )
     x, cost = result.x, result.cost
     if is_followed:
