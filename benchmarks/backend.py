@@ -1,4 +1,4 @@
-"""`python -m benchmarks.backend`: unedited programs under the backend of torch.compile, against its bars.
+"""`python -m benchmarks.backend`: unedited programs under the backend of torch.compile.
 
 Everything is float32 on one thread, forward and backward. The contenders take turns, and a figure is the
 median of the process's CPU time. Each answer is first compared with eager torch's. A first call is timed by
@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -28,7 +29,6 @@ from .workloads import Workload
 
 OURS = "torch_linalg_ext"
 BATCH, POINTS = 16384, 16384
-SHARE_OF_FUSE, SPEED_UP, KORNIA_SPEED_UP, SHARE_OF_AOT_EAGER = 0.8, 12, 5, 0.95
 IN_INDUCTOR = ("splatting",)  # it takes minutes to compile the others
 
 
@@ -77,18 +77,11 @@ def _race(workload: Workload, batch: int, others: Sequence[Callable[..., Any]]) 
     return race([functools.partial(workloads.forward_and_backward, each, inputs) for each in every])
 
 
-def _verdict(figure: str, bar: str, is_met: bool) -> str:
-    return f"{figure} ({bar}: {'met' if is_met else 'MISSED'})"
-
-
 def _programs(in_inductor: Sequence[str]) -> Iterator[str]:
     yield "| ns per item | Batch | eager | Inductor | `fuse` | backend | Against eager | Against `fuse` |"
-    yield "| --- | ---: | ---: | ---: | ---: | ---: | --- | --- |"
-    cases = [(name, workload, BATCH, SPEED_UP) for name, workload in PROGRAMS.items()]
-    for name, workload, batch, bar in (
-        *cases,
-        ("triangulate_points", triangulation(), POINTS, KORNIA_SPEED_UP),
-    ):
+    yield "| --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: |"
+    cases = [(name, workload, BATCH) for name, workload in PROGRAMS.items()]
+    for name, workload, batch in (*cases, ("kornia's `triangulate_points`", triangulation(), POINTS)):
         others = {"backend": _compiled(workload, OURS)}
         if workload.in_dims:
             others["fuse"] = fuse(workload.function, workload.in_dims, strict=True)
@@ -98,21 +91,17 @@ def _programs(in_inductor: Sequence[str]) -> Iterator[str]:
         columns = ("eager", "inductor", "fuse", "backend")
         cells = [f"{1e9 * seconds[each] / batch:,.0f}" if each in seconds else "-" for each in columns]
         gain, share = (seconds.get(each, 0) / seconds["backend"] for each in ("eager", "fuse"))
-        cells.append(_verdict(f"{gain:.1f}x", f"{bar}x", gain >= bar))
-        cells.append(
-            _verdict(f"{share:.0%}", f"{SHARE_OF_FUSE:.0%}", share >= SHARE_OF_FUSE) if share else "-"
-        )
+        cells += f"{gain:.1f}x", f"{share:.0%}" if share else "-"
         yield f"| {name} | {batch:,} | {' | '.join(cells)} |"
 
 
 def _models() -> Iterator[str]:
     yield "| Microseconds per step | eager | `aot_eager` | backend | Against `aot_eager` |"
-    yield "| --- | ---: | ---: | ---: | --- |"
+    yield "| --- | ---: | ---: | ---: | ---: |"
     for name, (workload, batch) in MODELS.items():
         seconds = _race(workload, batch, [_compiled(workload, backend) for backend in ("aot_eager", OURS)])
         share, times = seconds[1] / seconds[2], " | ".join(f"{1e6 * each:,.0f}" for each in seconds)
-        verdict = _verdict(f"{share:.0%}", f"{SHARE_OF_AOT_EAGER:.0%}", share >= SHARE_OF_AOT_EAGER)
-        yield f"| {name} | {times} | {verdict} |"
+        yield f"| {name} | {times} | {share:.0%} |"
 
 
 def _first_call(name: str, backend: str) -> float:
@@ -124,8 +113,8 @@ def _first_call(name: str, backend: str) -> float:
 
 def _first_calls(in_inductor: Sequence[str]) -> Iterator[str]:
     """Inductor's cache then serves the races."""
-    yield "| First call, seconds | Inductor | backend | |"
-    yield "| --- | ---: | ---: | --- |"
+    yield "| First call, seconds | Inductor | backend |"
+    yield "| --- | ---: | ---: |"
 
     def seconds(name: str, backend: str) -> float:
         command = [sys.executable, "-m", __spec__.name, "--first-call", name, backend]
@@ -133,7 +122,13 @@ def _first_calls(in_inductor: Sequence[str]) -> Iterator[str]:
 
     for name in in_inductor:
         ours, theirs = seconds(name, OURS), seconds(name, "inductor")
-        yield f"| {name} | {theirs:.1f} | {ours:.1f} | {'met' if ours < theirs else 'MISSED'} |"
+        yield f"| {name} | {theirs:.1f} | {ours:.1f} |"
+
+
+def tables(in_inductor: Sequence[str] = IN_INDUCTOR) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache):
+        for table in (_first_calls(in_inductor), _programs(in_inductor), _models()):
+            yield from (*table, "")
 
 
 def main() -> None:
@@ -152,11 +147,8 @@ def main() -> None:
     if options.first_call:
         print(_first_call(*options.first_call))
         return
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        for table in (_first_calls(options.inductor), _programs(options.inductor), _models()):
-            for line in (*table, ""):
-                print(line, flush=True)
+    for line in tables(options.inductor):
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

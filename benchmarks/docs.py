@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from . import bars, fused, loops, overheads, plots, programs, ways
+from . import backend, bars, fused, loops, overheads, plots, programs, ways
 from .cases import CORE_OPS, Case, usual_batch
 from .measure import FLOOR, Bench, Result, torch_threads
 from .peers import OURS, load_peers
@@ -130,6 +130,7 @@ MAKERS: dict[Callable[[], list[str]], tuple[str, ...]] = {
     on_one_thread(ways.measure): ("ways",),
     on_one_thread(lambda: programs.table(programs.measure())): ("programs",),
     on_one_thread(fused.tables): ("fused",),
+    on_one_thread(backend.tables): ("backend",),
     on_one_thread(loops.table): ("loops",),
     on_one_thread(overheads.calls): ("guards",),
     on_one_thread(overheads.compiling): ("compiling",),
