@@ -9,7 +9,7 @@ from hand_built import OPS, factors, inner, last_vector, of, plus_sum, projector
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
-from torch_linalg_ext import TieWarning, fuse, linalg
+from torch_linalg_ext import TieWarning, fuse, linalg, override
 from torch_linalg_ext._dispatch import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_linalg_ext.TieWarning")
@@ -212,6 +212,18 @@ def test_a_leading_pair_and_the_nuclear_norm_of_a_deficient_matrix(backend):
         assert found.isfinite().all()
 
 
+@pytest.mark.parametrize("op", ["eigh", "svd"])
+def test_a_real_gap_between_vectors_that_do_not_turn(backend, op):
+    """Their block of the cotangent is blank, as a vanishing function's is, while their values pull apart."""
+    problem = with_values(op, [1, 2, 10_000], 9)
+    fixed = factors(torch.linalg, op, *(x.double() for x in problem.operands))[2][..., -1:, :].mH
+
+    def loss(U, L, W, G):
+        return (W[..., :2, :] @ fixed.to(W) * W[..., :2, :1]).sum((-2, -1)) + L[..., 0] - 2 * L[..., 1]
+
+    assert all(errors.max() < 0.01 for errors in errors_of(problem, loss, backend))
+
+
 def test_whitening_a_deficient_covariance(backend):
     """Its values are tied, yet the function tells them apart."""
     problem, loss = with_values("eigh", [0, 0, 0, 1, 2], 20), of(lambda L: (L + 1e-4).rsqrt())
@@ -285,6 +297,25 @@ def test_under_compilers_and_transforms(op, translate):
             gradients = vmap(grad(item, tuple(range(1, len(leaves) + 1))))(G, *operands)
         errors = problem.judge(loss)(gradients)
         assert errors.isnan().all() if loss is TWO or op == "eig" else errors.max() < 1e-3
+
+
+@pytest.mark.parametrize("op", ["eigh", "svd"])
+def test_unedited_code_has_our_gradient_and_torchs_error(op):
+    problem, loss = with_values(op, [1, 1, 3], 500, rotated=False), SINGLE[1]
+    A, broken = problem.operands[0].requires_grad_(), torch.full((500, 3, 3), torch.nan, requires_grad=True)
+
+    def decomposed(A):
+        return factors(torch.linalg, op, A)
+
+    with pytest.raises(torch.linalg.LinAlgError) as theirs:
+        decomposed(broken)
+    for function in (decomposed, vmap(decomposed)):
+        with override():
+            gradients = torch.autograd.grad(loss(*function(A), problem.G).sum(), A)
+            with pytest.raises(torch.linalg.LinAlgError) as ours:
+                function(broken)
+        assert str(ours.value) == str(theirs.value)
+        assert problem.judge(loss)(gradients).max() < 1e-3
 
 
 @pytest.mark.parametrize("op", OPS)

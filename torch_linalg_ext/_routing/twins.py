@@ -34,9 +34,13 @@ def unless_failed(primitive: Primitive, compute: Callable[..., Tensors], args: t
         return None
     if isinstance(primitive, Fallible):
         info = outputs[-1]
+        if info is not None and private.is_subclass_like(info):  # as a fused program can ask it
+            return None if info.any() else outputs
         may_read = info is not None and (info.is_cpu or (args[-2] and not is_capturing(info)))
         return None if may_read and info.count_nonzero().item() else outputs
     y = outputs[-1]
+    if private.is_subclass_like(y):
+        return outputs if y.isfinite().all() else None
     return (
         None
         if y.is_cpu and not cmath.isfinite((y.detach() if y.requires_grad else y).sum().item())
@@ -77,6 +81,10 @@ class _Twin(Primitive):
         if self.by_columns and y.ndim == len(self.batch_shape(args)) + 2:
             return super().laid_out(y.mT, args).mT.detach()
         return super().laid_out(y, args)
+
+    def for_backward(self, args: tuple[Any, ...]) -> Primitive:
+        chosen = super().for_backward(args)
+        return TWINS.get(chosen, chosen)
 
     def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
         with _thread_has("twins", TWINS):
@@ -138,6 +146,7 @@ _BY_TORCH: dict[str, Callable[..., Any]] = {
     "lstsq": lambda A, B, rcond, *_: _lstsq(A, B, float(rcond)),
     "lstsq_in_any_units": lambda A, B, *_: _lstsq(A, B),
     "lstsq_of_full_rank": lambda A, B, *_: _lstsq(A, B, driver="gels"),
+    "lstsq_routed": lambda A, B, *_: _lstsq(A, B),
     "lu_factor": lambda A, _, *policy: _either_form("lu_factor")(A, *policy),
     "lu_solve": _lu_solve,
     "matrix_exp": _linalg.matrix_exp,
@@ -154,6 +163,7 @@ _BY_TORCH: dict[str, Callable[..., Any]] = {
     "svd": lambda A, full, *_: _linalg.svd(A, full),
     "svdvals": lambda A, *_: _linalg.svdvals(A),
 }
+_BY_TORCH |= {f"parted_{name}": _BY_TORCH[name] for name in ("eig", "eigh", "svd")}
 _BY_ROWS = ("matrix_exp", "pinv_routed")
 
 
