@@ -1,12 +1,13 @@
 """Measures the tables of docs/performance.md and of the README, and rewrites them in place."""
 
 import argparse
+import importlib.util
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from . import backend, bars, fused, loops, overheads, plots, programs, ways
+from . import backend, bars, fused, loops, overheads, plots, programs, solvers, ways
 from .cases import CORE_OPS, Case, usual_batch
 from .measure import FLOOR, Bench, Result, torch_threads
 from .peers import OURS, load_peers
@@ -132,6 +133,7 @@ MAKERS: dict[Callable[[], list[str]], tuple[str, ...]] = {
     on_one_thread(fused.tables): ("fused",),
     on_one_thread(backend.tables): ("backend",),
     on_one_thread(loops.table): ("loops",),
+    on_one_thread(lambda: solvers.report(bool(importlib.util.find_spec("optimistix")), None)): ("solvers",),
     on_one_thread(overheads.calls): ("guards",),
     on_one_thread(overheads.compiling): ("compiling",),
     forward: ("machine", "forward", "headline"),

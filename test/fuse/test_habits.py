@@ -239,6 +239,15 @@ def test_gradients_that_it_enables_itself():
     assert torch.autograd.grad(y.sum(), w)[0] == 3
 
 
+def test_a_pullback():
+    def item(x):
+        y, pull_back = torch.func.vjp(lambda x: (w * x).sin() * x.sum(), x)
+        return pull_back(y)[0] + pull_back(x)[0]
+
+    x, w = randn(3, 2).requires_grad_(), randn(2).requires_grad_()
+    assert_agree(*((y, gradients(y, [x, w])) for y in (fuse(item, strict=True)(x), vmap(item)(x))))
+
+
 def test_vectorized_jacobians():
     def item(x):
         return x.sin() * x.sum()

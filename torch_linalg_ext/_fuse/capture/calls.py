@@ -141,7 +141,11 @@ class _Calls(WithOurOps):
 
     def _check(self, function: Any, args: Sequence[Any], is_innermost: bool) -> None:
         recorder = self._recorder
-        if function in _LAYOUTS or (function in _AUTOGRAD and is_innermost):
+        is_pullback = function is torch.autograd.grad and all(
+            private.transform_level(x) == -2
+            for x in tensors_in(args[1])  # of a finished torch.func.vjp
+        )
+        if function in _LAYOUTS or (function in _AUTOGRAD and is_innermost and not is_pullback):
             raise Unsupported(f"{function.__name__} hides what it does with a tensor from the trace")
         if function in _EXPOSERS:
             recorder.expose(_innermost(args[0]))
