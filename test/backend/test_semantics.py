@@ -96,6 +96,22 @@ def has_a_checkpoint(x, y):
     )
 
 
+def has_random_numbers_in_a_checkpoint(x, y):
+    return checkpoint(lambda z: torch.nn.functional.dropout(z) * y, x * y, use_reentrant=False).cos()
+
+
+def edits_the_result_of_an_idle_dropout(x, y):
+    z = x - y
+    same, part = torch.nn.functional.dropout(z, training=False), torch.dropout((x + y)[:, 1:], 0.0, True)
+    same += 1
+    part.contiguous().add_(1)
+    return z.sin(), part * 2, torch.nn.functional.dropout(x, 0.0).mul_(2)
+
+
+def picks_among_ties(x, y):
+    return (x.round()[..., None] * y.round()[:, None]).flatten(1).topk(4)
+
+
 def has_transforms(x, y):
     return torch.vmap(torch.func.grad(lambda z: z.sin().prod()))(x * y) * y.cos()
 
@@ -118,6 +134,9 @@ def is_complex(x, y):
         reads_values,
         has_its_own_derivative,
         has_a_checkpoint,
+        has_random_numbers_in_a_checkpoint,
+        edits_the_result_of_an_idle_dropout,
+        picks_among_ties,
         has_transforms,
         is_complex,
     ],
@@ -149,6 +168,114 @@ def test_an_argument_may_be_edited_before_the_backward_pass():
 
     x = randn(40, 3)
     torch.testing.assert_close(gradient(compiled(function), x), gradient(function, x))
+
+
+@pytest.mark.parametrize("rows", [20, 1000])
+def test_parameters_and_tables_may_be_edited_before_the_backward_pass(rows):
+    def gradients(run, *given):
+        inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in given]
+        y = run(*inputs)
+        with torch.no_grad():
+            for x in inputs:
+                x += 1
+        return torch.autograd.grad(y.sum(), inputs[:3])
+
+    def function(x, bias, learned, bank):
+        return (x + bias + learned[index] + bank[index]).sin()
+
+    index, inputs = (
+        torch.arange(40) % 20,
+        (randn(40, 3), randn(3), randn(rows, 3), randn(rows, 3, grad=False)),
+    )
+    with torch_linalg_ext.report() as report:
+        torch.testing.assert_close(gradients(compiled(function), *inputs), gradients(function, *inputs))
+    assert fused_ops(report).count("getitem") == (2 if rows == 20 else 1)
+
+
+def test_unrelated_results_have_backward_passes_of_their_own():
+    def function(x, actor, critic):
+        features = x.sin()
+        return (features @ actor).tanh(), (features * critic).exp().mean()
+
+    inputs = randn(40, 3, grad=False), randn(3, 3), randn(3)
+    with torch_linalg_ext.report() as report:
+        actual, expected = (
+            [torch.autograd.grad(y.sum(), x) for y, x in zip(run(*inputs), inputs[1:], strict=True)]
+            for run in (compiled(function), function)
+        )
+    torch.testing.assert_close(actual, expected)
+    assert not report.boundaries
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
+def test_a_backward_pass_inside_a_compiled_function_is_not_traced():
+    def step(A):
+        torch.linalg.det(torch.linalg.inv(A * 2)).sum().backward()
+        return A.grad
+
+    A = (randn(40, 3, 3) + 5 * torch.eye(3)).detach()
+    with torch_linalg_ext.report() as report:
+        actual = compiled(step)(A.clone().requires_grad_())
+    torch.testing.assert_close(actual, step(A.requires_grad_()))
+    assert len(report.regions) == 1
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_of_layers_in_training(is_reentrant):
+    def outcome(compiler):
+        torch.manual_seed(0)
+        layers = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.BatchNorm1d(3)).double()
+        x = randn(40, 3)
+        compiler(lambda x: checkpoint(layers, x * 2, use_reentrant=is_reentrant).sin())(x).sum().backward()
+        return x.grad, layers[1].weight.grad, layers.state_dict()
+
+    torch.testing.assert_close(outcome(compiled), outcome(lambda function: function))
+
+
+class Exponential(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := (x * 2).exp())
+        return y
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0] * 2
+
+
+class OnlyOnce(Exponential):
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0] * 2
+
+
+class WithShortcut(Exponential):
+    @staticmethod
+    def backward(ctx, g):
+        (y,) = ctx.saved_tensors
+        return g * 2 * (y if torch.is_grad_enabled() else y.detach())
+
+
+def second_derivative(function, x):
+    (g,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+    return torch.autograd.grad(g.square().sum(), x)
+
+
+def test_a_functions_backward_pass_is_differentiated():
+    x = randn(40, 3)
+    actual = second_derivative(compiled(lambda x: Exponential.apply(x.sin()) * x, fullgraph=True), x)
+    torch.testing.assert_close(actual, second_derivative(lambda x: (x.sin() * 2).exp() * x, x))
+
+
+@pytest.mark.parametrize("kind", [OnlyOnce, WithShortcut])
+def test_a_backward_pass_that_minds_grad_mode_is_not_differentiated(kind):
+    def function(x):
+        return kind.apply(x.sin()) * x
+
+    check(function, randn(40, 3), run=(run := compiled(function)))
+    with pytest.raises(RuntimeError, match="may set or read the grad mode"):
+        second_derivative(run, randn(40, 3))
 
 
 def test_a_returned_tensor_gets_the_gradient_of_what_follows_it():

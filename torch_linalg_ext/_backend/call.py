@@ -70,7 +70,7 @@ class _Output(NamedTuple):
 
 
 class RegionCall:
-    """It takes the sizes of the batch's axes, and then the region's inputs. torch.compile can trace it."""
+    """It takes the sizes of the batch's axes, and then the region's inputs. AOTAutograd can trace it."""
 
     def __init__(self, region: Region, program: Program, copied: Sequence[bool]) -> None:
         """`copied` marks the inputs that may be edited before the backward pass, which reads them all
@@ -107,6 +107,7 @@ class RegionCall:
     def split(self) -> stages.Split | None:
         return stages.split(self.program, self.shared, self.summed, self.device)
 
+    @private.never_compiled
     def __call__(self, batch: Sequence[Any], *given: Any) -> list[Tensor]:
         operands, count = list(given), math.prod(batch)
         for i in self._numbers:

@@ -8,7 +8,7 @@ from torch import fx
 
 from .._dispatch import private
 from .._routing import report
-from . import routing
+from . import routing, subgraphs
 from .planning import Planner, Stretch
 from .rewriting import rewrite
 from .steps import NUMBER, Step, read
@@ -74,6 +74,8 @@ def _transform(module: fx.GraphModule, symbols: Symbols | None, summary: report.
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     rest, summary = _rest(settings), report.Graph([], [])
+    if rest == "torch":
+        subgraphs.restore(module)
     _transform(module, Symbols(module.graph, inputs), summary)
     compiled = private.by_inductor(module, inputs) if rest == "inductor" else module.forward
 

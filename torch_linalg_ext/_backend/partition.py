@@ -26,6 +26,7 @@ class Group:
     steps: list[Step] = field(default_factory=list)
     after: dict["Group", None] = field(default_factory=dict)  # those that must have run, in a fixed order
     size: int = 0
+    family: int | None = None  # of its steps that autograd records
 
 
 def stretches(steps: Sequence[Step]) -> Iterator[list[Step]]:
@@ -38,6 +39,28 @@ def stretches(steps: Sequence[Step]) -> Iterator[list[Step]]:
         elif step.node.op.startswith("call"):
             stretch.append(step)
     yield stretch
+
+
+def families(steps: Sequence[Step]) -> dict[Step, int]:
+    """Tells apart the parts of autograd's graph that share nothing but arguments. Each may get a backward
+    pass of its own, and the first would free what a common region has saved."""
+    arguments = {x.memory for step in steps if not step.node.op.startswith("call") for x in step.results}
+    parents: dict[int, int] = {}
+
+    def root(memory: int) -> int:
+        while (parent := parents.setdefault(memory, memory)) != memory:
+            parents[memory] = memory = parents[parent]
+        return memory
+
+    def learned(values: Sequence[Value]) -> list[int]:
+        inner = (x for x in values if not x.is_number and x.memory not in arguments)
+        return [x.memory for x in inner if x.example.requires_grad]
+
+    made = {step: memories[0] for step in steps if (memories := learned(step.results))}
+    for step, first in made.items():
+        for memory in learned([*step.given, *step.results]):
+            parents[root(first)] = root(memory)
+    return {step: root(memory) for step, memory in made.items()}
 
 
 def _is_new(y: Value) -> bool:
@@ -55,8 +78,8 @@ def _reaches(starts: Sequence[Group], goal: Group) -> bool:
 
 
 class Partition:
-    def __init__(self, steps: Sequence[Step], proofs: dict[Step, Proof]) -> None:
-        self.steps, self.proofs = steps, proofs
+    def __init__(self, steps: Sequence[Step], proofs: dict[Step, Proof], families: dict[Step, int]) -> None:
+        self.steps, self.proofs, self._families = steps, proofs, families
         self.by_node = {step.node: step for step in steps}
         self.groups: list[Group] = []
         self.group_of: dict[Step, Group] = {}
@@ -65,7 +88,7 @@ class Partition:
         self._constants: set[Value] = set()
         self._needs: dict[Step, dict[Group, None]] = {}  # of a floating step
         self._blanks: dict[int, Step] = {}  # by memory, the constants that go where they are first used
-        self._open: dict[object, Group] = {}
+        self._open: dict[object, Group] = {}  # by batch, device and family; for no family, the last one used
         # The memories that their own region must not read once they are complete.
         self._final = {
             y.memory
@@ -124,15 +147,19 @@ class Partition:
 
     def _region_for(self, step: Step, needs: dict[Group, None]) -> Group:
         proof = self.proofs[step]
-        region = self._open.get(key := (proof.batch, step.device))
+        place, family = (proof.batch, step.device), self._families.get(step)
+        region = self._open.get((place, family)) or self._open.get((place, None))
         whole = [x for x in step.given if self._is_final(x, step) or x in proof.tables.values()]
         if (
             region is None
+            or (family is not None and region.family not in (None, family))
             or region.size > _MOST_OPS
             or any(self._comes_from(x, region) for x in whole)
             or _reaches([group for group in needs if group is not region], region)
         ):
-            region = self._open[key] = self._new(proof.batch)
+            region = self._new(proof.batch)
+        region.family = region.family if family is None else family
+        self._open[place, family] = self._open[place, None] = region
         return region
 
     def _is_final(self, x: Value, reader: Step) -> bool:

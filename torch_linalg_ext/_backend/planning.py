@@ -1,5 +1,6 @@
 """Decides what is fused. Refusing a step may change the regions, so they are then formed again."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from .axes import Axes
 from .call import RegionCall
 from .independence import Proof, prove
 from .item import Region
-from .partition import Group, Partition, stretches
+from .partition import Group, Partition, families, stretches
 from .steps import Step, Value
 from .symbols import Symbols
 
@@ -67,10 +68,6 @@ def _stretch(partition: Partition, axes: Axes) -> Stretch:
     return plan
 
 
-def _is_parameter(x: Value) -> bool:
-    return not x.is_number and x.example.requires_grad and x.example.is_leaf
-
-
 def _refuse(steps: Iterable[Step], reason: str) -> None:
     for step in steps:
         step.refuse(reason)
@@ -85,6 +82,7 @@ class Planner:
                 for x in (*step.results, *(y for op in step.ops for y in op.outputs)):
                     vars(x).pop("shape", None)
             self._axes = _axes(steps, symbols)
+        self._families = families(steps)
         self._proofs: dict[Step, Proof] = {}
         for step in steps:
             if step.node.op.startswith("call") and not step.reason and (proof := prove(step, self._axes)):
@@ -106,10 +104,13 @@ class Planner:
 
     def _attempt(self, steps: Sequence[Step]) -> Stretch | None:
         """None if more steps have been refused."""
-        partition = Partition(steps, self._proofs)
+        partition = Partition(steps, self._proofs, self._families)
         if partition.refuse_shared_edits():
             return None
         plan = _stretch(partition, self._axes)
+        if gathers := [x for region in plan.regions.values() for x in self._sparse_gathers(region)]:
+            _refuse(gathers, "the backward pass would need a copy of a large table")
+            return None
         slower = [region for region in plan.regions.values() if not self._is_worthwhile(region)]
         for region in slower:
             _refuse(region.group.steps, "torch is as fast")
@@ -123,16 +124,26 @@ class Planner:
         )
 
     def _may_be_edited(self, region: Region) -> list[bool]:
-        """For each input: later in the graph, or by the caller. That one is trusted to spare a parameter
-        until the backward pass, and a table, which may be large."""
+        """For each input: later in the graph, or by the caller."""
         later = [step for step in self._steps[region.steps[0].index :] if step.is_barrier]
         edited = {memory for step in later for memory in step.edited}
-        edited |= {x.memory for step in later if not step.ops for x in step.given if not _is_parameter(x)}
+        edited |= {x.memory for step in later if not step.ops for x in step.given}
         ends = (step for step in self._steps if step.node.op in ("placeholder", "output"))
-        seen = {x.memory for step in ends for x in (*step.given, *step.results) if not _is_parameter(x)}
+        edited |= {x.memory for step in ends for x in (*step.given, *step.results)}
+        return [not x.is_number and x.memory in edited for x, _ in region.inputs]
+
+    def _sparse_gathers(self, region: Region) -> list[Step]:
+        """Those that read less than a copy of their table would. A table's gradient is as large as that."""
+        if not any(y.example.requires_grad for y in region.outputs):
+            return []
+        pairs = zip(region.inputs, self._may_be_edited(region), strict=True)
+        copied = {x for (x, _), is_copied in pairs if is_copied and not x.is_number}
         return [
-            not x.is_number and (x.memory in edited or (x.memory in seen and not is_whole))
-            for x, is_whole in region.inputs
+            step
+            for step in region.group.steps
+            for op, table in self._proofs[step].tables.items()
+            if table in copied and not table.example.requires_grad
+            if math.prod(table.shape) > math.prod(map(self._symbols.hint, op.outputs[0].shape))
         ]
 
     def _lower(self, plan: Stretch, region: Region) -> bool:

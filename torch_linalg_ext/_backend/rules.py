@@ -147,7 +147,7 @@ def _slice(op: Op) -> Flow:
 
 
 @_rule(
-    "cat split split_with_sizes unsafe_split cumsum cumprod _softmax _log_softmax sort topk gather scatter "
+    "cat split split_with_sizes unsafe_split cumsum cumprod _softmax _log_softmax sort gather scatter "
     "scatter_add flip roll tril triu constant_pad_nd slice_scatter"
 )
 def _along(op: Op) -> Flow | None:

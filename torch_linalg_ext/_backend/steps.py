@@ -22,7 +22,7 @@ from .._fuse.graph import is_view, map_tensors, tensors_in
 from .._fuse.indices import put_where
 from .._fuse.limits import Unsupported
 from . import routing
-from .symbols import SYMBOLIC, Size, example_of, has_examples, size_of
+from .symbols import SYMBOLIC, Size, example_of, has_examples, is_dense, size_of
 
 NUMBER = "it is a number"
 
@@ -158,6 +158,15 @@ def _memory(x: Tensor) -> int:
     return private.storage_id(x)
 
 
+def _passed_on(node: fx.Node) -> fx.Node | None:
+    """The argument of a dropout that drops nothing. It is also the result, which Dynamo takes for a copy."""
+    if node.target not in (torch.dropout, torch.nn.functional.dropout):
+        return None
+    named: Any = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
+    is_idle = named.get("training", named.get("train")) is False or named.get("p") == 0
+    return named["input"] if is_idle else None
+
+
 def _is_ordinary(x: Tensor) -> bool:
     return (
         type(x) is private.TRACING_TYPES[0]
@@ -235,14 +244,23 @@ class _Reader:
         self._autocasts: dict[fx.Node, Any] = {}
         self._refusal = ""  # of all that follows
         self._reshaped: set[int] = set()
+        self._aliases: dict[
+            int, int
+        ] = {}  # the true memories of the examples that only seem to have their own
         for node in graph.nodes:
+            if (source := _passed_on(node)) and _is_ordinary(x := example_of(source)):
+                self._aliases[_memory(example_of(node))] = self._memory(x)
+                self._reshaped.update([] if is_dense(x) else [self._memory(x)])
             name = _name(node) if node.op.startswith("call") else ""
             given = _tensors(node.args) if name in _HISTORY else []
             if given and all(private.transform_level(x) == -1 for x in given):
                 self._refusal = "the graph takes gradients, or hooks into them"
             if name in _RESHAPING or "out" in node.kwargs:
                 for x in _tensors((node.args[:1], node.kwargs)):
-                    self._reshaped.update([_memory(x)] if _is_ordinary(x) else [])
+                    self._reshaped.update([self._memory(x)] if _is_ordinary(x) else [])
+
+    def _memory(self, x: Tensor) -> int:
+        return self._aliases.get(_memory(x), _memory(x))
 
     def read(self, graph: fx.Graph) -> list[Step]:
         steps: list[Step] = []
@@ -269,7 +287,7 @@ class _Reader:
         if isinstance(x, (list, tuple)):
             return [self._opaque(y, step) for y in x]
         if isinstance(x, (Tensor, torch.SymFloat)):
-            return Value(x, _memory(x) if isinstance(x, Tensor) and _is_ordinary(x) else id(x), step)
+            return Value(x, self._memory(x) if isinstance(x, Tensor) and _is_ordinary(x) else id(x), step)
         return x
 
     def _call(self, step: Step) -> None:
@@ -311,7 +329,7 @@ class _Reader:
             raise Unsupported("it is not an op on tensors")
         if not all(map(_is_ordinary, every)):
             raise Unsupported("a tensor is sparse, of a subclass, or under a transform")
-        if any(_memory(x) in self._reshaped for x in every):
+        if any(self._memory(x) in self._reshaped for x in every):
             raise Unsupported("a tensor is reshaped in place, or is an `out`")
         if not has_examples(node):
             raise Unsupported("it cannot be traced")
@@ -335,7 +353,10 @@ class _Reader:
         with private.fake_mode_of(every[0]), torch.inference_mode(False), torch.enable_grad():
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: stand_in(self._values[x]))
             with recorder:
-                result = routing.as_ours(_function(node), args, dict(kwargs))
+                if source := _passed_on(node):
+                    result = stand_in(self._values[source])
+                else:
+                    result = routing.as_ours(_function(node), args, dict(kwargs))
         self._adopt(step, recorder, result, expected)
         self._judge(step, every)
 
@@ -349,11 +370,12 @@ class _Reader:
             raise Unsupported("it is not an op on tensors")
         for value, x in zip(found, expected, strict=True):
             is_alike = (value.shape, value.dtype) == (tuple(map(size_of, x.shape)), x.dtype)
-            if not is_alike or (value.memory != _memory(x) and outside & {value.memory, _memory(x)}):
+            memory = self._memory(x)
+            if not is_alike or (value.memory != memory and outside & {value.memory, memory}):
                 raise Unsupported("it cannot be traced")
         for value, x in zip(found, expected, strict=True):
             if value.step is step:
-                value.example, value.memory = x, _memory(x)
+                value.example, value.memory = x, self._memory(x)
 
         def known(x: Any) -> Any:
             return list(map(known, x)) if isinstance(x, (list, tuple)) else x

@@ -89,6 +89,7 @@ class Derivatives:
             ctx.save_for_forward(*saved)
         return result
 
+    @private.never_compiled  # a compiled function may call `backward()`
     def _backward(self, ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
         gradients: tuple[Any, ...] = ()
         if given := [g for g in cotangents if g is not None]:

@@ -318,6 +318,20 @@ def by_inductor(module: Any, inputs: Any) -> Any:
     return _find("torch._inductor", "compile")(module, list(inputs))
 
 
+def traced_code() -> list[Any]:
+    """The code objects that Dynamo has read for the graph that it is compiling."""
+    return list(_find("torch._guards", "TracingContext.get_traced_code")() or ())
+
+
+def checkpoint_contexts(body: Any) -> Any:
+    """The `context_fn` of a checkpoint in Dynamo's graph, if it has one."""
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def has_been_edited(x: torch.Tensor) -> bool:
+    return not x.is_inference() and x._version > 0
+
+
 def expression(number: Any) -> Any:
     """Of a symbolic number, in SymPy."""
     return number.node.expr

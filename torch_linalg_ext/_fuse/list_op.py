@@ -122,6 +122,7 @@ class ListOp:
             ctx.mark_non_differentiable(*[outputs[i] for i in inert])
         return outputs
 
+    @private.never_compiled  # a compiled function may call `backward()`
     def _backward(self, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         (options, count), saved = ctx.facts, ctx.saved_tensors
         return None, *self.vjp(
