@@ -1,9 +1,11 @@
 """All that a program can see besides values: memory, gradients' paths, modes and errors."""
 
 import contextlib
+import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -257,6 +259,12 @@ class WithShortcut(Exponential):
         return g * 2 * (y if torch.is_grad_enabled() else y.detach())
 
 
+class WithAnother(Exponential):
+    @staticmethod
+    def backward(ctx, g):
+        return g * Straight.apply(ctx.saved_tensors[0])
+
+
 def second_derivative(function, x):
     (g,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
     return torch.autograd.grad(g.square().sum(), x)
@@ -268,7 +276,35 @@ def test_a_functions_backward_pass_is_differentiated():
     torch.testing.assert_close(actual, second_derivative(lambda x: (x.sin() * 2).exp() * x, x))
 
 
-@pytest.mark.parametrize("kind", [OnlyOnce, WithShortcut])
+class Inverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, A):
+        ctx.save_for_backward(X := torch.linalg.inv(A))
+        return X
+
+    @staticmethod
+    def backward(ctx, g):
+        (X,) = ctx.saved_tensors
+        return -X.mT @ g @ X.mT.mH.mT
+
+
+def test_a_function_that_transposes_what_it_has_saved():
+    A = randn(40, 3, 3) + 5 * torch.eye(3)
+    actual = second_derivative(compiled(lambda A: Inverse.apply(A * 2).sin(), fullgraph=True), A)
+    torch.testing.assert_close(actual, second_derivative(lambda A: torch.linalg.inv(A * 2).sin(), A))
+
+
+def test_a_functions_saved_output_is_watched_and_freed():
+    y = compiled(lambda x: Exponential.apply(x.sin()), fullgraph=True)(randn(40, 3))
+    y.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+    y = weakref.ref(y)
+    gc.collect()
+    assert y() is None
+
+
+@pytest.mark.parametrize("kind", [OnlyOnce, WithShortcut, WithAnother])
 def test_a_backward_pass_that_minds_grad_mode_is_not_differentiated(kind):
     def function(x):
         return kind.apply(x.sin()) * x

@@ -8,13 +8,14 @@ from torch import fx
 
 from .._dispatch import private
 from .._routing import report
-from . import routing, subgraphs
+from . import checkpoints, functions, routing
 from .planning import Planner, Stretch
 from .rewriting import rewrite
 from .steps import NUMBER, Step, read
 from .symbols import Symbols
 
 _RESTS = ("torch", "inductor")
+_FUNCTION = "autograd_function_apply"
 
 
 def _rest(settings: dict[str, Any]) -> str:
@@ -55,6 +56,20 @@ def _fuse(graph: fx.Graph, symbols: Symbols, summary: report.Graph) -> None:
         rewrite(graph, plan, symbols, renamed)
 
 
+def _name(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "")
+
+
+def _restore(module: fx.GraphModule) -> None:
+    """For a graph that runs as it is, with its subgraphs."""
+    for inner in module.modules():
+        for node in inner.graph.nodes if isinstance(inner, fx.GraphModule) else ():
+            if _name(node) == "tag_activation_checkpoint":
+                checkpoints.restore(node)
+            elif _name(node) == _FUNCTION:
+                functions.restore(node, *(getattr(inner, x.target).graph for x in node.args[:2]))
+
+
 def _transform(module: fx.GraphModule, symbols: Symbols | None, summary: report.Graph) -> None:
     """Without symbols, ops are only routed."""
     graph = module.graph
@@ -65,7 +80,7 @@ def _transform(module: fx.GraphModule, symbols: Symbols | None, summary: report.
     for node in graph.nodes:
         routing.route(node)
         if node.op == "get_attr" and isinstance(inner := getattr(module, node.target, None), fx.GraphModule):
-            is_method = all(str(user.target) == "autograd_function_apply" for user in node.users)
+            is_method = all(_name(user) == _FUNCTION for user in node.users)
             fuses = symbols and is_method and not is_cast
             _transform(inner, Symbols(inner.graph, outer=symbols) if fuses else None, summary)
     graph.lint()
@@ -75,7 +90,7 @@ def _transform(module: fx.GraphModule, symbols: Symbols | None, summary: report.
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     rest, summary = _rest(settings), report.Graph([], [])
     if rest == "torch":
-        subgraphs.restore(module)
+        _restore(module)
     _transform(module, Symbols(module.graph, inputs), summary)
     compiled = private.by_inductor(module, inputs) if rest == "inductor" else module.forward
 
