@@ -42,6 +42,28 @@ def test_only_a_root_is_a_success():
     assert_close(result.x[3:], torch.tensor([2**0.5, 0]), rtol=1e-6, atol=1e-12)
 
 
+def test_a_near_miss_far_from_the_origin_is_no_root():
+    def circles(x, centre, distance):
+        return (x[0] - centre - torch.stack([0 * distance, distance])) ** 2 + x[1] ** 2 - 1
+
+    centre, distance = torch.tensor([[1, 2.1], [1e3, 2.1], [1e4, 2.1], [1e3, 1.9]]).T
+    result = optimize.root(circles, torch.stack([centre + 0.7, torch.ones(4)], 1), (centre, distance))
+    assert result.success.tolist() == [False, False, False, True]
+
+
+def test_a_jump_is_no_root_in_a_wide_bracket_but_rounding_is():
+    width = torch.tensor([10, 1e4, 1e30, math.inf] * 2)
+    jump, offset = torch.tensor([[1.0, 0]] * 4 + [[0, 100]] * 4).T
+    result = optimize.root(
+        lambda x, jump, offset: (x + offset) - offset - 0.0013 + jump * torch.where(x > 0, 0.5, -0.5),
+        torch.ones(8),
+        (jump, offset),
+        bracket=(-width, width),
+    )
+    assert result.status.tolist() == [-3] * 4 + [1] * 4
+    assert_close(result.x, 0.0013 * (1 - jump), rtol=0, atol=1e-5)
+
+
 def lambert(w, z):
     return w * w.exp() - z
 

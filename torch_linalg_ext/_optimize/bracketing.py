@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._fuse.control.flow import while_loop
+from .._fuse.control.flow import cond, while_loop
 from . import status
 from .jacobian import Function, with_jacobian
 
@@ -40,8 +40,6 @@ def bracketed_root(
     values = torch.cat([function(ends[:1]), function(ends[1:])]).detach()
     is_falling = values[0] > values[1]
     ends, values = (torch.where(is_falling, pair.flip(0), pair) for pair in (ends, values))
-    least = values.abs().amin()
-    noise = torch.where(least < torch.inf, least * limits.eps**0.5, 0)
 
     def step(state: _State) -> tuple[_State]:
         y, slope = (result.reshape(()) for result in with_jacobian(function, state.trial[None]))
@@ -63,9 +61,7 @@ def bracketed_root(
             newton.abs() <= 4 * width.abs() + limits.eps**0.5 * x.abs()
         )
         is_closed = width.abs() <= grain
-        is_root = (is_explained & (width.abs() <= grain + xtol * x.abs())) | (
-            is_closed & (values.abs().amin() <= noise)
-        )
+        is_root = is_explained & (width.abs() <= grain + xtol * x.abs())
         verdict = state.status
         for holds, code in (  # the last that holds
             (count >= max_nfev, status.EXHAUSTED),
@@ -101,4 +97,14 @@ def bracketed_root(
     (state,) = while_loop(lambda state: state.status == status.RUNNING, step, (start,), max_steps=max_nfev)
     is_second = (state.values[1].abs() < state.values[0].abs()) | state.values[0].isnan()
     x, y = (torch.where(is_second, pair[1:], pair[:1]) for pair in (state.ends, state.values))
-    return x, y, state.status, state.evaluations
+
+    def is_rounding() -> Tensor:
+        # Beside the function's size nearby. Far away, at the ends of a wide bracket, it would dwarf any jump.
+        reach = x.abs().clamp_min(1)
+        sides = [function((x + way * reach).clamp(ends.amin(), ends.amax())).detach() for way in (-1, 1)]
+        least = torch.fmin(torch.fmin(*map(torch.abs, sides)), values.abs().amin())
+        return ((least < torch.inf) & (y.abs() <= least * limits.eps**0.5)).all()
+
+    is_stuck = state.status == status.STUCK
+    verdict = torch.where(cond(is_stuck, is_rounding, is_stuck.clone, ()), status.AT_ROOT, state.status)
+    return x, y, verdict, state.evaluations

@@ -10,13 +10,13 @@ from torch import Tensor
 from .. import linalg
 from .._dispatch import private
 from .._dispatch.results import result_type
-from .._fuse.control.flow import while_loop
+from .._fuse.control.flow import cond, while_loop
 from . import status
 from .bracketing import bracketed_root
-from .factors import reciprocal
+from .factors import back_substituted, completed, reciprocal
 from .implicit import attached, cheapest, only_if
 from .jacobian import Function, with_jacobian
-from .levenberg_marquardt import Tolerances, minimize
+from .levenberg_marquardt import State, Tolerances, minimize
 from .model import Model, model_at
 from .problem import Problem
 
@@ -40,10 +40,29 @@ def _weights(x: Tensor, y: Tensor, J: Tensor) -> Tensor:
     return torch.where(weights > 0, weights, torch.where(others > 0, others, 1))
 
 
+def _is_root(function: Function, state: State, y: Tensor, J: Tensor, xtol: float) -> Tensor:
+    """Whether y is only rounding, at a point where the solver has converged."""
+    model, eps = state.model, torch.finfo(y.dtype).eps
+    x, negligible = model.x, 8 * eps * state.extent
+    rounding = (4 * eps * x.abs() + negligible) @ J.abs()
+    allowed = (max(eps**0.5, 2 * xtol) * x.abs() + negligible) @ J.abs()
+
+    def is_within_reach() -> Tensor:
+        # More may be rounding that the Jacobian does not show, or a minimum that is not zero. Only in the
+        # first case does the slope at the end of Newton's step still lead to zero (Kantorovich).
+        step = -back_substituted(completed(model.R), model.c) * model.size * reciprocal(model.norms)
+        _, beyond = with_jacobian(function, x + step)
+        return ((y + step @ beyond).abs() <= 0.75 * y.abs() + rounding).all()
+
+    is_small = (state.status > 0) & (y.abs() <= allowed).all()
+    is_doubtful = is_small & (y.abs() > rounding).any()
+    return (y == 0).all() | cond(is_doubtful, is_within_reach, is_small.clone, ())
+
+
 def _newton(function: Function, x0: Tensor, xtol: float, max_nfev: int) -> tuple[Tensor, ...]:
     """On a square system the Gauss-Newton step is Newton's, and the trust region safeguards it. It runs in
     rounds, since the weights of the start may not suit the equations near the root."""
-    eps, each = torch.finfo(x0.dtype).eps, max_nfev // math.ceil(max_nfev / _ROUND)
+    each = max_nfev // math.ceil(max_nfev / _ROUND)
 
     def one_round(
         x: Tensor, y: Tensor, verdict: Tensor, spent: Tensor, weights: Tensor, extent: Tensor
@@ -55,8 +74,7 @@ def _newton(function: Function, x0: Tensor, xtol: float, max_nfev: int) -> tuple
         state = minimize(model_of, x, None, Tolerances(0, xtol, 0, each), extent)
         x, spent = state.model.x, spent + state.evaluations
         y, J = with_jacobian(function, x)
-        allowed = (max(eps**0.5, 2 * xtol) * x.abs() + 8 * eps * state.extent) @ J.abs()
-        is_root = (y == 0).all() | ((state.status > 0) & (y.abs() <= allowed).all())
+        is_root = _is_root(function, state, y, J, xtol)
         verdict = torch.where(
             is_root, status.AT_ROOT, torch.where(state.status > 0, status.STUCK, state.status)
         )
