@@ -207,6 +207,42 @@ def test_a_valley_in_which_terms_cancel():
     assert result.cost[result.success].max() < 1.01 * result.cost.min()
 
 
+def test_a_gross_outlier_does_not_end_a_robust_fit_early():
+    """It is nearly all of the cost, but how far it lies does not matter to Huber's loss."""
+    x0, y = decays(20)
+    options = {"loss": "huber", "f_scale": 0.1}
+    y[:, 4] = 10
+    expected = by_scipy(x0, y, **options)[0]
+    x0 = 0.2 + 3 * torch.rand_like(x0)
+    y[:, 4] = 1e12
+    result = fit(x0.float(), y.float(), TIMES.float(), **options)
+    assert result.success.sum() >= 18
+    assert_close(result.x[result.success].double(), expected[result.success], rtol=0, atol=1e-3)
+
+
+def test_a_short_step_on_a_plateau_is_no_success():
+    """Noise leads some to a plateau, on which a peak is narrower than the samples' spacing."""
+
+    def peak(p, y, t, xp=torch):
+        return p[0] * xp.exp(-(((t - p[1]) / p[2]) ** 2)) - y
+
+    t = torch.arange(9.0)
+    y = peak([1, 4, 1], 0.7 * torch.randn(300, 9), t)
+    result = optimize.least_squares(peak, torch.tensor([1.0, 4, 1]).expand(300, 3), (y, t), in_dims=(0, None))
+    J = torch.vmap(torch.func.jacrev(peak), (0, 0, None))(result.x.double(), y.double(), t.double())
+    J = J[result.status == 3]
+    assert len(J) > 100
+    assert torch.linalg.cond(J / J.norm(dim=1, keepdim=True)).max() < 1e8
+
+
+def test_bounds_in_a_list_keep_their_derivatives():
+    x0, y = decays(3)
+    rate = tensor(3.0).requires_grad_()
+    result = fit(x0, y, bounds=([0, rate, -9], 9))
+    assert torch.autograd.grad(result.x[:, 1].sum(), rate)[0] == 3
+    assert_close(fit(x0, y, bounds=np.array([[0, 3, -9], [9, 9, 9]])).x, result.x)
+
+
 def test_dependent_and_unused_variables():
     y = (3 * TIMES + 1 + 0.1 * torch.randn(4, 12)).requires_grad_()
     result = optimize.least_squares(
@@ -273,7 +309,10 @@ def test_the_code_for_a_gpu():
         ({"args": torch.ones(4, 2)}, TypeError, "args must be a tuple"),
         ({"args": (torch.ones(5, 2),)}, ValueError, r"batch of 4, but .* shape \(5, 2\)"),
         ({"in_dims": (0, 0)}, ValueError, "one for each of the 1 args"),
+        ({"args": (np.ones((4, 2)),)}, TypeError, "must be a tensor, but got ndarray"),
         ({"bounds": 0}, TypeError, "must be a pair"),
+        ({"bounds": tensor(0)}, TypeError, "must be a pair"),
+        ({"bounds": (0, None)}, TypeError, "bounds must hold numbers or tensors"),
         ({"bounds": (0, torch.ones(3))}, ValueError, r"shape \(3,\) cannot broadcast"),
         ({"loss": "l1"}, ValueError, "loss must be one of"),
         ({"f_scale": 0}, ValueError, "f_scale must be a positive number"),

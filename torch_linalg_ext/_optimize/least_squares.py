@@ -1,6 +1,7 @@
 """Nonlinear least squares."""
 
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -145,11 +146,11 @@ def least_squares(
     tensors that `fn` closes over. docs/optimize.md has the details.
     """
     problem = Problem("optimize.least_squares", fn, x0, args, in_dims)
-    if loss not in LOSSES:
+    if not isinstance(loss, str) or loss not in LOSSES:
         raise ValueError(
             f"{problem.op}: loss must be one of {', '.join(map(repr, LOSSES))}, but got {loss!r}"
         )
-    if not (isinstance(f_scale, (int, float)) and 0 < f_scale < math.inf):
+    if not (isinstance(f_scale, numbers.Real) and 0 < float(f_scale) < math.inf):
         raise ValueError(f"{problem.op}: f_scale must be a positive number, but it is {f_scale!r}")
     tolerances = Tolerances(
         problem.tolerance("ftol", ftol),

@@ -36,6 +36,7 @@ class State(NamedTuple):
     damping: Tensor
     promised: Tensor  # the reduction predicted for the step that is being corrected, or else 0
     scales: Tensor  # the largest norm that each column has had
+    pivots: Tensor  # and the largest share of it that was independent of the earlier ones
     extent: Tensor  # the largest modulus that each variable has had, up to 1: what it is negligible beside
     is_near: Tensor  # for each variable, whether it is on its way to a bound
     has_turned: Tensor  # whether the undamped step points the other way at a trial point nearby
@@ -48,6 +49,11 @@ class State(NamedTuple):
 def _blur(model: Model) -> Tensor:
     """A share of the cost that rounding may hide, with room for rounding that the Jacobian does not show."""
     return 8 * model.cost_noise + torch.finfo(model.x.dtype).eps ** (2 / 3)
+
+
+def _in_play(model: Model) -> Tensor:
+    """The share of the cost that the variables can change. A gross outlier's is no measure of progress."""
+    return model.grips.amax().square()
 
 
 def _reductions(old: Model, new: Model) -> tuple[Tensor, Tensor]:
@@ -66,20 +72,21 @@ def _is_stationary(state: State) -> Tensor:
     """For a point from which no step makes progress: whether that is because it is a minimum."""
     model, extent, eps = state.model, state.extent, torch.finfo(state.trial.dtype).eps
     slopes, reach = model.slopes.abs(), model.norms * reciprocal(model.size)
-    is_level = slopes <= eps ** (1 / 3) + _ULPS * model.slope_noise
+    is_level = slopes <= eps ** (1 / 3) * model.grips + _ULPS * model.slope_noise
     is_close = slopes <= reach * (eps**0.5 * model.x.abs() + 8 * eps * extent)
     # A column may vanish at a minimum, as that of x^2 + 1 does, and then its cosine does not.
-    is_spent = slopes * reach * torch.maximum(extent, model.x.abs()) <= eps ** (1 / 3)
+    is_spent = slopes * reach * torch.maximum(extent, model.x.abs()) <= eps ** (1 / 3) * model.grips.square()
     # The model promises much at a minimum where the Jacobian is singular, but also in a valley too narrow for
     # the dtype. Only around the minimum does it change its mind about the direction.
     noise, pivots = model.slope_noise.amax(), model.R.diagonal()
-    is_lowest = state.has_turned | (model.c @ model.c <= eps**0.5 + noise * noise)
+    is_lowest = state.has_turned | (model.c @ model.c <= eps**0.5 * _in_play(model) + noise * noise)
     # Where terms cancel and columns nearly do, rounding hides the slope of a valley's floor. Only a residual
     # that is hardly more than rounding then shows that there is nothing to gain.
     is_blind = (noise > 1e-3) & (noise < 0.2) & ((pivots > 0) & (pivots < 2500 * eps)).any()
-    return (
-        is_lowest & ~is_blind & (~model.is_free | is_level | is_close | (is_spent & state.has_turned)).all()
-    )
+    # A valley that runs out of the dtype's range ends there, but not at a minimum.
+    is_cut_off = model.norms > eps * torch.finfo(slopes.dtype).max
+    is_settled = (is_level | is_close | (is_spent & state.has_turned)) & ~is_cut_off
+    return is_lowest & ~is_blind & (~model.is_free | is_settled).all()
 
 
 def _verdict(state: State, newton: Tensor, tolerances: Tolerances) -> Tensor:
@@ -94,9 +101,13 @@ def _verdict(state: State, newton: Tensor, tolerances: Tolerances) -> Tensor:
     # The cost is flat in all the variables, or in one that has mattered, and no bound explains that.
     is_flat = model.norms == 0
     is_lost = (size > 0) & is_free.all() & (is_flat.all() | (is_flat & (state.scales > 0)).any())
+    # The step leaves out a column that has become dependent, so its shortness proves nothing: a peak that has
+    # shrunk to one sample is on a plateau. Residuals that are only rounding need no proof.
+    has_collapsed = ((model.R.diagonal() == 0) & (state.pivots > eps**0.5)).any() & (model.cost_noise < 0.01)
     verdict = torch.where(state.idle >= _DESPAIR, status.STUCK, state.status)
     for holds, code in (  # the last that holds
         (meets_xtol, status.XTOL),
+        (meets_xtol & has_collapsed & is_free.all(), status.STUCK),
         (meets_ftol, status.FTOL),
         (meets_ftol & meets_xtol, status.BOTH),
         (meets_gtol, status.GTOL),
@@ -125,7 +136,7 @@ def _judged(state: State, new: Model) -> State:
     was_corrected, is_finite = state.promised > 0, new.is_finite()
     predicted = torch.where(was_corrected, state.promised, predicted)
     ratio = torch.where(is_finite & (predicted > 0), actual / predicted, -1)
-    is_measurable = predicted > eps + old.slope_noise.amax().square()
+    is_measurable = predicted > eps * _in_play(old) + old.slope_noise.amax().square()
     # A step along a curved valley ends on its side. If the model there sees the way down, a short second step
     # is taken, and the two are judged as one (Fletcher's second-order correction).
     floor = (new.size / old.size).square() * (1 - new.c @ new.c)
@@ -148,8 +159,11 @@ def _judged(state: State, new: Model) -> State:
     radius = torch.where(leap > 1, radius * leap, radius)
     radius = torch.where(is_first, torch.where(span > eps**0.5 * model.size, span, model.size), radius)
 
+    has_gained = is_finite & (actual > eps**0.5 * _in_play(old))
     is_reversed = new.c.sign() @ (old.c * old.c.abs()) < 0
-    is_growing = (state.damping > 0) & (ratio > 0.75)
+    # Near a saddle or an inflection the gains are too small for the cost to show, but the slopes show them.
+    is_sloping = predicted > (32 * old.slope_noise.amax()).square()
+    is_growing = ((state.damping > 0) | is_sloping) & (ratio > 0.75)
     is_idle = ~is_first & ~is_measurable & (((actual.abs() < _blur(old)) & is_finite) | ~(length > 0))
     return state._replace(
         model=model,
@@ -157,8 +171,9 @@ def _judged(state: State, new: Model) -> State:
         radius=radius,
         promised=torch.where(is_corrected, predicted, 0),
         scales=scales,
+        pivots=torch.maximum(state.pivots, model.R.diagonal()),
         extent=torch.maximum(state.extent, model.x.abs().clamp_max(1)),
-        has_turned=(state.has_turned & ~(is_finite & (actual > eps**0.5))) | (is_finite & is_reversed),
+        has_turned=(state.has_turned & ~has_gained) | (is_finite & is_reversed),
         idle=torch.where(is_idle, state.idle + ~is_growing, 0),
         evaluations=state.evaluations + 1,
     )
@@ -217,6 +232,7 @@ def minimize(
         zero,
         zero,
         zero,
+        zeros,
         zeros,
         zeros if extent is None else extent,
         zeros.bool(),

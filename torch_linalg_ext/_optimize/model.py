@@ -26,13 +26,14 @@ class Model(NamedTuple):
     slopes: Tensor  # the cosines between the columns and the residuals
     slope_noise: Tensor  # how much of each is rounding
     cost_noise: Tensor  # and which share of the cost
+    grips: Tensor  # about 1, but less for a column whose residuals are dwarfed by ones that it hardly moves
 
     @staticmethod
     def unknown(x: Tensor, bounds: Bounds) -> "Model":
         nan, zeros = x.new_full((), torch.nan), torch.zeros_like(x)
         R = zeros.diag()
         return Model(
-            x, nan, zeros, ~zeros.bool(), R, zeros, R[:0] if bounds is None else R, zeros, zeros, nan
+            x, nan, zeros, ~zeros.bool(), R, zeros, R[:0] if bounds is None else R, zeros, zeros, nan, zeros
         )
 
     def is_finite(self) -> Tensor:
@@ -69,7 +70,10 @@ def model_at(
         factor = gram_schmidt(columns, torch.full_like(c, rounding))
         R, c = factor[:, :-1], factor[:, -1]
     cost_noise = noise[-1] * norms[-1] * reciprocal(size)
-    return Model(x, size, norms[:-1], is_free, R, c, whole_R, slopes, noise[:-1], cost_noise)
+    # What the slopes would be if none of their terms cancelled.
+    terms = (moduli[:-1] @ (moduli[-1] * reciprocal(size))) * reciprocal(norms[:-1])
+    grips = (4 * terms).clamp_max(1)
+    return Model(x, size, norms[:-1], is_free, R, c, whole_R, slopes, noise[:-1], cost_noise, grips)
 
 
 def covariance_of(model: Model, freedom: Tensor, is_fixed: Tensor) -> Tensor:

@@ -46,6 +46,9 @@ class Problem:
                 f"{self.op}: in_dims must be an int, None, or a tuple with one for each of the "
                 f"{len(self.args)} args, but it is {in_dims!r}"
             )
+        for x, dim in zip(leaves, dims, strict=True):
+            if dim is not None and not isinstance(x, Tensor) and getattr(x, "ndim", 0) > 0:
+                raise TypeError(f"{self.op}: a batched argument must be a tensor, but got {type(x).__name__}")
         dims = [dim if isinstance(x, Tensor) else None for x, dim in zip(leaves, dims, strict=True)]
         for x, dim in zip(leaves, dims, strict=True):
             if dim is not None and not (-x.ndim <= dim < x.ndim and x.shape[dim] == self.shape[0]):
@@ -57,11 +60,12 @@ class Problem:
 
     def pair(self, name: str, pair: Any) -> tuple[Tensor, Tensor]:
         """Two numbers or tensors, each broadcast to be like x0."""
-        if not isinstance(pair, (tuple, list, Tensor)) or len(pair) != 2:
+        shape = (len(pair),) if isinstance(pair, (tuple, list)) else getattr(pair, "shape", ())
+        if tuple(shape[:1]) != (2,):
             raise TypeError(f"{self.op}: {name} must be a pair (lower, upper)")
         ends = []
         for end in pair:
-            end = torch.as_tensor(end, dtype=self.x0.dtype, device=self.x0.device)
+            end = self._tensor(name, end)
             sizes = zip(reversed(end.shape), reversed(self.shape), strict=False)
             if end.ndim > len(self.shape) or any(own not in (1, size) for own, size in sizes):
                 raise ValueError(
@@ -69,6 +73,14 @@ class Problem:
                 )
             ends.append(end.expand(self.shape).reshape(self.x0.shape))
         return ends[0], ends[1]
+
+    def _tensor(self, name: str, data: Any) -> Tensor:
+        if data is None:
+            raise TypeError(f"{self.op}: {name} must hold numbers or tensors, not None; no limit is inf")
+        if isinstance(data, (tuple, list)) and not all(isinstance(x, numbers.Real) for x in data):
+            # as_tensor would cut the tensors in a list off from autograd.
+            return torch.stack([self._tensor(name, x) for x in data])
+        return torch.as_tensor(data, dtype=self.x0.dtype, device=self.x0.device)
 
     def tolerance(self, name: str, value: Any) -> float:
         if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
