@@ -196,6 +196,28 @@ def test_the_vectors_of_dead_features_are_tied(op, n):
     assert tangent[..., :2].isnan().all() and tangent[..., 2:].isfinite().all()
 
 
+@pytest.mark.parametrize("second", ["backward", "hessian"])
+@pytest.mark.parametrize("op", ["eigh", "svd"])
+def test_a_small_gap_beside_no_dominant_value_is_real(op, second):
+    """The gap is 250 ulps, in a block of its own among 64 values."""
+    turn = torch.tensor([[0.8, -0.6], [0.6, 0.8]])
+    A = torch.block_diag(turn * torch.tensor([1, 1 + 3e-5]) @ turn.T, torch.arange(100.0, 162).diag())
+    E = torch.block_diag(1e-5 * SHEAR[:2, :2], torch.zeros(62, 62))
+
+    def f(t, module=linalg):
+        return factors(module, op, A.to(t) + t * E.to(t))[0][0, 0].square()
+
+    expected = curvature(lambda t: f(t, torch.linalg), step=1e-2)
+    assert SECOND[second](f)(ZERO.float()).item() == pytest.approx(expected.item(), rel=0.03)
+
+
+@pytest.mark.parametrize("n", [24, 64])
+def test_the_strays_beside_a_dominant_value_are_tied(n):
+    A = torch.rand(8, 1, 1) + 0.5 + 0.01 * torch.eye(n)
+    tangent = jvp(lambda A: linalg.eigh(A).eigenvectors, (A,), (torch.randn(8, n, n),))[1]
+    assert tangent[..., :-1].isnan().all() and tangent[..., -1].isfinite().all()
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_a_tie_spoils_no_second_derivative_of_another_matrix(op):
     A, G = matrix("eigh", [1, 2, 3])

@@ -19,6 +19,7 @@ from .algebra import mm
 
 NOISE_ULPS = 4  # of `size_of_terms`: a bound on the rounding of V^H g
 CLOSE_ULPS = 64
+_STRAY_ULPS = 32  # of `_dominant`
 
 
 class TieWarning(UserWarning):
@@ -144,11 +145,21 @@ def too_close(values: Tensor) -> Tensor:
     return gaps(values).abs() <= larger_of_pairs(values.abs() * (CLOSE_ULPS * torch.finfo(values.dtype).eps))
 
 
-def unresolved(values: Tensor, tolerance: Tensor) -> Tensor:
-    """The pairs of values whose gap is no divisor, if no loss can be consulted."""
-    values = values.detach()
-    reach = torch.minimum(tie_tolerance(values), tolerance * values.shape[-1]).maximum(tolerance)
-    reach = reach.maximum(values.abs() * (CLOSE_ULPS * torch.finfo(values.dtype).eps))
+def _dominant(moduli: Tensor, shares: Tensor) -> Tensor:
+    """For each value, the largest modulus among those whose vectors lie where its own does."""
+    presence = (shares / shares.square().sum(-2, keepdim=True)).clamp(max=1).nan_to_num()
+    return (shares * largest_of(presence * moduli.unsqueeze(-2))).sum(-2)
+
+
+def unresolved(values: Tensor, tolerance: Tensor, *shares: Tensor) -> Tensor:
+    """The pairs of values whose gap is no divisor, if no loss can be consulted. Beside a dominant value, a
+    few of a cluster stray beyond the tolerance. The vectors' shares, if given, tell which are beside none."""
+    values, ulp = values.detach(), torch.finfo(values.dtype).eps
+    reach = torch.minimum(tie_tolerance(values), tolerance * values.shape[-1])
+    if shares and tie_ratio(values) > _STRAY_ULPS * ulp:
+        dominant = torch.stack([_dominant(values.abs(), share) for share in shares]).amax(0)
+        reach = reach.minimum(dominant * (_STRAY_ULPS * ulp))
+    reach = reach.maximum(tolerance).maximum(values.abs() * (CLOSE_ULPS * ulp))
     return off_diagonal(gaps(values).abs() <= larger_of_pairs(reach))
 
 

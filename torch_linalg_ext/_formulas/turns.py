@@ -33,6 +33,7 @@ from .ties import (
     shares_of,
     size_of,
     sums,
+    too_close,
     unresolved,
 )
 
@@ -49,6 +50,14 @@ def _cancels(X: Tensor, L: Tensor, lost: Tensor) -> Tensor:
     sound = torch.where(lost | (gap == 0) | (4 * torque <= size), 0, torque.sqrt() / gap)
     is_slight = (1000 * ulp * size).sqrt() < gap * larger_of_pairs(largest_of(sound).squeeze(-1))
     return off_diagonal(near & (torque < ulp**0.5 * size) & ~is_slight)
+
+
+def _is_wanted(X: Tensor, L: Tensor, tolerance: Tensor, M: Tensor) -> Tensor:
+    """The pairs whose gap may be a stray's, but whose quotient M has a torque with nearly all its digits. A
+    loss that is smooth at a tie gives no such torque, so this one takes the gap to be real."""
+    gap = size_of(gaps(L))
+    is_apart = (gap > larger_of_pairs(tolerance)) & ~too_close(L)
+    return is_apart & (64 * size_of(M) * gap > size_of(X) + size_of(X).mT)
 
 
 class _Turns(Primitive):
@@ -80,6 +89,7 @@ class _Turns(Primitive):
         X, L, tolerance, M = call.saved
         gap, lost = gaps(L), unresolved(L, tolerance)
         if self.is_hermitian:
+            lost = lost & ~_is_wanted(X, L, tolerance, M)
             lost = lost | _cancels(X, L, lost)
         dropped = lost | (eye(tolerance, L.shape[-1]) > 0)
         return conj(reciprocal_unless(dropped, gap)), lost, torch.where(dropped, 0, M)
@@ -131,11 +141,11 @@ def _of_dead_coordinates(shares: Tensor, is_live: Tensor) -> Tensor:
     return dead.unsqueeze(-1) & dead.unsqueeze(-2)
 
 
-def lost_in_hermitian(L: Tensor, rounding: Ties, A: Tensor) -> Tensor:
+def lost_in_hermitian(L: Tensor, rounding: Ties, A: Tensor, *shares: Tensor) -> Tensor:
     """The gaps that are no divisors in forward mode. A's lower triangle is read."""
     filled = (A != 0).tril()
     dead = _of_dead_coordinates(rounding.shares, filled.any(-1) | filled.any(-2))
-    return unresolved(L, rounding.tolerance) | off_diagonal(dead)
+    return unresolved(L, rounding.tolerance, *shares) | off_diagonal(dead)
 
 
 class _LostDivisors(Primitive):
@@ -159,11 +169,13 @@ class _LostDivisors(Primitive):
             ).any():
                 return none, none.clone()
         if not is_svd:
-            return none | lost_in_hermitian(L, Ties(L, shares_of(V)), A), none
+            shares = shares_of(V)
+            return none | lost_in_hermitian(L, Ties(L, shares), A, shares), none
         left, right, filled = shares_of(U), shares_of(V), A != 0
         rounding = Ties(L, left, right)
         dead = none | _of_dead_coordinates(left, filled.any(-1)) | _of_dead_coordinates(right, filled.any(-2))
-        return unresolved(L, rounding.tolerance) | off_diagonal(dead), rounding.doubtful(sums(L)) | dead
+        of_gaps = unresolved(L, rounding.tolerance, left, right) | off_diagonal(dead)
+        return of_gaps, rounding.doubtful(sums(L)) | dead
 
 
 _LOST_DIVISORS = _LostDivisors()
