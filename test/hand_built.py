@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from torch_linalg_ext import linalg
 
@@ -121,3 +122,15 @@ def shares(errors):
     """A gradient is right within 1%."""
     right, nan = errors < 0.01, errors.isnan()
     return Shares(*(x.double().mean().item() for x in (right, nan, ~(right | nan))))
+
+
+def check_a_checkpoint(op, translate):
+    """The factors leave a reentrant checkpoint, for a function that vanishes at their exact tie."""
+    decompose = translate(lambda A: factors(linalg, op, A * 1))
+    for value, f in ((1, torch.log), (2, lambda L: L - 2)):
+        problem = with_values(op, [value, value, 5], 9, rotated=False)
+        problem = problem._replace(operands=problem.operands[:1])
+        A = problem.operands[0].clone().requires_grad_()
+        of(f)(*checkpoint(decompose, A, use_reentrant=True), problem.G).sum().backward()
+        errors = problem.judge(of(f))([A.grad])
+        assert not (errors > 0.01).any() if op == "eig" else errors.max() < 1e-3

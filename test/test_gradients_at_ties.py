@@ -5,7 +5,18 @@ import warnings
 
 import pytest
 import torch
-from hand_built import OPS, factors, inner, last_vector, of, plus_sum, projector, shares, with_values
+from hand_built import (
+    OPS,
+    check_a_checkpoint,
+    factors,
+    inner,
+    last_vector,
+    of,
+    plus_sum,
+    projector,
+    shares,
+    with_values,
+)
 from torch.func import grad, vmap
 from torch.testing import assert_close
 
@@ -330,6 +341,27 @@ def test_values_are_parted_only_for_a_backward_pass(backend, op):
         assert (parted == 1).sum() == 1 and (parted.diff() >= 0).all()
     values = {"eigh": linalg.eigvalsh, "svd": linalg.svdvals, "eig": linalg.eigvals}
     assert op not in values or values[op](A.requires_grad_()).real.sort().values.cpu().equal(exact)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_factors_that_leave_a_reentrant_checkpoint(op):
+    check_a_checkpoint(op, lambda f: f)
+
+
+@pytest.mark.parametrize("translate", [compiled, vmap])
+def test_transformed_code_in_a_reentrant_checkpoint(translate):
+    check_a_checkpoint("eigh", translate)
+
+
+def test_another_function_gets_equal_values():
+    """Its backward may compare them."""
+
+    class Values(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, A):
+            return linalg.eigh(A).eigenvalues
+
+    assert (Values.apply(torch.eye(3, requires_grad=True)) == 1).all()
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._dispatch import private
 from .._dispatch.autograd import Call
 from .._dispatch.failure import ANY_PHASE, MASKED, QUIET, QUIET_EX, Fallible, Policy
+from .._dispatch.functions import is_in_first_pass
 from .._dispatch.inspection import is_capturing
 from .._dispatch.kernel import OMIT_CLEAN_INFO, Kernel, Tensors
 from .._dispatch.operator import Run
@@ -55,6 +56,12 @@ class Partable(Fallible):
 
     def for_backward(self, args: tuple[Any, ...]) -> "Partable":
         return self if args[-1] & ANY_PHASE else self._parted
+
+    def compute(self, *args: Any) -> Tensors:
+        # The loss forms its cotangents from a checkpoint's first results, and the second run receives them.
+        if self._parted is not self and not args[-1] & ANY_PHASE and is_in_first_pass():
+            return Fallible.compute(self._parted, *args)
+        return super().compute(*args)
 
 
 class Decomposition(Partable):

@@ -6,13 +6,13 @@ signs in its first run and torch's in its second, and with them a gradient of th
 
 import functools
 import inspect
-from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from .._dispatch import private
+from .._dispatch.functions import code_of, owners_of
 
 # A backward that names one of these differentiates something anew.
 _DIFFERENTIATING = frozenset(("enable_grad", "set_grad_enabled", "vjp"))
@@ -29,22 +29,11 @@ class Position(NamedTuple):
 OUTSIDE = Position()
 
 
-def _code(function: Any) -> CodeType | None:
-    return getattr(inspect.unwrap(function), "__code__", None)
-
-
-def _descendants(base: Any) -> Iterator[Any]:
-    for child in base.__subclasses__():
-        yield child
-        yield from _descendants(child)
-
-
 @functools.lru_cache(4096)
 def _backward_names(forward: CodeType) -> frozenset[str] | None:
-    """If this is the code of an autograd.Function's forward, the names that its backward uses. `apply`
-    cannot tell us: from torch 2.14 on it has no Python frame."""
-    owners = [cls for cls in _descendants(torch.autograd.Function) if _code(cls.forward) == forward]
-    backwards = [_code(method) for cls in owners for method in (cls.backward, cls.vjp)]
+    """If this is the code of an autograd.Function's forward, the names that its backward uses."""
+    owners = owners_of(forward)
+    backwards = [code_of(method) for cls in owners for method in (cls.backward, cls.vjp)]
     return frozenset(name for code in backwards if code for name in code.co_names) if owners else None
 
 
