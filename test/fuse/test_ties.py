@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hand_built import OPS, factors, of, projector, shares, with_values
+from hand_built import OPS, check_a_checkpoint, factors, of, projector, shares, with_values
 from torch.func import grad
 
 from torch_linalg_ext import fuse, linalg, scan
@@ -85,3 +85,12 @@ def test_values_are_parted_as_outside():
     assert fused(A).eigenvalues.equal(linalg.eigh(A).eigenvalues)
     assert (fuse(linalg.eigvalsh, strict=True)(A) == 1).all()
     assert not fuse(linalg.matrix_logh, strict=True)(A).any()
+
+
+def test_factors_that_leave_a_reentrant_checkpoint():
+    def under_vmap(f):
+        mapped = torch.func.vmap(fuse(f, strict=True))
+        return lambda A: tuple(y[0] for y in mapped(A[None]))
+
+    check_a_checkpoint("eigh", lambda f: fuse(f, strict=True))
+    check_a_checkpoint("eigh", under_vmap)

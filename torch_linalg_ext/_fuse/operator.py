@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch import private
+from .._dispatch.functions import is_in_first_pass
 from .._dispatch.inspection import PLAIN_TYPES
 from .._dispatch.primitive import Primitive
 from . import anomaly, stages
@@ -47,13 +48,18 @@ def call(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], 
     return directly(program, operands, summed, count)
 
 
+def _unrecorded(program: Program) -> Program:
+    """What runs when no backward pass is recorded. A checkpoint's two runs must part equal values alike."""
+    return program.for_backward if is_in_first_pass() else program
+
+
 def directly(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], count: int) -> Any:
     if torch.is_grad_enabled() and private.any_requires_grad(*operands):
         program = program.for_backward
         operands = [x.clone() if x.is_inference() else x for x in operands]  # which autograd cannot save
         compute = functools.partial(run_flat, program, summed=summed, batch=(count,))
         return _FUSED.record(((program, summed, count), compute, True), *operands)
-    return run_flat(program, operands, summed, (count,))
+    return run_flat(_unrecorded(program), operands, summed, (count,))
 
 
 class _OnShards(NamedTuple):
@@ -104,7 +110,8 @@ class _Fused(ListOp):
     def compute(self, operands: Sequence[Tensor], text: str, summed: Sequence[int]) -> Sequence[Tensor]:
         outputs = self.in_parts(operands, text, summed)
         if outputs is None:
-            return [y.detach() for y in on_any_batch(run_flat, PROGRAMS[text], operands, tuple(summed))]
+            program = _unrecorded(PROGRAMS[text])
+            return [y.detach() for y in on_any_batch(run_flat, program, operands, tuple(summed))]
         return [y.resolve_conj().clone(memory_format=torch.contiguous_format) for y in outputs]
 
     def in_parts(
