@@ -138,7 +138,8 @@ def drawn(kind, shape, dtype, count, families, seed):
 @functools.lru_cache(maxsize=16)
 def reference(name, *arguments):
     """The truth, and torch's errors. But for spectra, the truth is NaN where a few roundings of the entries
-    change it by the tolerance, as at a tie: there it is luck to be right."""
+    change it by the tolerance, as at a tie: there it is luck to be right. So it is for the derivatives of
+    values whose order rests on less than their last place, which one random nudge can fail to swap."""
     A, _ = drawn(ENTRIES[name].traits.matrices, *arguments)
     wide = A.to(torch.complex128 if A.is_complex() else torch.float64)
     noise = torch.randn(A.shape, dtype=wide.dtype, generator=torch.Generator().manual_seed(0))
@@ -150,6 +151,10 @@ def reference(name, *arguments):
         moved = torch.maximum(*(errors.relative_errors(found[key], y) for found in nudged))
         if not is_spectrum(name, y):
             truth[key] = y.clone().index_fill(0, (moved > errors.TOLERANCE).nonzero().flatten(), math.nan)
+    if "gradient" in truth and is_spectrum(name, values := truth["output 0"]):
+        unordered = (values.diff().abs() < torch.finfo(A.dtype).eps / 2 * values[:, 1:].abs()).any(-1)
+        for key in ("gradient", "second derivative"):
+            truth[key][unordered] = math.nan
     return truth, errors_of(name, their_readings(name, A), truth)
 
 

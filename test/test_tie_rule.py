@@ -171,6 +171,15 @@ def test_one_vector_of_a_true_tie_has_a_moderate_gradient(backend, name):
     assert gradient(lambda A: vectors(name, A)[:, 0, 0].sum(), A).abs().max() < 3
 
 
+@pytest.mark.parametrize("order", [[0, 1, 2], [2, 0, 1]])
+def test_values_that_round_alike_keep_their_gradients_in_some_order(backend, order):
+    """An oscillator whose lesser singular values are 1 and 0.3 ulps less."""
+    A = torch.tensor([[0, 1, 0], [-23921.53, -6.4785, 0], [0, 0, -1]])[order][:, order]
+    found = torch.stack([gradient(lambda A, i=i: linalg.svdvals(A)[i], A.to(backend.device)) for i in (1, 2)])
+    expected = torch.func.jacrev(torch.linalg.svdvals)(A.double())[1:]
+    assert min(error(found, expected), error(found.flip(0), expected)) < 1e-6
+
+
 def reassembled(name, A):
     if name == "svd":
         U, S, Vh = linalg.svd(A, full_matrices=False)
