@@ -7,6 +7,7 @@ import pytest
 import torch
 from hand_built import (
     OPS,
+    Problem,
     check_a_checkpoint,
     factors,
     inner,
@@ -240,6 +241,37 @@ def test_whitening_a_deficient_covariance(backend):
     problem, loss = with_values("eigh", [0, 0, 0, 1, 2], 20), of(lambda L: (L + 1e-4).rsqrt())
     judge = problem.judge(loss, step=1e-8)
     assert all(judge(found).max() < 0.01 for found in every_way(problem, loss, backend))
+
+
+def covariance(X):
+    return X.mT @ X / X.shape[-2]
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, torch.float64], ids=str)
+@pytest.mark.parametrize("op", ["eigh", "svd"])
+def test_whitening_fewer_samples_than_features(backend, op, dtype):
+    """The samples have no part in the null space, so its block of the cotangent is rounding."""
+    X, G = torch.randn(2, 3 if backend.emulated else 20, 3, 8, dtype=dtype)
+    problem = Problem(op, (covariance(X),), X.mT @ G)
+    for eps in (1e-2, 1e-4):
+        wide = X.double().requires_grad_()
+        root = linalg.matrix_powh(covariance(wide) + eps * torch.eye(8, dtype=torch.float64), -0.5)
+        (expected,) = torch.autograd.grad(root, wide, X.double().mT @ G.double())
+
+        def loss(U, L, W, G, eps=eps):
+            return inner(U * (L + eps).rsqrt().unsqueeze(-2) @ U.mT, G)
+
+        for (found,) in every_way(problem, loss, backend):
+            found = (X @ (found + found.mT) / 3).double()
+            assert ((found - expected).norm(dim=(1, 2)) < 0.01 * expected.norm(dim=(1, 2))).all()
+
+
+def test_a_function_that_is_steep_on_a_null_space():
+    problem = Problem("eigh", (covariance(torch.randn(200, 3, 8).double()),), torch.randn(1, 200, 8, 8))
+    loss = of(lambda L: (L + 0.01).sqrt())
+    judge = problem.judge(loss, step=1e-7)
+    for errors in judge(problem.gradients(linalg, loss)), judge(on_aten(problem, loss)):
+        assert shares(errors).right > 0.99 and shares(errors).wrong == 0
 
 
 def test_a_function_assembled_by_16_bit_products():

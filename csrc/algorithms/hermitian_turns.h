@@ -93,8 +93,9 @@ struct ClusterFits {
     R count = 1, low = own_x, high = own_x, top = abs(own_g), change = 0, blur = 0;
     for_others([&](Mask<R> joins, const HermitianPair<T>& pair) {
       const R x = select(joins, pair.abscissa(), own_x), a = modulus(pair.a), b = modulus(pair.b);
+      // The torque shows how f changes well before it passes the bound on its rounding.
       const auto is_gentle =
-          pair.torque > pair.noise && pair.torque < R(4) * root_ulp<R>() * pair.off;
+          R(8) * pair.torque > pair.noise && pair.torque < R(4) * root_ulp<R>() * pair.off;
       const R its_change = pair.change(scales) + select(is_gentle, pair.torque / pair.off, R(0));
       count = count + select(joins, R(1), R(0));
       low = min(low, x), high = max(high, x);
@@ -164,7 +165,11 @@ TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> 
   const R from_i = turns.values[i] - R(1), from_j = turns.values[j] - R(1);
   const auto at_one = pair.tied && min(abs(from_i), abs(from_j)) <= R(Limits<R>::ulp) &&
                       abs(pair.g_i * from_j - pair.g_j * from_i) > pull * gap * root_ulp<R>();
-  const auto is_hidden = off + on <= pair.noise && pair.pulls_differ(scales) &&
+  // The block is blank too if G's is, as when data are whitened by their own deficient covariance.
+  // Then g is its rounding times f' / f, and f changes no faster than the values can be resolved.
+  const R span = pair.larger + R(8) * max(turns.tolerance[i], turns.tolerance[j]);
+  const auto is_rounding = pull * span < pair.noise;
+  const auto is_hidden = off + on <= pair.noise && pair.pulls_differ(scales) && !is_rounding &&
                          (pair.size > R(0) || gap == R(0) || at_one);
 
   // With nothing on the diagonal there is no telling, and the quotient is never wrong.

@@ -44,7 +44,8 @@ class _Pairs:
         self.L_i, self.L_j = self.ends(L)
         self.g_i, self.g_j = self.ends(g)
         self.gap = (self.L_j - self.L_i).abs()
-        self.tied = self.gap <= torch.maximum(*self.ends(tolerance))
+        self.tolerance = torch.maximum(*self.ends(tolerance))
+        self.tied = self.gap <= self.tolerance
         self.modulus = torch.maximum(self.L_i.abs(), self.L_j.abs())
         self.pull = self.g_i.abs() + self.g_j.abs()
         self._operands = X, L, g
@@ -115,7 +116,7 @@ class _HermitianPairs(_Pairs):
         unit, top = _most(x.abs(), members), _most(self.g_j.abs(), members)
         x, g = x / unit, self.g_j / torch.where(top > 0, top, 1)
 
-        is_gentle = turned & (self.torque < 4 * root * self.off)
+        is_gentle = others & (8 * self.torque > self.noise) & (self.torque < 4 * root * self.off)
         slack = self.slack_for(
             _most(self.change() + torch.where(is_gentle, self.torque / self.off, 0), others)
         )
@@ -169,7 +170,8 @@ class _HermitianPairs(_Pairs):
         has_none &= ~is_function | ((torque > off / 4) & (on > limit))
 
         is_blank = off + on <= self.noise
-        is_hidden = is_blank & self.pulls_differ()
+        is_rounding = pull * (self.modulus + 8 * self.tolerance) < self.noise
+        is_hidden = is_blank & self.pulls_differ() & ~is_rounding
         from_i, from_j = self.L_i - 1, self.L_j - 1
         at_one = self.tied & (torch.minimum(from_i.abs(), from_j.abs()) <= ulp)
         at_one &= (self.g_i * from_j - self.g_j * from_i).abs() > pull * gap * root
