@@ -58,7 +58,8 @@ def test_the_gradient_of_det_in_wild_units(backend, n, dtype):
     gradient = torch.stack([det_and_gradient(a.to(backend.device))[1] for a in A]).cpu()
     in_range = expected.abs() < 1e37
     assert in_range.any() and gradient[in_range].isfinite().all()
-    assert errors.relative_errors(gradient, expected).max() < 1e-3
+    found = errors.relative_errors(gradient, expected)  # NaN where the truth is out of range
+    assert (found < 1e-3).sum() > 10 and not (found >= 1e-3).any()
 
 
 @pytest.mark.parametrize("n", [3, 9])
@@ -153,5 +154,6 @@ def test_flushing_changes_no_result_that_is_clear_of_the_denormals(backend, op, 
         with flushing():
             actual = results(A)
         for y, right in zip(actual, expected, strict=True):
-            clear = right.abs().reshape(len(A), -1).amax(-1) > 1000 * info.tiny
+            sizes = right.abs().reshape(len(A), -1).amax(-1)
+            clear = (sizes > 1000 * info.tiny) & (sizes <= info.max)
             assert (errors.relative_errors(y, right)[clear] < 1e-3).all()

@@ -142,12 +142,17 @@ class Fused(Generic[_Result]):
             raise ValueError(
                 f"fuse: the arguments of {self._settings.name} do not match in_dims={self._in_dims}"
             )
-        trace = self._find(given).trace
+        trace, captured, *_ = self._find(given)
         device = torch.device("cuda") if on_gpu else given.tensors[given.shared().index(False)].device
         split = trace.program and stages.split(trace.program, trace.shared, trace.summed, device)
         if error := trace.error or (split and split.error):
             execution.report(self._settings.name, True, error)
-        return split.forms(trace.summed) if split else [trace.program.form(trace.shared, trace.summed)]
+        if split:
+            return split.forms(trace.summed)
+        has_backward = torch.is_grad_enabled() and private.any_requires_grad(*given.tensors, *captured)
+        return [
+            (trace.program.for_backward if has_backward else trace.program).form(trace.shared, trace.summed)
+        ]
 
     def program(self, *args: Any, **kwargs: Any) -> str:
         """What a call with these arguments runs, as text, with the function's own lines."""
