@@ -4,8 +4,9 @@ That is asked of each output, of the gradient and of a second derivative, in sin
 double precision as the truth. test_small_values.py has double precision against mpmath.
 
 A family starts with a few matrices. Among thousands of such tallies some are 1 to 0 by chance, so a family in
-doubt gets many more, and is judged on all of them: no failure is dropped. With TORCH_LINALG_EXT_LONG=1 every
-family starts with the many, at every size, and one in doubt grows to ten times that.
+doubt gets many more, and is judged on all of them: no failure is dropped. At the small sizes, one that is
+still in doubt grows to ten times that. With TORCH_LINALG_EXT_LONG=1 every family starts with the many, at
+every size, and any in doubt grows so.
 """
 
 import contextlib
@@ -204,7 +205,9 @@ def failures(name, function, sample, device="cpu"):
             assert is_decided or family != plain, f"{sample}, {key}: too few matrices are decided: {tally}"
         for family in group:
             if failing([first], family, dtype):
-                more = [measure(many, (family,), seed) for seed in range(1, 10 if LONG else 2)]
+                more = [measure(many, (family,), 1)]
+                if LONG or (max(shape) <= 12 and failing([first, *more], family, dtype)):
+                    more += [measure(many, (family,), seed) for seed in range(2, 10)]
                 for key, tally in failing([first, *more], family, dtype).items():
                     yield f"{shape} {dtype} {family}, {key}: {tally}"
 

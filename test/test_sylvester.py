@@ -234,3 +234,17 @@ def test_rounding_hides_no_singular_equation(backend, dtype):
 def test_rounding_hides_no_singular_equation_on_aten(dtype):
     with plan.forced(plan.ATEN):
         check_hidden_singularities(dtype, "cpu", 10)
+
+
+def test_a_nearly_singular_equation_is_right_or_refused(backend):
+    count = 30 if backend.emulated else 1000
+    weights = 10 ** (6 * torch.rand(count, 3, 3))
+    weights = (weights + weights.mT) * (1 - torch.eye(3))
+    A, Q = weights - (weights.sum(-1) + 1).diag_embed(), torch.randn(count, 3, 3)
+    X, info = (
+        y.cpu() for y in linalg.solve_continuous_lyapunov_ex(A.to(backend.device), Q.to(backend.device))
+    )
+    L, V = torch.linalg.eigh(A.double())
+    expected = V @ (V.mT @ Q.double() @ V / (L[:, :, None] + L[:, None])) @ V.mT
+    errors = (X - expected).abs().amax((1, 2)) / expected.abs().amax((1, 2))
+    assert (info == 0).sum() > 0.9 * count and errors[info == 0].max() < 1e-2

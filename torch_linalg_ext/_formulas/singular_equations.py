@@ -5,6 +5,7 @@ The solution is then huge, but so are some right ones. One step of refinement in
 apart: it estimates the solution's error, which for a singular equation is the whole of it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -68,10 +69,18 @@ def _has_no_digit(A: Tensor, B: Tensor, *forms: Tensor, options: Options) -> Ten
 
 
 def refusing_singular(
-    outputs: Tensors, A: Tensor, B: Tensor, a: Form, b: Form, options: Options, may_wait: bool
+    outputs: Tensors,
+    A: Tensor,
+    B: Tensor,
+    a: Form,
+    b: Form,
+    options: Options,
+    may_wait: bool,
+    mended: Callable[[Tensor, Tensor], Tensor] = lambda X, _: X,
 ) -> Tensors:
     """X and `info`, with a failure where the equation of A and B is singular. A GPU that `may_wait` is asked
-    whether any is suspect; otherwise it checks them all."""
+    whether any is suspect; otherwise it checks them all. `mended` gets X and marks the suspects, if it
+    is known that there are some."""
     X, info = outputs
     if X.numel() == 0:
         return X, info
@@ -85,6 +94,7 @@ def refusing_singular(
     if not (X.is_cpu or may_wait):
         singular = singular & _has_no_digit(A, B, *a, *b, options=options)
     elif singular.any():
+        X = mended(X, singular)
         suspects = [x.expand(*singular.shape, -1, -1)[singular] for x in (A, B, *a, *b)]
         singular = singular.masked_scatter(singular, _has_no_digit(*suspects, options=options))
     else:

@@ -1,5 +1,6 @@
 """Sylvester's equation, and Lyapunov's in continuous and discrete time."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +15,9 @@ from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.shapes import broadcast_shapes, per_matrix
+from .._fallbacks.grading import can_widen
 from .._fallbacks.handover import nan_of
+from .._fallbacks.precision import widened
 from .._formulas.algebra import H, mm, total
 from .._formulas.schur import Form, form_of, in_basis
 from .._formulas.singular_equations import (
@@ -88,7 +91,18 @@ class _Sylvester(Fallible):
 
     def checked(self, outputs: Tensors, args: tuple[Any, ...], may_wait: bool) -> Tensors:
         forms = Form(*args[3:6]), Form(*args[6:9])
-        return refusing_singular(outputs, args[0], args[1], *forms, args[9:], may_wait)
+        mended = functools.partial(self._in_double, args[:3], args[9])
+        return refusing_singular(outputs, args[0], args[1], *forms, args[9:], may_wait, mended)
+
+    def _in_double(self, operands: Tensors, discrete: bool, X: Tensor, suspect: Tensor) -> Tensor:
+        """Solves the nearly singular equations again: a small residual leaves those few digits."""
+        if X.dtype.to_real() != torch.float32 or not can_widen(X):
+            return X
+        chosen = suspect.expand(X.shape[:-2]) & ~X.isnan().flatten(-2).any(-1)
+        A, B, C = (widened(x.expand(*chosen.shape, -1, -1)[chosen]) for x in operands)
+        a, b = (form_of(lambda op, *args: op.compute(*args), x, beside_identity=discrete) for x in (A, B))
+        better = self.planned(0, (A, B, C, *a, *b, discrete, False, False))[0]
+        return X.masked_scatter(per_matrix(chosen, 2), better.to(X.dtype))
 
     def cause(self, code: int) -> str:
         if code == INFO_OUTSIDE_DOMAIN:
