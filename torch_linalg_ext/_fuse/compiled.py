@@ -36,6 +36,10 @@ _INNER = (
     "fget",
 )
 
+# Before that, Dynamo can hand only constants to code that runs while it compiles.
+_TAKES_OBJECTS = torch.__version__ >= "2.13"
+_CONSTANTS = (type(None), int, float, complex, str, type, types.FunctionType, torch.dtype, torch.device)
+
 _numbers = itertools.count()
 _functions: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _entries: "weakref.WeakValueDictionary[str, _Entry]" = weakref.WeakValueDictionary()
@@ -154,6 +158,8 @@ def _prepared(
 
 def call(function: Any, given: Arguments) -> Any:
     """Dynamo traces this. NotImplemented leaves the call to torch.vmap."""
+    if not _TAKES_OBJECTS and not all(isinstance(x, _CONSTANTS) for x in given.others):
+        return NotImplemented
     skeleton = (
         None if given.structure is None else private.tree_unflatten([0] * len(given.leaves), given.structure)
     )

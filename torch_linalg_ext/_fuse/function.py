@@ -170,10 +170,8 @@ class Fused(Generic[_Result]):
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owners = (*self._owners, owner)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        binds = hasattr(self._fn, "__get__") and not hasattr(self._fn, "__self__")
-        return _Bound(self, instance) if binds and instance is not None else self
+        if hasattr(self._fn, "__get__") and not hasattr(self._fn, "__self__"):
+            setattr(owner, name, _Method(self))
 
     def _dims_for(self, args: Sequence[Any]) -> Any:
         """All items share `self`, whether or not in_dims lists it."""
@@ -195,6 +193,19 @@ class Fused(Generic[_Result]):
             self._in_dims,
             self._settings.out_dims,
         )
+
+
+class _Method:
+    """It binds in a fused function's place. Dynamo 2.11 would look for that in the class of any object that
+    holds it, if it had `__get__` itself."""
+
+    fused_parts = ("__func__",)
+
+    def __init__(self, function: Fused[Any]) -> None:
+        self.__func__ = function
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self.__func__ if instance is None else _Bound(self.__func__, instance)
 
 
 class _Bound:
