@@ -154,8 +154,8 @@ def _in_jax(step: Step, inputs: Sequence[Tensor]) -> tuple[Call, Call]:
 
 
 def _peers(names: Sequence[str]) -> Iterator[str]:
-    yield f"| ns per item, batch {LONG_BATCH:,} | torch | `fuse` | {' | '.join(names)} | Ahead of all |"
-    yield f"| --- |{' ---: |' * (2 + len(names))} --- |"
+    yield f"| ns per item, batch {LONG_BATCH:,} | torch | `fuse` | {' | '.join(names)} |"
+    yield f"| --- |{' ---: |' * (2 + len(names))}"
     for name, step in STEPS.items():
         eager, inputs = functools.partial(step.function, torch), step.inputs(LONG_BATCH)
         columns: list[Sequence[Call | None]] = [
@@ -173,7 +173,7 @@ def _peers(names: Sequence[str]) -> Iterator[str]:
             seconds = race([call for call in calls if call])
             cells = iter(f"{1e9 * each / LONG_BATCH:,.0f}" for each in seconds)
             times = " | ".join(next(cells) if call else "-" for call in calls)
-            yield f"| {label} | {times} | {_verdict(seconds[1] == min(seconds))} |"
+            yield f"| {label} | {times} |"
 
 
 def tables(peers: Sequence[str] = ()) -> Iterator[str]:

@@ -20,7 +20,8 @@ def _described(name):
 
 
 def functions():
-    modules = {"": torch_linalg_ext, "linalg.": torch_linalg_ext.linalg, "testing.": torch_linalg_ext.testing}
+    modules = {f"{name}.": getattr(torch_linalg_ext, name) for name in ("linalg", "optimize", "testing")}
+    modules[""] = torch_linalg_ext
     return [_described(prefix + name) for prefix, module in modules.items() for name in module.__all__]
 
 
