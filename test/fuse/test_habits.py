@@ -63,6 +63,38 @@ def test_the_parameters_of_a_module(counts):
     )
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("steps", [0, 3])
+def test_parameters_for_each_item(steps, counts):
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh()).double(), randn(5, 3)
+    weight, weights = model[0].weight, randn(5, 3, 3)
+
+    def item(weight, x):
+        def step(x, _):
+            return torch.func.functional_call(model, {"0.weight": weight}, (x,)), None
+
+        return scan(step, x, None, length=steps)[0] if steps else step(x, None)[0]
+
+    fused = fuse(item)
+    for _ in range(3):
+        model[0].bias = nn.Parameter(randn(3))
+        assert_agree(fused(weights, x), vmap(item)(weights, x))
+    assert counts.traces == 1 and model[0].weight is weight
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+def test_a_refusal_leaves_swapped_parameters_as_they_were():
+    model = nn.Linear(2, 2)
+    weight, weights = model.weight, torch.randn(3, 2, 2)
+
+    def item(w):
+        y = torch.func.functional_call(model, {"weight": w}, (w[0],))
+        return y + torch.add(torch.ones(2), 1, out=torch.empty(2))
+
+    fuse(item)(weights)
+    assert model.weight is weight
+
+
 def test_a_file(tmp_path):
     (path := tmp_path / "gain").write_text("1")
     agrees_after(lambda: path.write_text("5"), lambda x: x * float(path.read_text()), randn(3))

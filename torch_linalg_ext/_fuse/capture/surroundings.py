@@ -136,9 +136,13 @@ class Surroundings(Inspector):
         path = found.path.to(ATTRIBUTE, name)
         for key in _MEMBERS:
             members, source = vars(module).get(key, {}), f"{found.spaces[0].source}[{key!r}]"
-            if name in members:
+            if id(members) in self.found:  # whole, and perhaps before functional_call swapped the member
+                if name in members:
+                    return None
+            elif name in members:
                 return self._store(members, name, members[name], f"{source}[{name!r}]", path, found)
             self.writer.require(f"{name!r} not in {source}", path)
+        return None
 
     # After the run.
 
