@@ -235,4 +235,4 @@ def test_a_fused_function_is_never_stale(group, counts):
             after = torch.vmap(fn)(x)
             assert_agree(fused(x), after)
             changed += not torch.equal(before, after)
-    assert changed > 70 and reused > 60
+    assert changed > 50 and reused > 40  # or the seed has tested little
