@@ -112,7 +112,13 @@ def test_a_torchscript_helper():
     assert_agree((actual, gradients(actual, inputs)), (expected, gradients(expected, inputs)))
 
 
-def test_distributions_and_their_checks():
+@pytest.fixture
+def validating(monkeypatch):
+    """Importing Dynamo turns the checks off."""
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", True)
+
+
+def test_distributions_and_their_checks(validating):
     def item(x, P):
         positive = x.exp()
         return (
@@ -129,7 +135,7 @@ def test_distributions_and_their_checks():
     check(item, randn(9, 3), definite(9, 3), ulps=10**7)  # torch's trigamma has nine digits
 
 
-def test_a_covariance_that_a_distribution_checks():
+def test_a_covariance_that_a_distribution_checks(validating):
     def item(x, P):
         return distributions.MultivariateNormal(x, P + P.T).log_prob(P[0])
 
@@ -138,3 +144,7 @@ def test_a_covariance_that_a_distribution_checks():
     P[4] *= -1
     with pytest.raises((ValueError, torch.linalg.LinAlgError), match="Batch element 4"):
         fuse(item, strict=True)(x, P)
+    P = definite(9, 3)
+    P[6, 0, 1] += 1
+    with pytest.raises(ValueError, match="Batch element 6"):
+        fuse(lambda x, P: distributions.MultivariateNormal(x, P).entropy(), strict=True)(x, P)

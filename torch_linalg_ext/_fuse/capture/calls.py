@@ -1,6 +1,8 @@
 """The function mode around a traced function: it sees what a dispatch mode would not."""
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -110,6 +112,12 @@ class _Calls(WithOurOps):
             args, kwargs = pinned((args, kwargs))
         if name in ("__getitem__", "__setitem__") and type(args[1]) is tuple:
             self._read_listed(args[1])
+        if (
+            function is Tensor.__bool__
+            and not recorder.has_values(_innermost(args[0]))
+            and _is_in_constraint()
+        ):
+            return bool(torch.ops.aten._is_all_true(args[0]))  # so an item that fails it raises
         if function in _SPECIAL:
             self._check(function, [*args, *kwargs.values()], is_innermost)
         elif name in ("__getitem__", "__setitem__") and has_scalar_index(
@@ -158,6 +166,12 @@ class _Calls(WithOurOps):
         """Torch makes a constant of a list of tensors."""
         for x in tensors_in([x for x in args if type(x) in (list, tuple)]):
             self._recorder.read(_innermost(x))
+
+
+def _is_in_constraint() -> bool:
+    """Whether the caller is a check of torch.distributions, which stops early if a first test fails."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(name for name in modules if name != __name__) == "torch.distributions.constraints"
 
 
 def _innermost(x: Tensor) -> Tensor:
