@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from routing import enabled
 from torch.testing import assert_close
 
 import torch_linalg_ext
@@ -24,15 +25,6 @@ def in_torch(op):
 
 
 MIRRORED = [op for op in op_db if in_torch(op) and op.name not in ("complex", "polar")]
-
-
-@contextlib.contextmanager
-def enabled():
-    torch_linalg_ext.enable()
-    try:
-        yield
-    finally:
-        torch_linalg_ext.disable()
 
 
 WAYS = pytest.mark.parametrize("routed", [enabled, torch_linalg_ext.override], ids=["enable", "override"])

@@ -3,13 +3,13 @@
 The calls are made from each route's schema, so a new route is compared without an edit here.
 """
 
-import contextlib
 import functools
 import math
 
 import pytest
 import torch
 from ops.harness import note
+from routing import enabled
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -36,15 +36,6 @@ OPTIONS = {
 }
 DRIVERS = {"linalg_lstsq": ["gels", "gelsd"]}
 NO_GRADIENT = [{"mode": "r"}, {"p": 1}, {"compute_uv": False}]  # in torch
-
-
-@contextlib.contextmanager
-def enabled():
-    torch_linalg_ext.enable()
-    try:
-        yield
-    finally:
-        torch_linalg_ext.disable()
 
 
 def function_of(route):

@@ -2,20 +2,9 @@ import warnings
 
 import pytest
 import torch
-from conftest import PATHS, CodePath
+from fuse.conftest import backend as backend  # its regions run where fused programs do
 
 from torch_linalg_ext._backend import costs
-from torch_linalg_ext._dispatch import plan
-
-
-@pytest.fixture(
-    params=[CodePath("simulator") if path.emulated else path for path in PATHS], ids=lambda path: path.name
-)
-def backend(request):
-    """An instruction set's tape; the generated code, on the host; and that code on a GPU."""
-    path = request.param
-    with plan.forced(path.name if path.device == "cpu" else None):
-        yield path
 
 
 @pytest.fixture(autouse=True)

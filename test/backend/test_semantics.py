@@ -1,6 +1,5 @@
 """All that a program can see besides values: memory, gradients' paths, modes and errors."""
 
-import contextlib
 import gc
 import os
 import subprocess
@@ -9,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from routing import enabled
 from torch.utils.checkpoint import checkpoint
 
 import torch_linalg_ext
@@ -385,15 +385,6 @@ def test_autocast_outside_and_inside():
     with torch.autocast("cpu", torch.bfloat16), torch_linalg_ext.report() as report:
         torch.testing.assert_close(compiled(function)(A), function(A), rtol=0, atol=0)
     assert fused_ops(report).count("matmul") == 3
-
-
-@contextlib.contextmanager
-def enabled():
-    torch_linalg_ext.enable()
-    try:
-        yield
-    finally:
-        torch_linalg_ext.disable()
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch_linalg_ext.override, enabled])

@@ -19,7 +19,7 @@ from .autograd import Call, Derivatives
 from .compile_cache import tag_cache_keys
 from .inspection import are_unwatched
 from .kernel import Kernel, Spec, Tensors
-from .shapes import broadcast_shapes
+from .shapes import broadcast_shapes, with_mapped_first
 from .unused import spare_unused
 
 NAMESPACE = "torch_linalg_ext"
@@ -180,15 +180,7 @@ class Primitive:
 
     def batched(self, _: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
         """The batching rule: the mapped dimension becomes the outermost one of the batch."""
-        operands = list(zip(args, in_dims, self.ranks, strict=False))
-        depth = max(x.ndim - rank - (dim is not None) for x, dim, rank in operands)
-        moved = []
-        for x, dim, rank in operands:
-            if dim is not None:
-                x = x.movedim(dim, 0)
-                while x.ndim < 1 + depth + rank:
-                    x = x.unsqueeze(1)
-            moved.append(x)
+        moved, _ = with_mapped_first(args, in_dims, self.ranks)
         outputs = self.op(*moved, *args[len(moved) :])
         return outputs, (0,) * len(outputs) if isinstance(outputs, tuple) else 0
 

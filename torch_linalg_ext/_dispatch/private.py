@@ -69,7 +69,7 @@ _add_legacy_batch, _remove_legacy_batch = (
     _find("torch", "_remove_batch_dim"),
 )
 _is_wrapper = _find("torch._C._functorch", "is_functorch_wrapped_tensor")
-_beneath_wrapper = _find("torch._C._functorch", "get_unwrapped")
+unwrapped_once = _find("torch._C._functorch", "get_unwrapped")
 _find("torch.autograd.forward_ad", "_current_level")
 _forward_ad: Any = torch.autograd.forward_ad
 
@@ -86,7 +86,7 @@ def has_watching_mode() -> bool:
 
 def requires_grad_at_any_level(x: torch.Tensor) -> bool:
     """`requires_grad`, which a wrapper of torch.func hides."""
-    return x.requires_grad or (_is_wrapper(x) and requires_grad_at_any_level(_beneath_wrapper(x)))
+    return x.requires_grad or (_is_wrapper(x) and requires_grad_at_any_level(unwrapped_once(x)))
 
 
 def without_legacy_batch(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[int | None], Any]:
@@ -161,7 +161,6 @@ current_level = _find_optional("torch._C._functorch", "maybe_current_level")
 no_transforms = _find_optional("torch._C", "_DisableFuncTorch")
 interpret_script = _find_optional("torch._C", "_jit_interpret_graph")
 is_batched = _find_optional("torch._C._functorch", "is_batchedtensor")
-unwrapped_once = _find_optional("torch._C._functorch", "get_unwrapped")
 vmap_level = _find_optional("torch._functorch.vmap", "vmap_increment_nesting")
 custom_function_call = _find_optional("torch._functorch.autograd_function", "custom_function_call")
 _transforms = _find_optional("torch._functorch", "eager_transforms")

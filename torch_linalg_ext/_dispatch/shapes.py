@@ -36,3 +36,20 @@ def per_matrix(flags: Tensor, rank: int) -> Tensor:
     for _ in range(rank):
         flags = flags.unsqueeze(-1)
     return flags
+
+
+def with_mapped_first(
+    operands: Sequence[Tensor], dims: Sequence[int | None], ranks: Sequence[int]
+) -> tuple[list[Tensor], int]:
+    """The operands that have ranks, with vmap's dimension as the outermost one of their batch; and how many
+    dimensions that batch has besides."""
+    triples = list(zip(operands, dims, ranks, strict=False))
+    depth = max(x.ndim - rank - (dim is not None) for x, dim, rank in triples)
+    moved = []
+    for x, dim, rank in triples:
+        if dim is not None:
+            x = x.movedim(dim, 0)
+            while x.ndim < 1 + depth + rank:
+                x = x.unsqueeze(1)
+        moved.append(x)
+    return moved, depth

@@ -15,6 +15,7 @@ from .._dispatch import private
 from .._dispatch.functions import is_in_first_pass
 from .._dispatch.inspection import PLAIN_TYPES
 from .._dispatch.primitive import Primitive
+from .._dispatch.shapes import with_mapped_first
 from . import anomaly, stages
 from .derivatives import Derivative
 from .execution import batch_shape, on_any_batch, report, run_flat, sharing
@@ -154,15 +155,7 @@ class _Fused(ListOp):
                 for i in range(size)
             )
             return list(map(torch.stack, zip(*(FUSED(some, text, summed) for some in each), strict=True)))
-        triples = list(zip(operands, dims, program.ranks, strict=True))
-        depth = max(x.ndim - rank - (dim is not None) for x, dim, rank in triples)
-        moved = []
-        for x, dim, rank in triples:
-            if dim is not None:
-                x = x.movedim(dim, 0)
-                while x.ndim < 1 + depth + rank:
-                    x = x.unsqueeze(1)
-            moved.append(x)
+        moved, depth = with_mapped_first(operands, dims, program.ranks)
         inner = list(range(1, 1 + depth))
         return [y.sum(inner) if i in summed and inner else y for i, y in enumerate(FUSED(moved, text, []))]
 
