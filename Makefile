@@ -15,11 +15,11 @@ PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # It leaves out the unrolled code for the smallest sizes, unless another target has compiled that.
 demo: $(if $(VENV),$(VENV)/demo-ready)
-	$(PY) build_kernels.py native $(GPU) $(if $(wildcard build/kernels/*/unrolled),,--quick)
+	$(PY) tools/build_kernels.py native $(GPU) $(if $(wildcard build/kernels/*/unrolled),,--quick)
 	PYTHONPATH=. $(PY) examples/terrain_curvature.py
 
 test-build: $(READY)
-	TORCH_LINALG_EXT_EMULATOR=1 $(PY) build_kernels.py native emulator
+	TORCH_LINALG_EXT_EMULATOR=1 $(PY) tools/build_kernels.py native emulator
 
 test: test-build
 	OMP_NUM_THREADS=1 $(PY) $(PYTEST)
@@ -32,7 +32,7 @@ test-others: build
 	TORCH_LINALG_EXT_TEST_BACKENDS=others OMP_NUM_THREADS=1 $(PY) $(PYTEST) -k "avx512 or avx2 or baseline"
 
 build: $(READY)
-	$(PY) build_kernels.py
+	$(PY) tools/build_kernels.py
 
 lint: $(READY)
 	$(BIN)ruff check .
@@ -45,7 +45,7 @@ benchmark: build
 
 # Compiles the GPU's kernels with NVRTC, for the oldest architecture and a recent one. It needs no GPU.
 cuda-compile: $(READY)
-	$(PY) build_kernels.py native cuda
+	$(PY) tools/build_kernels.py native cuda
 	PYTHONPATH=. $(PY) tools/check_nvrtc.py $(ARGS)
 
 # The rest of the CUDA targets need a GPU. They stop here if its tensors would go to torch's kernels.
@@ -61,7 +61,7 @@ gpu: gpu-build
 sanitize: gpu-build
 	for tool in memcheck racecheck synccheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    $(PY) -m pytest -q test/test_isolation.py -k cuda $(ARGS) || exit 1; \
+	    $(PY) -m pytest -q test/dispatch/test_isolation.py -k cuda $(ARGS) || exit 1; \
 	done
 
 # Every kernel and the tape, compiled by Clang, under AddressSanitizer and UBSan.
@@ -69,19 +69,19 @@ sanitize: gpu-build
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all -shared-libsan
 SANITIZED_TESTS := test/ops/test_kernels.py::test_kernels_agree_with_aten_and_the_formulas \
   test/ops/test_kernels.py::test_the_triangular_sylvester_kernel_solves_the_kronecker_system \
-  test/test_layouts.py::test_every_layout_gives_the_product test/test_layouts.py::test_any_number_of_right_hand_sides \
-  test/test_isclose.py test/fuse/test_tape.py test/fuse/test_random.py test/fuse/test_programs.py::test_programs_of_matrices
+  test/dispatch/test_layouts.py::test_every_layout_gives_the_product test/dispatch/test_layouts.py::test_any_number_of_right_hand_sides \
+  test/ops/test_isclose.py test/fuse/test_tape.py test/fuse/test_random.py test/fuse/test_programs.py::test_programs_of_matrices
 CLANG ?= clang++
 
 test-clang: export TORCH_LINALG_EXT_LIBRARIES = $(abspath build/sanitized)
 test-clang: $(READY)
-	CXX="$(CLANG) $(SANITIZERS)" CXXFLAGS="-O0 -g1 -DTLE_SANITIZED -Werror" $(PY) build_kernels.py native --quick
+	CXX="$(CLANG) $(SANITIZERS)" CXXFLAGS="-O0 -g1 -DTLE_SANITIZED -Werror" $(PY) tools/build_kernels.py native --quick
 	LD_PRELOAD="$$($(CLANG) -print-file-name=libclang_rt.asan-$$(uname -m).so) libstdc++.so.6" \
 	  ASAN_OPTIONS=detect_leaks=0 TORCH_LINALG_EXT_TEST_BACKENDS=native OMP_NUM_THREADS=1 \
 	  $(PY) $(PYTEST) --capture=sys $(SANITIZED_TESTS)
 
 test-arm: $(READY)
-	$(PY) build_kernels.py native
+	$(PY) tools/build_kernels.py native
 	PYTHONPATH=. $(PY) tools/check_arm.py
 
 # A manylinux_2_28 wheel for x86-64, in dist/. micromamba fetches a compiler that targets that glibc.

@@ -1,4 +1,4 @@
-"""Builds the package. Its metadata is in pyproject.toml, and build_kernels.py compiles the kernels."""
+"""Builds the package. Its metadata is in pyproject.toml, and tools/build_kernels.py compiles the kernels."""
 
 import sys
 from pathlib import Path
@@ -7,7 +7,7 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-sys.path.insert(0, str(Path(__file__).parent))
+sys.path.insert(0, str(Path(__file__).parent / "tools"))
 import build_kernels
 
 

@@ -1,1 +1,1 @@
-"""Generic tests: each one runs over the entries of `torch_linalg_ext.testing.op_db`."""
+"""The tests that every op of the table gets, and those of single ops."""

@@ -3,7 +3,7 @@
 A value is computed to some ulps of its *level*: the size of the matrix where its vector lies. For a dense
 matrix that is about the mean modulus, and in the small part of a graded one it is far less. The constants
 below are what our kernels and LAPACK were measured to leave of true ties, at sizes from 3 to 256;
-test/test_tie_rule.py holds them to that.
+test/formulas/test_tie_rule.py holds them to that.
 """
 
 import warnings

@@ -10,7 +10,7 @@ from matplotlib.image import imread
 
 import torch_linalg_ext
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("[!_]*.py"))
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("[!_]*.py"))
 
 
 def test_examples_are_found():

@@ -4,10 +4,10 @@ import contextlib
 
 import pytest
 import torch
-from routing import enabled
 from torch.testing import assert_close
 
 import torch_linalg_ext
+from routing import enabled
 from torch_linalg_ext._dispatch import plan
 from torch_linalg_ext.testing._op_db import op_db
 

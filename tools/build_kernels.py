@@ -19,7 +19,7 @@ from pathlib import Path
 import build_units
 from build_units import SOURCES, X86_FLAGS, Unit
 
-ROOT = Path(__file__).resolve().parent
+ROOT = Path(__file__).resolve().parents[1]
 
 # The libraries use only what torch 2.10's stable ABI has, so they load under every later torch.
 COMMON = ["-std=c++17", "-DTORCH_TARGET_VERSION=0x020a000000000000", f"-I{SOURCES}"]

@@ -3,14 +3,10 @@
 import json
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 from matplotlib.image import imread
-
-# The benchmark is part of the checkout, not of the installed package.
-sys.path.append(str(Path(__file__).parents[1]))
 
 from benchmarks import bars, cases, docs, measure, memory, peers, report, timing
 from benchmarks.__main__ import main

@@ -7,11 +7,12 @@ import os
 
 import pytest
 import torch
-from hard_to_converge import PATTERNS
 
 from torch_linalg_ext import linalg
 from torch_linalg_ext._dispatch.kernel import Kernel
 from torch_linalg_ext.testing import accuracy
+
+from .hard_to_converge import PATTERNS
 
 SEEDS = int(os.environ.get("TORCH_LINALG_EXT_SWEEP", "1"))
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]

@@ -1,4 +1,4 @@
-"""`enable()` for one block, as `override()` is."""
+"""`enable()`, `override()` and their routes. `enabled` is `enable()` for one block, as `override()` is."""
 
 import contextlib
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-SOURCES = Path(__file__).resolve().parent / "csrc"
+SOURCES = Path(__file__).resolve().parents[1] / "csrc"
 
 X86_FLAGS = {
     "avx2": ["-mavx2", "-mfma"],

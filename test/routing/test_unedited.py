@@ -9,11 +9,11 @@ import math
 import pytest
 import torch
 from ops.harness import note
-from routing import enabled
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_linalg_ext
+from routing import enabled
 from torch_linalg_ext import linalg
 from torch_linalg_ext._dispatch import plan
 from torch_linalg_ext._routing.table import ROUTES, out_form

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import torch_linalg_ext
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parents[1] / "released"
 
 
 def describe(arguments):

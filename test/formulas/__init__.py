@@ -1,0 +1,1 @@
+"""Derivatives where they are hard: at ties, of phases and of graded matrices."""

@@ -1,0 +1,1 @@
+"""The accuracy of all ops on hard matrices."""

@@ -1,0 +1,1 @@
+"""The build, the manual, the examples, the benchmark, and what was released."""

@@ -1,0 +1,1 @@
+"""torch_linalg_ext.testing."""
