@@ -125,6 +125,9 @@ def _libraries(backends: dict[str, list[Unit]]) -> dict[str, list[Unit]]:
         if name in ("baseline", *X86_FLAGS):
             units.append(Unit(f"{name}/tape_ops", SOURCES / "bindings/tape.cpp", flags + defines))
             units.append(Unit("bindings/load_tape", SOURCES / "tape/load.cpp", flags))
+            units += [
+                Unit(f"bindings/{x}", SOURCES / f"bindings/{x}.cpp", flags) for x in ("plain", "direct")
+            ]
         return units
 
     return {f"{name}.so": [*units, *own(name), *shared] for name, units in backends.items()}
@@ -187,8 +190,8 @@ def build(scratch: Path, directory: Path, only: Sequence[str] = (), quick: bool 
         only += [name for name in _LAUNCHING if name in backends and name not in only]
     libraries = _libraries({name: backends[name] for name in only or backends})
     link = ["-shared", f"-L{_torch_directory()}/lib", "-ltorch_cpu", "-ldl"]
-    if sys.platform == "darwin":  # where torch's libraries are named by @rpath
-        link.append("-Wl,-rpath,@loader_path/../../torch/lib")
+    if sys.platform == "darwin":  # where torch's libraries are named by @rpath, and Python's are left open
+        link += ["-Wl,-rpath,@loader_path/../../torch/lib", "-Wl,-undefined,dynamic_lookup"]
 
     _say(f"Compiling the kernels that are out of date, for {', '.join(only or backends)}.")
     compile_targets(scratch, libraries, cxx, link)

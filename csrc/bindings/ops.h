@@ -21,9 +21,12 @@ inline constexpr int kColumnMajorBit = 40;                // for the matrices of
 
 const CompiledKernel& kernel_of(int64_t request);
 
+// The place of its dtype in CompiledKernel::typed, or 4.
+int dtype_index(const Tensor& tensor);
+
 // Runs a kernel. `outputs` gets those that its options ask for and then `info`, or nothing if the
-// plan leaves the call to ATen.
-void run(int64_t request, const OptionalTensor* inputs, OptionalTensor* outputs);
+// plan leaves the call to ATen. Returns whether a matrix may have failed.
+bool run(int64_t request, const OptionalTensor* inputs, OptionalTensor* outputs);
 
 // isclose. Bit 0 of `flags` is equal_nan, bit 1 conjugates a, and bit 2 reduces as allclose does.
 // The tolerances are both tensors, or else both numbers.

@@ -19,8 +19,8 @@ class Call {
         inputs_(inputs),
         plan_(plan()) {}
 
-  void run(OptionalTensor* outputs) {
-    if (!plan_.scheme) return;
+  bool run(OptionalTensor* outputs) {
+    if (!plan_.scheme) return false;
     const Tensor& first = *inputs_[0];
     Loop loop(batch_);
     for (int i = 0; i < signature_.count; ++i) {
@@ -54,13 +54,14 @@ class Call {
       failed = launch(loop, plan_.problem, plan_.layout, codes, executor);
     });
     if (!failed && (request_ >> kOmitCleanInfoBit & 1)) outputs->reset();
+    return failed;
   }
 
  private:
   // Reads the dtype, the batch and the signature's letters off the inputs.
   Plan plan() {
     STD_TORCH_CHECK(inputs_[0], "torch_linalg_ext: the first operand is missing");
-    dtype_ = int(std::find(kDtypes, kDtypes + 4, inputs_[0]->scalar_type()) - kDtypes);
+    dtype_ = dtype_index(*inputs_[0]);
     int64_t m = -1, n = -1;
     for (int i = 0; i < signature_.inputs; ++i) {
       if (!inputs_[i]) continue;
@@ -154,8 +155,16 @@ const CompiledKernel& kernel_of(int64_t request) {
   return compiled_kernels()[place];
 }
 
-void run(int64_t request, const OptionalTensor* inputs, OptionalTensor* outputs) {
-  Call(request, inputs).run(outputs);
+int dtype_index(const Tensor& tensor) {
+  int32_t code;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  static const int32_t codes[] = {aoti_torch_dtype_float32(), aoti_torch_dtype_float64(),
+                                  aoti_torch_dtype_complex64(), aoti_torch_dtype_complex128()};
+  return int(std::find(codes, codes + 4, code) - codes);
+}
+
+bool run(int64_t request, const OptionalTensor* inputs, OptionalTensor* outputs) {
+  return Call(request, inputs).run(outputs);
 }
 
 }  // namespace tle

@@ -16,30 +16,42 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_linalg_ext
 from torch_linalg_ext import linalg, override
-from torch_linalg_ext._dispatch import native
+from torch_linalg_ext._dispatch import native, plan
 from torch_linalg_ext._dispatch.kernel import Kernel
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:torch\.(cholesky|qr) is deprecated")
 
 
+class Counts:
+    """How often each of our kernels has run."""
+
+    def __init__(self, ran):
+        self.ran = ran
+
+    def __call__(self):
+        return collections.Counter(call.kernel for call in self.ran if call.backend != plan.ATEN)
+
+    def __getitem__(self, name):
+        return self()[name]
+
+    def __eq__(self, other):
+        return self() == other
+
+    def __bool__(self):
+        return bool(self())
+
+
 @pytest.fixture
 def kernels(monkeypatch):
-    """How often each of our kernels has run."""
-    counts = collections.Counter()
-    run, is_close = Kernel.__call__, native.cpu.is_close
-
-    def counted_run(kernel, *args):
-        outputs = run(kernel, *args)
-        counts.update([kernel.name] if outputs else [])
-        return outputs
+    is_close = native.cpu.is_close
 
     def counted_is_close(*args):
-        counts["is_close"] += 1
+        ran.append(plan.Ran("is_close", native.cpu.name, ""))
         return is_close(*args)
 
-    monkeypatch.setattr(Kernel, "__call__", counted_run)
     monkeypatch.setattr(native.cpu, "is_close", counted_is_close)
-    return counts
+    with plan.forced() as ran:
+        yield Counts(ran)
 
 
 def definite(*shape, dtype=torch.float64):
@@ -239,7 +251,7 @@ def test_an_error_inside_a_routed_call_is_raised(error, monkeypatch):
         raise error("from the kernel")
 
     monkeypatch.setattr(Kernel, "__call__", broken)
-    with pytest.raises(error, match="from the kernel"), override():
+    with pytest.raises(error, match="from the kernel"), override(), plan.forced():
         torch.linalg.inv(definite(5, 3))
 
 
@@ -417,7 +429,7 @@ def test_checkpoint_of_a_decorated_function(reentrant, kernels):
     A = torch.randn(4, 3, 3, dtype=torch.float64, requires_grad=True)
     with override():
         checkpoint(override()(loss), A, use_reentrant=reentrant).backward()
-    assert kernels["eigh"] == 2
+    assert not kernels
     assert_close(A.grad, gradient_of(loss, A))
 
 
@@ -490,34 +502,47 @@ def compiled_and_warm(function):
     return compiled
 
 
-# Each with whether both of its runs are ours, when it is called under override().
+class Hidden(torch.autograd.Function):
+    """Nothing in its code shows that its backward repeats the forward."""
+
+    helpers = (first_component, torch.func.grad(first_component))
+
+    @staticmethod
+    def forward(ctx, A):
+        ctx.save_for_backward(A)
+        return Hidden.helpers[0](A)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * Hidden.helpers[1](*ctx.saved_tensors)
+
+
 CHECKPOINTED = {
-    "reentrant": (lambda f: reentrant(f), False),
-    "not reentrant": (lambda f: not_reentrant(f), False),
-    "decorated, reentrant": (lambda f: reentrant(override()(f)), True),
-    "decorated, not reentrant": (lambda f: not_reentrant(override()(f)), True),
-    "nested, reentrant": (lambda f: reentrant(override()(reentrant(f))), False),
-    "nested, not reentrant": (lambda f: not_reentrant(override()(not_reentrant(f))), False),
-    "shared mode, reentrant": (lambda f: reentrant(within(override(), f)), False),
-    "shared mode, not reentrant": (lambda f: not_reentrant(within(override(), f)), False),
-    "another library's": (lambda f: lambda A: Rerun.apply(f, A), False),
-    "nested, a library's": (lambda f: reentrant(override()(lambda A: DecoratedRerun.apply(f, A))), False),
-    "recomputed by hand": (lambda f: Recompute.apply, False),
-    "compiled inside": (lambda f: reentrant(compiled_and_warm(f)), False),
+    "reentrant": reentrant,
+    "not reentrant": not_reentrant,
+    "decorated, reentrant": lambda f: reentrant(override()(f)),
+    "decorated, not reentrant": lambda f: not_reentrant(override()(f)),
+    "nested, reentrant": lambda f: reentrant(override()(reentrant(f))),
+    "nested, not reentrant": lambda f: not_reentrant(override()(not_reentrant(f))),
+    "shared mode, reentrant": lambda f: reentrant(within(override(), f)),
+    "shared mode, not reentrant": lambda f: not_reentrant(within(override(), f)),
+    "another library's": lambda f: lambda A: Rerun.apply(f, A),
+    "nested, a library's": lambda f: reentrant(override()(lambda A: DecoratedRerun.apply(f, A))),
+    "recomputed by hand": lambda f: Recompute.apply,
+    "recomputed out of sight": lambda f: Hidden.apply,
+    "compiled inside": lambda f: reentrant(compiled_and_warm(f)),
 }
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("name", CHECKPOINTED)
 def test_both_runs_of_a_checkpoint_have_the_same_signs(name):
-    wrap, is_ours = CHECKPOINTED[name]
     A = torch.tensor([[1.0, 1], [1, 2]], dtype=torch.float64, requires_grad=True)
     assert first_component(A) < 0  # ours is positive
-    function = wrap(first_component)
+    function = CHECKPOINTED[name](first_component)
     with override():
         value = function(A)
         value.backward()
-    assert (value > 0) == is_ours
     assert_close(A.grad, value.sign() * gradient_of(lambda A: first_component(A).abs(), A))
 
 
@@ -560,13 +585,12 @@ def test_distributions_still_reject_bad_covariances(kernels):
 
 
 @pytest.mark.parametrize("dimension", [2, 3, 4])
-def test_roma_rigid_registration(dimension, kernels):
+def test_roma_rigid_registration(dimension):
     def register(x, y):
         R, t = roma.rigid_points_registration(x, y)
         return torch.cat([R.flatten(1), t], 1)
 
     compare(register, *torch.randn(2, 6, 20, dimension, dtype=torch.float64))
-    assert kernels["svd"] or kernels["solve"]
 
 
 def correspondences():

@@ -8,23 +8,20 @@ from torch import Tensor, fx
 
 from .._dispatch import routes
 from .._routing import enable
-from .._routing.override import NAMESPACE as NAMESPACE
-from .._routing.override import PRODUCTS, Overload, has_subclass, overloads_of
+from .._routing.functions import NAMESPACE as NAMESPACE
+from .._routing.functions import Overload, bind, has_subclass
 from .symbols import example_of, has_examples
 
 
 def _bound(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Overload, list[Any]] | None:
-    if kwargs.get("out") is None:
-        for overload in overloads_of(Tensor.matmul if function is operator.matmul else function):
-            if (values := overload.bind(tuple(args), kwargs)) is not None:
-                return overload, values
-    return None
+    function = Tensor.matmul if function is operator.matmul else function
+    return bind(function, args, kwargs) if kwargs.get("out") is None else None
 
 
 def as_ours(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls the function on tensors without values. A program has its own products."""
     found = _bound(function, args, kwargs)
-    if found and (found[0].route.short_name == "matrix_power" or found[0].route.short_name not in PRODUCTS):
+    if found and not found[0].route.is_product:
         overload, values = found
         try:
             return overload.route.insisting(values)
@@ -44,7 +41,7 @@ def route(node: fx.Node) -> None:
     if found is None:
         return
     overload, values = found
-    if has_subclass(values) or (overload.route.short_name in PRODUCTS and overload.route.refusal(values)):
+    if has_subclass(values) or (overload.route.has_products and overload.route.refusal(values)):
         return
     node.args, node.kwargs = overload.arguments(overload.gathered(node.args, dict(node.kwargs)))
     node.op, node.target = "call_function", overload.traceable

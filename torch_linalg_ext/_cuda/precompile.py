@@ -9,7 +9,7 @@ from itertools import product
 
 import torch
 
-from .._dispatch import native, plan
+from .._dispatch import direct, native, plan
 from .compiler import Source
 from .recipes import Comparison
 from .runtime import OLDEST, PROBE
@@ -58,7 +58,8 @@ def precompile(capability: str, *others: str) -> Iterator[None]:
     previous, precompiler = plan.precompiler, Precompiler()
     plan.precompiler = precompiler
     try:
-        yield
+        with direct.looking_on():
+            yield
     finally:
         plan.precompiler = previous
     if previous:

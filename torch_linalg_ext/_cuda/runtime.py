@@ -129,3 +129,6 @@ class Runtime:
         if isinstance(outcome, Unavailable):
             raise Unavailable(str(outcome))
         return outcome
+
+
+native.Backend.make_runtime = Runtime

@@ -1,4 +1,4 @@
-"""Attaches a primitive's Python derivative formulas to its op, for every mode and transform.
+"""Attaches Python derivative formulas to an op, for every mode and transform.
 
 `torch.library.register_autograd` has no forward mode and fails under `torch.func.grad`, and a plain
 `autograd.Function` gets nested forward mode wrong. So the op gets an Autograd kernel that does what
@@ -6,22 +6,21 @@ ATen's generated ones do: record one level, and redispatch for the levels of `to
 Plain tensors outside any transform record the same node without the dispatcher.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from . import private
 from .inspection import are_unwatched, has_tangent
-
-if TYPE_CHECKING:
-    from .primitive import Primitive
+from .kernel import Tensors
 
 
 class Call(NamedTuple):
     """What a derivative formula knows of the call that it differentiates."""
 
-    saved: tuple[Any, ...]
+    saved: Tensors
     options: tuple[Any, ...]
     needed: Sequence[bool]  # which operands' gradients are wanted
     dtypes: Sequence[torch.dtype]  # of the operands
@@ -29,84 +28,123 @@ class Call(NamedTuple):
     unwatched: bool = False  # whether a backward pass is neither traced nor differentiated again
 
 
-class Derivatives:
-    """A primitive's autograd node, and the two ways to it."""
+class Differentiable:
+    """An op of some tensors, its operands, and then of options."""
 
-    def __init__(self, primitive: "Primitive") -> None:
-        self._primitive, self._arity = primitive, len(primitive.ranks)
+    op: Any
+    ranks: tuple[int, ...] = ()  # of the operands, if the op declares them
+    # inert(which operands are differentiated, *options): the outputs that get no derivative
+    inert: Callable[..., Sequence[int]] | None = None
+
+    def compute(self, *args: Any) -> Any:
+        raise NotImplementedError
+
+    def split(self, args: tuple[Any, ...]) -> tuple[Sequence[Tensor], tuple[Any, ...]]:
+        """The operands and the options."""
+        return args[: len(self.ranks)], args[len(self.ranks) :]
+
+    def joined(self, operands: Sequence[Tensor], options: tuple[Any, ...]) -> tuple[Any, ...]:
+        return *operands, *options
+
+    def for_backward(self, args: tuple[Any, ...]) -> "Differentiable":
+        """What runs in this one's place when a backward pass is recorded."""
+        return self
+
+    def remember(self, operands: Tensors, options: tuple[Any, ...], outputs: Tensors) -> Tensors:
+        """The tensors that the derivatives need."""
+        raise NotImplementedError
+
+    def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
+        raise NotImplementedError
+
+    def push_forward(self, call: Call, tangents: Tensors) -> Tensors:
+        raise NotImplementedError
+
+    def attach(self, library: torch.library.Library) -> None:
         methods: dict[str, Any] = {"forward": self._forward, "backward": self._backward, "jvp": self._jvp}
         function: Any = type(
-            type(primitive).__name__.lstrip("_"),
+            type(self).__name__.lstrip("_"),
             (private.SingleLevelFunction,),
             {name: staticmethod(method) for name, method in methods.items()},
         )
-        self.node = function.apply
+        # node((options, compute(operands) or None for the op's own, whether the call is plain), *operands)
+        self.node: Callable[..., Any] = function.apply
+        library.impl(self.op, self._autograd, "Autograd", with_keyset=True)
 
-    def record(self, *args: Any) -> Any:
-        """The short way, for plain tensors while grad mode is on."""
-        operands = args[: self._arity]
-        for x in operands:
-            if x.requires_grad:
-                return self._primitive.for_backward(args).node((args[self._arity :], None), *operands)
-        return self._primitive.compute(*args)
-
-    def kernel(self, keyset: Any, *args: Any) -> Any:
-        """The op's Autograd kernel."""
-        operands, grad_enabled = args[: self._arity], torch.is_grad_enabled()
-        has_backward = grad_enabled and private.any_requires_grad(*operands)
+    def _autograd(self, keyset: Any, *args: Any) -> Any:
+        (operands, options), modes = (
+            self.split(args),
+            (torch.is_grad_enabled(), private.is_forward_grad_enabled()),
+        )
+        has_backward = modes[0] and private.any_requires_grad(*operands)
         if not has_backward and not any(map(has_tangent, operands)):
-            return self._redispatch(keyset, *args)
-        beneath = (keyset, grad_enabled, private.is_forward_grad_enabled())
-        node = self._primitive.for_backward(args).node if has_backward else self.node
-        with private.enable_single_level_function():
-            return node((args[self._arity :], beneath), *operands)
+            return self._redispatch(keyset, args)
+        chosen = self.for_backward(args) if has_backward else self
 
-    def _redispatch(self, keyset: Any, *args: Any) -> Any:
-        with private.below_autograd():
-            return self._primitive.op.redispatch(keyset & private.after_autograd_keyset, *args)
-
-    def _forward(self, ctx: Any, state: tuple[Any, Any], *operands: torch.Tensor) -> Any:
-        options, beneath = state
-        if beneath is None:
-            result = self._primitive.compute(*operands, *options)
-        else:
-            keyset, grad_enabled, forward_grad_enabled = beneath
+        def beneath(operands: Sequence[Tensor]) -> Any:
             # `apply` has switched both modes off, but the levels beneath need the caller's.
-            with torch.set_grad_enabled(grad_enabled), private.set_forward_grad_enabled(forward_grad_enabled):
-                result = self._redispatch(keyset, *operands, *options)
+            with torch.set_grad_enabled(modes[0]), private.set_forward_grad_enabled(modes[1]):
+                return chosen._redispatch(keyset, chosen.joined(operands, options))
+
+        return chosen.record_level(beneath, operands, options)
+
+    def record_level(self, beneath: Callable[..., Any], operands: Sequence[Tensor], options: Any) -> Any:
+        with private.enable_single_level_function():
+            return self.node((options, beneath, False), *operands)
+
+    def _redispatch(self, keyset: Any, args: tuple[Any, ...]) -> Any:
+        with private.below_autograd():
+            return self.op.redispatch(keyset & private.after_autograd_keyset, *args)
+
+    def _forward(self, ctx: Any, state: tuple[Any, Any, bool], *operands: Tensor) -> Any:
+        options, compute, is_plain = state
+        result = compute(operands) if compute else self.compute(*operands, *options)
+        result = tuple(result) if type(result) is list else result
         outputs = result if isinstance(result, tuple) else (result,)
-        saved = self._primitive.remember(operands, options, outputs)
-        dtypes, batch_dims = [], 0
-        for x, rank in zip(operands, self._primitive.ranks, strict=True):
-            dtypes.append(x.dtype)
-            batch_dims = max(batch_dims, x.ndim - rank)
-        ctx.facts = options, dtypes, batch_dims
-        ctx.is_eager = beneath is None
+        saved, batch_dims = self.remember(operands, options, outputs), 0
+        for x, rank in zip(operands, self.ranks):  # noqa: B905 (a keyword costs more than the loop)
+            if x.ndim - rank > batch_dims:
+                batch_dims = x.ndim - rank
+        ctx.facts = options, [x.dtype for x in operands], batch_dims, is_plain
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
-        if beneath is not None:
-            ctx.output_count = len(outputs)
+        if not is_plain:
+            ctx.output_count = len(outputs) if outputs is result else None
             ctx.save_for_forward(*saved)
+        if self.inert:
+            needed = ctx.needs_input_grad[1:] if is_plain else (True,) * len(operands)
+            ctx.mark_non_differentiable(*[outputs[i] for i in self.inert(needed, *options)])
         return result
 
     @private.never_compiled  # a compiled function may call `backward()`
-    def _backward(self, ctx: Any, *cotangents: torch.Tensor | None) -> tuple[Any, ...]:
-        gradients: tuple[Any, ...] = ()
-        if given := [g for g in cotangents if g is not None]:
-            saved, (options, dtypes, batch_dims) = ctx.saved_tensors, ctx.facts
-            unwatched = are_unwatched(*saved, *given, is_eager=ctx.is_eager)
-            call = Call(saved, options, ctx.needs_input_grad[1:], dtypes, batch_dims, unwatched)
-            gradients = self._primitive.pull_back(call, cotangents)
-        return None, *_padded(gradients, self._arity)
+    def _backward(self, ctx: Any, *cotangents: Tensor | None) -> Tensors:
+        options, dtypes, batch_dims, is_plain = ctx.facts
+        gradients: Tensors = ()
+        for g in cotangents:
+            if g is not None:
+                saved = ctx.saved_tensors
+                unwatched = are_unwatched(*saved, *cotangents, is_eager=is_plain)
+                call = Call(saved, options, ctx.needs_input_grad[1:], dtypes, batch_dims, unwatched)
+                gradients = self.pull_back(call, cotangents)
+                break
+        return None, *gradients, *[None] * (len(dtypes) - len(gradients))
 
-    def _jvp(self, ctx: Any, _: None, *tangents: torch.Tensor | None) -> Any:
-        options, dtypes, batch_dims = ctx.facts
+    def _jvp(self, ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        (options, dtypes, batch_dims, _), count = ctx.facts, ctx.output_count
         # Forward mode is on again for the levels beneath, so this level's tangents must come off.
         with private.set_forward_grad_enabled(True):
             saved = tuple(private.unpack_dual(x, 0)[0] for x in ctx.saved_tensors)
-            results = self._primitive.push_forward(Call(saved, options, (), dtypes, batch_dims), tangents)
-        return results[0] if ctx.output_count == 1 else _padded(results, ctx.output_count)
+            results = self.push_forward(Call(saved, options, (), dtypes, batch_dims), tangents)
+        return results[0] if count is None else (*results, *[None] * (count - len(results)))
 
 
-def _padded(values: tuple[Any, ...], count: int) -> tuple[Any, ...]:
-    return (*values, *[None] * (count - len(values)))
+def beneath_autograd(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function from a device's kernel. Derivatives have been seen to, but the tensors carry them."""
+    # Under __torch_dispatch__ the first two keys are off, and the function may make such views.
+    with (
+        private.set_key_excluded(private.DispatchKey.Conjugate, False),
+        private.set_key_excluded(private.DispatchKey.Negative, False),
+        torch.no_grad(),
+        private.set_forward_grad_enabled(False),
+    ):
+        return function(*args)

@@ -8,7 +8,7 @@ from torch import Tensor
 from .autograd import Call
 from .inspection import is_capturing, is_free_to_read
 from .kernel import OMIT_CLEAN_INFO, Tensors
-from .primitive import Primitive
+from .primitive import UNLESS_FAILED, Primitive
 from .private import is_subclass_like
 from .shapes import per_matrix
 
@@ -44,6 +44,7 @@ class Fallible(Primitive):
     # checked(outputs, arguments, whether it may wait for a GPU) adds the failures that take more work to
     # find. Derivative formulas, whose matrices have passed, are spared it.
     checked: Any = None
+    only_launches = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -65,6 +66,11 @@ class Fallible(Primitive):
         if caller and outputs[-1] is not None:
             self._raise_for(outputs[-1], args[0], caller, mode)
         return outputs
+
+    def replay_conditions(self, args: tuple[Any, ...]) -> int | None:
+        if not self.only_launches:
+            return None
+        return 0 if args[-1] & MASKED and not args[-2] else UNLESS_FAILED
 
     def _raise_for(self, info: Tensor, A: Tensor, caller: str, mode: int) -> None:
         if is_capturing(info) or not info.any():

@@ -1,11 +1,17 @@
 """What may be done with a tensor without going through the dispatcher."""
 
+import cmath
+
 import torch
 from torch import Tensor
 
-from . import private
+from . import native, private
+from .direct import DIRECT
 
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+
+# The one test of whether a call is plain. For its tensors it returns WATCHED, DIRECT or RECORDED (direct.py).
+way_of = native.functions.way
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -19,18 +25,14 @@ def has_tangent(tensor: Tensor) -> bool:
     return private.is_forward_grad_enabled() and private.unpack_dual(tensor, 0)[1] is not None
 
 
-def are_unwatched(*tensors: Tensor, is_eager: bool = False) -> bool:
+def are_unwatched(*tensors: Tensor | None, is_eager: bool = False) -> bool:
     """Whether they are plain and carry no derivative, so that a kernel may be called on them directly.
 
-    With `is_eager` the caller is not in a compiled graph, so only Python can have started forward mode.
+    With `is_eager` the caller is not in a compiled graph, which starts forward mode without saying so.
     """
-    grad_enabled, may_be_dual = torch.is_grad_enabled(), not is_eager or private.in_dual_level()
-    for x in tensors:
-        if type(x) not in PLAIN_TYPES or private.is_subclass_like(x):
-            return False
-        if (grad_enabled and x.requires_grad) or (may_be_dual and has_tangent(x)):
-            return False
-    return not private.is_jit_tracing()
+    if way_of(*tensors) != DIRECT:
+        return False
+    return is_eager or not any(x is not None and has_tangent(x) for x in tensors)
 
 
 def is_capturing(tensor: Tensor) -> bool:
@@ -41,3 +43,9 @@ def is_capturing(tensor: Tensor) -> bool:
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether code may branch on the values: that neither waits for a GPU nor misleads a tracer."""
     return tensor.is_cpu and is_plain(tensor)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """True only if every entry is finite. Entries whose sum overflows may make it false as well."""
+    verdict: bool = native.functions.all_finite(tensor)
+    return cmath.isfinite(tensor.detach().sum().item()) if verdict is NotImplemented else verdict

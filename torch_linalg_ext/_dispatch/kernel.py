@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import native, plan, thread
+from . import direct, native, plan, thread
 from .dtypes import MATRIX_DTYPES
 from .shapes import broadcast_shapes
 
@@ -57,7 +57,6 @@ class Kernel:
         self.ranks = tuple(len(operand.dims) for operand in self.inputs)
         self._takes_complex = any(operand.kind == "complex" for operand in self.inputs)
         self._counts = [len(self.outputs(flags)) + self.has_info for flags in range(1 << len(self.bits))]
-        self.info_place = len(self.outputs(0))  # without options; the op pads its outputs with None
 
     def outputs(self, flags: int) -> list[_Operand]:
         """Those before `info`."""
@@ -113,34 +112,48 @@ class Kernel:
 
     def __call__(self, flags: int, *operands: Any) -> Tensors | None:
         """The outputs and any `info` for plain tensors, or None if the plan leaves them to ATen."""
-        first = operands[0]
+        first, current = operands[0], thread.current
         backend = native.for_cpu if first.is_cpu else native.backend_for(first)
-        if plan.record is not None:
-            scheme = self.scheme(flags, *operands)
-            plan.record.append(plan.Ran(self.name, backend.name if backend and scheme else plan.ATEN, scheme))
-            flags |= INSIST * plan.insisting
-        if plan.precompiler is not None and first.dtype in MATRIX_DTYPES:
-            all_flags = self.fixed_flags | flags
-            plan.precompiler.kernel(
-                self.name, all_flags, first.dtype, batch=self._batch(operands), **self.sizes(operands)
-            )
-        if backend is None:
-            return None
-        op, request = backend.kernels[self.name]
-        if thread.current.column_major:
-            request |= COLUMN_MAJOR
-        if self._takes_complex or first.is_complex():
-            for place, x in enumerate(operands):
-                if x is not None and native.reads_conjugated(x):
-                    request |= _FIRST_CONJUGATE << place
-        request |= self.fixed_flags | flags
+        if direct.onlookers:
+            flags |= self._show(backend, flags, operands)
+        outputs = None
+        if backend is not None:
+            op, request = backend.kernels[self.name]
+            request |= self.fixed_flags | flags | COLUMN_MAJOR * current.column_major
+            if self._takes_complex or first.dtype.is_complex:
+                for place, x in enumerate(operands):
+                    if x is not None and native.reads_conjugated(x):
+                        request |= _FIRST_CONJUGATE << place
+            count = self._counts[flags % _FIRST_CONJUGATE]
+            outputs = backend.launch(request, count, *operands)
+            if outputs is not NotImplemented:
+                if current.launches is not None:
+                    current.launches.append((request, operands, outputs))
+                return outputs
+            outputs = self._dispatched(backend, op, request, operands)
+        if current.launches is not None:
+            current.launches.append((0, (), None))
+        return outputs and outputs[:count]
+
+    def _dispatched(self, backend: native.Backend, op: Any, request: int, operands: Tensors) -> Any:
         try:
-            outputs: Tensors = op(request, *operands)
+            outputs = op(request, *operands)
         except RuntimeError as error:
             outputs = backend.recover(error, op, request, *operands) or (None,)
             if outputs[0] is None and plan.record:
                 plan.record[-1] = plan.Ran(self.name, plan.ATEN, "")
-        return None if outputs[0] is None else outputs[: self._counts[flags % _FIRST_CONJUGATE]]
+        return None if outputs[0] is None else outputs
+
+    def _show(self, backend: native.Backend | None, flags: int, operands: Tensors) -> int:
+        """Tells the tests' record and `precompile` of a call. Returns the flags that the tests add."""
+        dtype = operands[0].dtype
+        if plan.record is not None:
+            scheme = self.scheme(flags, *operands)
+            plan.record.append(plan.Ran(self.name, backend.name if backend and scheme else plan.ATEN, scheme))
+        if plan.precompiler is not None and dtype in MATRIX_DTYPES:
+            batch, sizes = self._batch(operands), self.sizes(operands)
+            plan.precompiler.kernel(self.name, self.fixed_flags | flags, dtype, batch=batch, **sizes)
+        return INSIST * plan.insisting
 
 
 @functools.cache

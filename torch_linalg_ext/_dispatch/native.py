@@ -4,16 +4,13 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from . import private
+from . import direct, private
 from .gpus import Gpus
-
-if TYPE_CHECKING:
-    from .._cuda.runtime import Runtime
 
 _LIBRARIES = Path(os.environ.get("TORCH_LINALG_EXT_LIBRARIES") or Path(__file__).parents[1] / "_lib")
 _ISA_VARIABLE = "TORCH_LINALG_EXT_ISA"
@@ -23,6 +20,8 @@ _KERNEL_BIT = 20  # where a request holds the kernel's place, as in csrc/binding
 
 class Backend:
     """One library: the kernels for an instruction set, for CUDA, or for its emulator or simulator."""
+
+    make_runtime: ClassVar[Callable[..., Any]]  # from `_cuda/`, for a library that compiles as it goes
 
     def __init__(self, name: str) -> None:
         self.name, self.path = name, _LIBRARIES / f"{name}.so"
@@ -43,18 +42,17 @@ class Backend:
         }
         self.scheme = functools.lru_cache(maxsize=4096)(private.unwrapped(ops.scheme.default))
         self.is_close = private.unwrapped(ops.is_close.default)
-        self.runtime: Runtime | None = None  # of a library that compiles its kernels when it needs them
+        self.functions = direct.connect(self.path) if name in ("avx512", "avx2", "baseline") else None
+        self.launch = self.functions.launch if self.functions else lambda *_: NotImplemented
+        self.runtime: Any = None
         if name in ("cuda", "simulator"):
-            from .._cuda import runtime
-
             for key in ("Conjugate", "Negative", "Autograd"):
                 self._library.impl("launch", torch.library.fallthrough_kernel, key)
-            self.runtime = runtime.Runtime(self)
+            self.runtime = Backend.make_runtime(self)
 
     def probe(self, device: int) -> str:
         """Why the GPU's kernels must not run on this device. Empty if they may."""
-        assert self.runtime
-        return self.runtime.probe(device)
+        return str(self.runtime.probe(device))
 
     def recover(self, error: RuntimeError, op: Callable[..., Any], *args: Any) -> Any:
         """The result of op(*args), which has raised, if it only lacked a kernel. None if that kernel cannot
@@ -87,6 +85,8 @@ def _load_cpu() -> Backend:
 
 
 cpu = _load_cpu()
+assert cpu.functions
+functions = cpu.functions
 for_cpu: Backend | None = cpu  # unless the tests force another plan
 
 

@@ -4,6 +4,7 @@ The body is the op's kernel at every level of the dispatcher, so it sees the log
 fake tensors get the same errors as real ones, and derivatives come from the primitives.
 """
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -13,11 +14,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import private
+from .direct import DIRECT, WATCHED
 from .dtypes import LOW_PRECISION
 from .failure import MASKED, PLAIN
-from .inspection import PLAIN_TYPES, are_unwatched
+from .inspection import PLAIN_TYPES, are_unwatched, way_of
 from .kernel import Tensors
 from .primitive import LIBRARY, Primitive, define
+from .replay import Recording, Replays
 
 # How a body calls a primitive: run(primitive, *args).
 Run = Callable[..., Tensors]
@@ -34,12 +37,12 @@ _PYTHON_TYPES: dict[str, Any] = {
 }
 
 
-def _direct(primitive: Primitive, *args: Any) -> Tensors:
+def direct(primitive: Primitive, *args: Any) -> Tensors:
     # ATen's column-major results stay as they are: no tracer has been promised a layout.
     return primitive.compute(*args)
 
 
-def _recorded(primitive: Primitive, *args: Any) -> Tensors:
+def recorded(primitive: Primitive, *args: Any) -> Tensors:
     return primitive.recorded(*args)
 
 
@@ -101,31 +104,38 @@ class Operator:
         self._positional = sum(not argument.kwarg_only for argument in arguments)
         # For each combination of Python types that has passed the check: where its tensors are.
         self._tensor_positions: dict[tuple[type, ...], list[int]] = {}
+        self._replays = Replays(self._first)
+        self._recalled = self._replays.call
         for key in ("CompositeImplicitAutograd", "FuncTorchBatched", "Batched"):
             LIBRARY.impl(self.op, self._kernel, key)
         self.defined.append(self)
 
     def __call__(self, *args: Any) -> Any:
-        if is_compiling():
-            return self._dispatch(args)
+        return self._dispatch(args) if is_compiling() else self._recalled(*args)
+
+    def _first(self, key: bytes | None, args: tuple[Any, ...], _: None) -> Any:
         types = tuple(map(type, args))
         positions = self._tensor_positions.get(types)
         if positions is None:
             positions = self._tensor_positions[types] = self._check_types(args)
-        if private.in_dual_level() or private.is_function_mode_enabled() or private.is_jit_tracing():
-            return self._dispatch(args)
-        run = _direct
-        for position in positions:
-            x = args[position]
-            if type(x) not in PLAIN_TYPES:
-                return self._offer(args)
-            if x.dtype in LOW_PRECISION or private.is_subclass_like(x):
+        tensors = [args[position] for position in positions]
+        way = way_of(*tensors)
+        if way == WATCHED:
+            return self._dispatch(args) if PLAIN_TYPES.issuperset(map(type, tensors)) else self._offer(args)
+        for x in tensors:
+            if x.dtype in LOW_PRECISION:
                 return self._dispatch(args)
-            if x.requires_grad and torch.is_grad_enabled():
-                if private.are_transforms_active():
-                    return self._dispatch(args)
-                run = _recorded
-        return self.body(run, *args)
+        run = direct if way == DIRECT else recorded
+        if key is None:
+            return self.body(run, *args)
+        if way == DIRECT:
+            recording = Recording(args)
+            result = self.body(recording.run, *recording.args)
+            steps = recording.steps(result)
+        else:
+            result, steps = self.body(run, *args), None
+        self._replays.remember(key, functools.partial(self.body, run), steps)
+        return result
 
     def _offer(self, args: tuple[Any, ...]) -> Any:
         """Runs the op on a subclass or a tensor-like object. One that refuses it gets torch's function."""

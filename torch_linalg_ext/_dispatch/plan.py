@@ -2,12 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
-from . import native
-
-if TYPE_CHECKING:
-    from .._cuda.precompile import Precompiler
+from . import direct, native
 
 ATEN = "aten"
 
@@ -20,7 +17,7 @@ class Ran(NamedTuple):
 
 insisting = False
 record: list[Ran] | None = None
-precompiler: "Precompiler | None" = None  # within `precompile`, it is told of every call
+precompiler: Any = None  # within `precompile`, it is told of every call
 
 
 @contextlib.contextmanager
@@ -35,6 +32,7 @@ def forced(backend: str | None = None, *, insist: bool = False) -> Iterator[list
         native.for_cpu = None if backend == ATEN else native.load(backend)
     insisting, record = insist, []
     try:
-        yield record
+        with direct.looking_on():
+            yield record
     finally:
         native.for_cpu, insisting, record = previous

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from . import private, thread
-from .autograd import Call, Derivatives
+from .autograd import Call, Differentiable, beneath_autograd
 from .compile_cache import tag_cache_keys
 from .inspection import are_unwatched
 from .kernel import Kernel, Spec, Tensors
@@ -33,18 +33,33 @@ def define(schema: str) -> Any:
     return getattr(getattr(getattr(torch.ops, NAMESPACE), name), overload or "default")
 
 
-class Primitive:
+# What must hold for a replayed launch to stand (replay.py), as in csrc/bindings/direct.cpp.
+UNLESS_FAILED, IF_FINITE = 1, 2
+
+
+class Primitive(Differentiable):
     schema: str  # a bool argument that has the name of one of the kernel's options sets it
     kernel: Kernel | None = None
     ranks: tuple[int, ...]  # of the tensor arguments: 2 for matrices, 1 for vectors, else 0
     differentiable: ClassVar[bool] = True
     # Whether the gradient can be infinite, so that a zero cotangent must be kept from making it NaN.
     spares_unused: ClassVar[bool] = True
+    # Whether `compute` only launches kernels, as the metadata say, unless a matrix fails. A class that
+    # changes how it computes must claim that again.
+    only_launches: ClassVar[bool] = True
 
     defined: ClassVar[list["Primitive"]] = []
 
     # How a tensor subclass runs primitives, if not through the dispatcher: handler(primitive, args).
     subclass_handlers: ClassVar[dict[type, Callable[[Any, tuple[Any, ...]], Tensors]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if "only_launches" not in vars(cls) and vars(cls).keys() & {"compute", "planned", "checked"}:
+            cls.only_launches = False
+
+    def replay_conditions(self, args: tuple[Any, ...]) -> int | None:
+        """Those on which the call's launches stand for `compute`; None if they never do."""
+        return 0 if self.only_launches else None
 
     def flags(self, args: Sequence[Any]) -> int:
         """The kernel's options that a call's arguments set."""
@@ -71,7 +86,7 @@ class Primitive:
         if outputs is not None:
             return outputs
         with private.disable_autocast(), thread.on_torch():
-            return tuple(y.detach() for y in self.by_aten(*args))  # so that none is a view
+            return tuple([y.detach() for y in self.by_aten(*args)])  # so that none is a view
 
     def by_aten(self, *args: Any) -> Tensors:
         raise NotImplementedError
@@ -94,16 +109,18 @@ class Primitive:
 
     # What autograd calls. Subclasses wrap the methods above here.
 
-    def for_backward(self, args: tuple[Any, ...]) -> "Primitive":
-        """The primitive that runs in this one's place when a backward pass is recorded."""
-        return self
-
     def remember(self, operands: Tensors, options: tuple[Any, ...], outputs: Tensors) -> Tensors:
         return self.save(operands, outputs)
 
     def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
-        if call.unwatched and (fused := self.fused_vjp(call, *cotangents)) is not None:
+        if not call.unwatched:
+            return self._by_formula(call, cotangents)
+        if (fused := self.fused_vjp(call, *cotangents)) is not None:
             return fused
+        with private.set_forward_grad_enabled(False):  # so that no primitive has to look for tangents
+            return self._by_formula(call, cotangents)
+
+    def _by_formula(self, call: Call, cotangents: Tensors) -> Tensors:
         gradients = self.vjp(call, *cotangents)
         if not self.spares_unused:
             return gradients
@@ -123,24 +140,25 @@ class Primitive:
         LIBRARY.impl(self.op, self._kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, self.fake, lib=LIBRARY)
         torch.library.register_vmap(self.op, self.batched, lib=LIBRARY)
-        # Computes and, if an operand requires grad, records that: for plain tensors outside any transform.
-        self.recorded: Callable[..., Tensors] = self.compute
         if self.differentiable:
-            derivatives = Derivatives(self)
-            self.recorded, self.node = derivatives.record, derivatives.node
-            LIBRARY.impl(self.op, derivatives.kernel, "Autograd", with_keyset=True)
+            self.attach(LIBRARY)
         else:
             LIBRARY.impl(self.op, torch.library.fallthrough_kernel, "Autograd")
+
+    def recorded(self, *args: Any) -> Any:
+        """Computes and, if an operand requires grad, records that: for a plain call in grad mode."""
+        arity = len(self.ranks)
+        if self.differentiable:
+            for x in args[:arity]:
+                if x.requires_grad:
+                    return self.for_backward(args).node((args[arity:], None, True), *args[:arity])
+        return self.compute(*args)
 
     def __call__(self, *args: Any) -> Tensors:
         """Runs under whatever autograd, transforms and tracers there are."""
         operands = args[: len(self.ranks)]
-        if (
-            not torch.compiler.is_compiling()
-            and are_unwatched(*operands)
-            and not private.is_function_mode_enabled()
-        ):
-            return tuple(y if y is None else _canonical(y) for y in self.compute(*args))
+        if not torch.compiler.is_compiling() and are_unwatched(*operands):
+            return tuple([y if y is None else _canonical(y) for y in self.compute(*args)])
         for operand in operands:
             if type(operand) in self.subclass_handlers:
                 return self.subclass_handlers[type(operand)](self, args)
@@ -163,20 +181,15 @@ class Primitive:
         return _canonical(y)
 
     def _kernel(self, *args: Any) -> Any:
-        # Under __torch_dispatch__ these two keys are off, and `compute` may make such views.
-        with (
-            private.set_key_excluded(private.DispatchKey.Conjugate, False),
-            private.set_key_excluded(private.DispatchKey.Negative, False),
-            torch.no_grad(),
-            private.set_forward_grad_enabled(False),
-        ):
-            outputs = [
-                args[0].new_zeros(self.batch_shape(args), dtype=torch.int32)
-                if y is None
-                else self.laid_out(y, args)
-                for y in self.compute(*args)
-            ]
-        return _returned(outputs)
+        return _returned(beneath_autograd(self._as_promised, args))
+
+    def _as_promised(self, args: tuple[Any, ...]) -> list[Tensor]:
+        return [
+            args[0].new_zeros(self.batch_shape(args), dtype=torch.int32)
+            if y is None
+            else self.laid_out(y, args)
+            for y in self.compute(*args)
+        ]
 
     def batched(self, _: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
         """The batching rule: the mapped dimension becomes the outermost one of the batch."""

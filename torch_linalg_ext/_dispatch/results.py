@@ -13,6 +13,7 @@ Out = Tensor | None
 Outs = Sequence[Tensor] | None
 
 _Result = TypeVar("_Result", bound=tuple[Tensor, ...])
+_TORCHS: set[type] = set()  # they take their fields as one tuple
 
 
 def result_type(torchs: str = "") -> Callable[[type[_Result]], type[_Result]]:
@@ -20,7 +21,8 @@ def result_type(torchs: str = "") -> Callable[[type[_Result]], type[_Result]]:
 
     def mark(kind: type[_Result]) -> Any:
         if torchs:
-            return getattr(torch.return_types, torchs)
+            _TORCHS.add(kind := getattr(torch.return_types, torchs))
+            return kind
         # Exported programs store this name.
         private.register_namedtuple(kind, serialized_type_name=f"torch_linalg_ext.{kind.__name__}")
         return kind
@@ -32,7 +34,7 @@ def deliver_as(kind: type[_Result], op: str, results: tuple[Tensor, ...], out: O
     """`deliver_all`, as a type that `result_type` has marked."""
     results = results if out is None else deliver_all(op, results, out)
     make: Any = kind
-    return make(*results) if hasattr(kind, "_make") else make(results)
+    return make(results) if kind in _TORCHS else make(*results)
 
 
 def deliver(op: str, result: Tensor, out: Out, exact: bool = False) -> Tensor:

@@ -1,6 +1,5 @@
 """A matrix whose cotangents are all zero gets a zero gradient, even if it is singular."""
 
-import cmath
 import functools
 import operator
 from collections.abc import Sequence
@@ -8,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .inspection import is_free_to_read, is_plain
+from .inspection import is_finite, is_free_to_read, is_plain
 from .shapes import per_matrix
 
 
@@ -26,7 +25,7 @@ def spare_unused(
 
     Finite entries are left alone: their derivative with respect to the cotangent is not zero.
     """
-    if gradient is None or (is_free_to_read(gradient) and cmath.isfinite(gradient.detach().sum().item())):
+    if gradient is None or (is_free_to_read(gradient) and is_finite(gradient)):
         return gradient
     used = functools.reduce(operator.or_, [_any_nonzero(*cotangent) for cotangent in cotangents])
     if is_plain(gradient) and used.numel() > (batch := gradient.shape[: gradient.ndim - rank]).numel():

@@ -50,9 +50,15 @@ def first_info(policy: Policy, earlier: Tensor, later: Tensor) -> Tensor:
 class Partable(Fallible):
     """When the user's loss may differentiate its vectors, `parted` runs instead (parting.py)."""
 
+    only_launches = True
+
     def __init__(self, parted: "Partable | None" = None) -> None:
         self._parted = parted or self
         super().__init__()
+
+    def replay_conditions(self, args: tuple[Any, ...]) -> int | None:
+        may_be_first_pass = not private.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+        return None if may_be_first_pass else super().replay_conditions(args)
 
     def for_backward(self, args: tuple[Any, ...]) -> "Partable":
         return self if args[-1] & ANY_PHASE else self._parted

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .._dispatch import private
+from .._dispatch.direct import WATCHED
 from .._dispatch.functions import is_in_first_pass
-from .._dispatch.inspection import PLAIN_TYPES
+from .._dispatch.inspection import way_of
 from .._dispatch.primitive import Primitive
 from .._dispatch.shapes import with_mapped_first
 from . import anomaly, stages
@@ -27,17 +28,7 @@ _MOST_UNSUMMED = 4096  # entries of a summed output that torch.vmap may form for
 
 def is_direct(operands: Sequence[Tensor]) -> bool:
     """Whether they are plain, and no transform or tracer is at work."""
-    if (
-        private.in_dual_level()
-        or private.is_function_mode_enabled()
-        or private.is_jit_tracing()
-        or private.are_transforms_active()
-    ):
-        return False
-    for x in operands:  # noqa: SIM110 (a generator costs more)
-        if type(x) not in PLAIN_TYPES or private.is_subclass_like(x):
-            return False
-    return True
+    return way_of(*operands) != WATCHED
 
 
 def call(program: Program, operands: Sequence[Tensor], summed: tuple[int, ...], count: int | None) -> Any:
@@ -59,7 +50,7 @@ def directly(program: Program, operands: Sequence[Tensor], summed: tuple[int, ..
         program = program.for_backward
         operands = [x.clone() if x.is_inference() else x for x in operands]  # which autograd cannot save
         compute = functools.partial(run_flat, program, summed=summed, batch=(count,))
-        return _FUSED.record(((program, summed, count), compute, True), *operands)
+        return _FUSED.node(((program, summed, count), compute, True), *operands)
     return run_flat(_unrecorded(program), operands, summed, (count,))
 
 

@@ -1,51 +1,28 @@
-"""Inside a fused function, torch's linear algebra is ours, whatever the batch size."""
+"""Inside a fused function, torch's linear algebra takes its route to our ops, whatever the batch size."""
 
-from collections.abc import Callable
+import contextlib
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from .. import linalg
+from .._dispatch.routes import Declined
+from .._routing.functions import FUNCTIONS, bind
 
-
-def _cholesky(input: Tensor, upper: bool = False) -> Tensor:
-    return linalg.cholesky(input, upper=upper)
-
-
-def _pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
-    return linalg.pinv(input, rcond)
-
-
-def _logdet(A: Tensor) -> Any:
-    sign, logabsdet = linalg.slogdet(A)
-    return sign.log() + logabsdet if A.is_complex() else torch.where(sign < 0, torch.nan, logabsdet)
-
-
-def _older_names() -> dict[str, Callable[..., Any]]:
-    """Of functions in `torch` that are also methods of Tensor."""
-    same = ("cholesky_inverse", "cholesky_solve", "det", "matrix_exp", "matrix_power")
-    others: dict[str, Callable[..., Any]] = {
-        "cholesky": _cholesky,
-        "inverse": lambda input: linalg.inv(input),
-        "logdet": _logdet,
-        "pinverse": _pinverse,
-        "slogdet": lambda input: linalg.slogdet(input),
-    }
-    return {name: getattr(linalg, name) for name in same} | others
-
-
-def _routes() -> dict[Any, Callable[..., Any]]:
-    found = {getattr(torch.linalg, name, None): getattr(linalg, name) for name in linalg.__all__}
-    for name, function in _older_names().items():
-        found |= {getattr(owner, name, None): function for owner in (torch, Tensor)}
-    return {theirs: ours for theirs, ours in found.items() if theirs is not None}
-
-
-_ROUTES = _routes()
+# A program has its own products and comparisons.
+_ROUTED = {f: x for f, x in FUNCTIONS.items() if not (x[0].route.is_product or x[0].route.compares)}
 
 
 class WithOurOps(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _ROUTES.get(function, function)(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if function in _ROUTED:
+            found = bind(function, args, kwargs)
+            if found and isinstance(found[1][0], Tensor) and kwargs.get("out") is None:
+                overload, values = found
+                if is_dynamo_compiling():
+                    return overload.returned(overload.traced(values))
+                with contextlib.suppress(Declined):
+                    return overload.returned(overload.route.per_item(values))
+        return function(*args, **kwargs)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import private
 from .._dispatch.checks import check_square
+from .._dispatch.direct import WATCHED
 from .._dispatch.failure import MASKED, PLAIN, QUIET, Policy
-from .._dispatch.inspection import are_unwatched, is_free_to_read
+from .._dispatch.inspection import are_unwatched, way_of
 from .._dispatch.kernel import Tensors
 from .._dispatch.operator import in_float32
 from .._dispatch.primitive import on_batches
@@ -71,13 +71,8 @@ def _stand_in(fn: Function, L: Tensor) -> Tensor:
 
 
 def _apply(A: Tensor, fn: Function, policy: Policy) -> Tensors:
-    if (
-        not torch.compiler.is_compiling()
-        and is_free_to_read(A)
-        and not (private.in_dual_level() or private.are_transforms_active())
-        and not private.is_function_mode_enabled()
-        and (outputs := _apply_plainly(A, fn, policy))
-    ):
+    is_plain = not torch.compiler.is_compiling() and A.is_cpu and way_of(A) != WATCHED
+    if is_plain and (outputs := _apply_plainly(A, fn, policy)):
         return outputs
     L, V, status = EIGH(A, *QUIET)
     if status is None:

@@ -12,7 +12,6 @@ from .._dispatch.failure import Fallible, Policy
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator, unviewed
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
-from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import by_aten, lower_hermitian
 from .._formulas.algebra import H, hermitian_part, lower_half, mm
 from .triangular import divide_left, divide_right
@@ -79,8 +78,6 @@ def cholesky(input: Tensor, *, upper: bool = False, out: Out = None) -> Tensor:
 
     A matrix that is not positive definite or not finite raises `LinAlgError`.
     """
-    if upper is False and out is None and (outputs := shortcut(_Cholesky.kernel, 0, input)):
-        return outputs[0]
     return deliver("linalg.cholesky", _cholesky(input, upper), out)
 
 

@@ -17,7 +17,6 @@ from .._dispatch.shapes import per_matrix
 from .._formulas.masking import CHECK_FINITE, unless_failed
 from .norms import Order, from_singular_values
 from .solve import INV
-from .svd import values_of_one
 
 _ORDERS = (None, 2, -2, 1, -1, math.inf, -math.inf, "fro", "nuc")
 
@@ -85,8 +84,6 @@ def cond(input: Tensor, p: Order | None = None, *, out: Out = None) -> Tensor:
     Order 2, the default, is the largest singular value over the least, and -2 is the reciprocal; these two
     take any shape. For them a non-finite matrix raises `LinAlgError`, and for the others it gives NaN.
     """
-    if p is None and out is None and (S := values_of_one(input)) is not None and (least := S[-1]):
-        return S[0] / least
     plain, _ = _BY_NAME if isinstance(p, str) else _BY_NUMBER
     return deliver("linalg.cond", plain(input, as_number(p)), out)
 

@@ -14,7 +14,6 @@ from .._dispatch.operator import Run, fallible_operator, operator
 from .._dispatch.primitive import on_batches
 from .._dispatch.results import Outs, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
-from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import large_lu_factor, nan_of
 from .._formulas.algebra import H, eye, mm
 from .._formulas.pivots import PERMUTE, pivoted, unpivoted
@@ -54,6 +53,7 @@ class _LuFactor(Fallible):
     kernel = Kernel("lu_factor")
     raises_on_non_finite = False
     saved_ranks = (2, 1)
+    only_launches = True
 
     def specs(self, *args: Any) -> list[Spec]:
         return super().specs(*args)[:3]
@@ -164,8 +164,7 @@ def lu_factor(A: Tensor, *, pivot: bool = True, out: Outs = None) -> LuFactor:
 
     A zero pivot raises `LinAlgError`; a non-finite matrix gives NaN.
     """
-    outputs = shortcut(_LuFactor.kernel, 0, A) if pivot is True else None
-    return deliver_as(LuFactor, "linalg.lu_factor", outputs[:2] if outputs else _lu_factor(A, pivot), out)
+    return deliver_as(LuFactor, "linalg.lu_factor", _lu_factor(A, pivot), out)
 
 
 def lu_factor_ex(
@@ -177,9 +176,7 @@ def lu_factor_ex(
 
 def lu(A: Tensor, *, pivot: bool = True, out: Outs = None) -> Lu:
     """`(P, L, U)` with A = P L U, for any shape and rank. A non-finite matrix gives NaN in L and U."""
-    outputs = shortcut(_LuFactor.kernel, 0, A) if pivot is True else None
-    factors = torch.lu_unpack(outputs[0], outputs[1]) if outputs else _lu(A, pivot)
-    return deliver_as(Lu, "linalg.lu", factors, out)
+    return deliver_as(Lu, "linalg.lu", _lu(A, pivot), out)
 
 
 routes.column_major(_lu_factor, _lu_factor_ex)

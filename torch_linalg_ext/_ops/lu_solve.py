@@ -11,9 +11,8 @@ from .._dispatch.checks import check_alike, check_dense, check_same_device, chec
 from .._dispatch.failure import first_failure
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, in_float32, operator, unviewed
-from .._dispatch.primitive import Primitive
+from .._dispatch.primitive import UNLESS_FAILED, Primitive
 from .._dispatch.results import Out, deliver
-from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import by_aten
 from .._fallbacks.precision import substituting
 from .._formulas.algebra import H, conj, diagonal, mm, total
@@ -43,6 +42,9 @@ class _LuSolve(Primitive):
                 f"but got {pivots[index].tolist()}"
             )
         return super().compute(LU, pivots, *args)
+
+    def replay_conditions(self, args: tuple[Any, ...]) -> int:
+        return UNLESS_FAILED  # as the kernel does for such pivots
 
     def by_aten(self, LU: Tensor, pivots: Tensor, B: Tensor, adjoint: bool) -> Tensors:
         n, batch = LU.shape[-1], self.batch_shape((LU, pivots, B))
@@ -120,11 +122,6 @@ def lu_solve(
 ) -> Tensor:
     """X with A X = B, or with X A = B if `left` is false, given `lu_factor(A)`. With `adjoint`, A^H stands
     for A. Singular or non-finite factors give NaN."""
-    is_usual = left is True and adjoint is False and out is None
-    if is_usual and (outputs := shortcut(_LuSolve.kernel, 0, LU, pivots, B)) and pivots.ndim == 1:
-        rows = pivots.tolist()
-        if rows and min(rows) >= 1 and max(rows) <= len(rows):
-            return outputs[0]
     return deliver(_OP, _lu_solve(LU, pivots, B, left, adjoint), out)
 
 

@@ -100,12 +100,6 @@ def _multiply(run: Run, A: Tensor, B: Tensor) -> Any:
     return unviewed(C if B.ndim > 1 else C.squeeze(-1))
 
 
-def product_if_faster(A: Tensor, B: Tensor) -> Tensor | None:
-    """The product of two plain batches that are known to fit, with no derivative; None if torch is faster."""
-    outputs = _KERNEL(_IF_FASTER | _BY_COLUMNS if B.stride(2) > 1 else _IF_FASTER, A, B)
-    return outputs[0] if outputs else None
-
-
 def _case(A: Tensor, B: Tensor) -> tuple[Any, ...]:
     return A.shape, B.shape, A.stride(), B.stride(), A.dtype, A.is_cpu, B.requires_grad
 

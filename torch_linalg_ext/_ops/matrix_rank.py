@@ -14,7 +14,7 @@ from .._dispatch.operator import Operator, Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .eigh import EIGVALSH
 from .pinv import Tolerance, call_with_tolerances, tolerances
-from .svd import SVDVALS, values_of_one
+from .svd import SVDVALS
 
 
 def _count(
@@ -89,9 +89,6 @@ def matrix_rank(
     `atol`, `rtol` and `hermitian` are as in `pinv`, and `tol` stands for `atol` with an `rtol` of zero.
     A non-finite matrix raises `LinAlgError`.
     """
-    is_usual = tol is None and atol is None and rtol is None and hermitian is False and out is None
-    if is_usual and (S := values_of_one(input)) is not None:
-        return torch.count_nonzero(S > S[0] * (torch.finfo(S.dtype).eps * max(input.shape)))
     return deliver("linalg.matrix_rank", _call(_PLAIN_OPS, input, tol, atol, rtol, hermitian), out)
 
 

@@ -15,7 +15,7 @@ from .._dispatch.operator import Run, fallible_operator, in_float32, operator
 from .._dispatch.primitive import on_batches
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._formulas.masking import unless_failed
-from .svd import SVDVALS, values_of_one
+from .svd import SVDVALS
 
 Order = float | str
 Dims = int | Sequence[int] | None
@@ -162,9 +162,6 @@ def matrix_norm(
     dim, keepdim = _renamed("linalg.matrix_norm", dim, keepdim, numpy_names)
     if not _is_spectral(ord):
         return torch.linalg.matrix_norm(input, ord, dim, keepdim, dtype=dtype, out=out)
-    is_usual = dim == (-2, -1) and keepdim is False and dtype is None and out is None
-    if is_usual and (S := values_of_one(input)) is not None:
-        return _reduced(S, ord)
     plain, _ = _BY_NAME if isinstance(ord, str) else _BY_NUMBER
     return deliver("linalg.matrix_norm", plain(input, ord, dim, keepdim, dtype), out)
 
@@ -199,9 +196,6 @@ def norm(
     dim, keepdim = _renamed("linalg.norm", dim, keepdim, numpy_names)
     if not _is_spectral(ord):
         return torch.linalg.norm(input, ord, dim, keepdim, dtype=dtype, out=out)
-    is_usual = dim in (None, (-2, -1)) and keepdim is False and dtype is None and out is None
-    if is_usual and (S := values_of_one(input)) is not None:
-        return _reduced(S, ord)
     op = _norm_by_name if isinstance(ord, str) else _norm_by_number
     return deliver("linalg.norm", op(input, ord, [dim] if isinstance(dim, int) else dim, keepdim, dtype), out)
 

@@ -14,7 +14,6 @@ from .._dispatch.operator import Run, operator
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Outs, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
-from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import by_aten, no_failures
 from .._formulas.algebra import H, eye, lower_half, mm, total
 from .solve import SOLVE
@@ -169,8 +168,7 @@ def qr(A: Tensor, mode: str = "reduced", *, out: Outs = None) -> QR:
     `mode` is "reduced", "complete" (a square Q) or "r" (an empty Q). Every mode is differentiable where
     A's first min(m, n) columns are independent. A non-finite matrix gives NaN.
     """
-    outputs = shortcut(_Qr.kernel, 0, A) if mode == "reduced" else None
-    return deliver_as(QR, "linalg.qr", outputs[:2] if outputs else _qr(A, mode), out)
+    return deliver_as(QR, "linalg.qr", _qr(A, mode), out)
 
 
 @routes.alias("qr")

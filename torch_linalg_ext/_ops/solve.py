@@ -35,6 +35,7 @@ class _Solve(_ByLu):
     schema = "_linalg_solve(Tensor A, Tensor B, str caller, int mode) -> (Tensor, Tensor)"
     kernel = Kernel("solve")
     saved_ranks = (2, 2)
+    only_launches = True  # or it launches on views, which no replay follows
 
     def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
         A, B = args

@@ -12,7 +12,6 @@ from .._dispatch.failure import PLAIN, Policy
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
-from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import by_aten
 from .._fallbacks.svd import large_svd, large_svdvals
 from .._formulas import spectrum, ties
@@ -251,12 +250,6 @@ class _SvdvalsByDriver(_Svdvals):
 
 SVD = _Svd(_PartedSvd())
 SVDVALS, _SVDVALS_BY_DRIVER = _Svdvals(SVD), _SvdvalsByDriver(SVD)
-
-
-def values_of_one(A: Tensor) -> Tensor | None:
-    """The singular values, if the shortcut for one real matrix finds any."""
-    outputs = shortcut(_Svdvals.kernel, 0, A)
-    return outputs[0] if outputs and outputs[0].numel() else None
 
 
 def _check(op: str, A: Tensor, driver: str | None) -> None:

@@ -13,7 +13,6 @@ from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, operator, unviewed
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, deliver
-from .._dispatch.shortcut import shortcut
 from .._fallbacks.handover import by_aten
 from .._fallbacks.precision import exact_quotient, substituting
 from .._formulas.algebra import H, diagonal, mm, total
@@ -170,16 +169,11 @@ def solve_triangular(
     Only that triangle is read, and its diagonal is taken as ones if `unitriangular`. A singular or
     non-finite matrix gives NaN.
     """
-    is_usual = left is True and unitriangular is False and type(upper) is bool and out is None
-    if is_usual and (outputs := shortcut(_SolveTriangular.kernel, _UPPER * upper, input, B)):
-        return outputs[0]
     return deliver("linalg.solve_triangular", _solve_triangular(input, B, upper, left, unitriangular), out)
 
 
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False, *, out: Out = None) -> Tensor:
     """X with A X = B, given B (`input`) and then A's Cholesky factor (`input2`), as in `torch`."""
-    if upper is False and out is None and (outputs := shortcut(_CholeskySolve.kernel, 0, input2, input)):
-        return outputs[0]
     return deliver("cholesky_solve", _cholesky_solve(input, input2, upper), out)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._dispatch import thread
+from .._dispatch import direct, thread
 
 Shapes = tuple[tuple[int | str, ...], ...]
 
@@ -61,11 +61,13 @@ class Report:
     def __enter__(self) -> "Report":
         with _LOCK:
             listening.append(self)
+            direct.onlookers.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         with _LOCK:
             listening.remove(self)
+            direct.onlookers.remove(self)
 
     @property
     def rows(self) -> list[Calls]:

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 from .._dispatch import native, plan, private, routes, thread
-from .._dispatch.inspection import PLAIN_TYPES, is_plain
+from .._dispatch.direct import DIRECT, RECORDED, WATCHED
+from .._dispatch.dtypes import LOW_PRECISION
+from .._dispatch.failure import Fallible
+from .._dispatch.inspection import way_of
 from .._dispatch.kernel import Tensors
-from .._dispatch.primitive import Primitive
+from .._dispatch.operator import in_float32
+from .._dispatch.primitive import IF_FINITE, UNLESS_FAILED, Primitive
+from .._dispatch.replay import Recording
 from .._dispatch.shapes import likely_shape
-from . import report
 from .twins import FAILED, TWINS, unless_failed
 
 SUBCLASS = "a tensor subclass"
@@ -95,11 +99,24 @@ def _dispatched(primitive: Primitive, *args: Any) -> Tensors:
     return TWINS.get(primitive, primitive)(*args)
 
 
-def is_simple_out(args: Sequence[Any], outs: Sequence[Any]) -> bool:
-    """Whether a call with `out` has no derivatives, for which torch has rules of its own."""
-    tensors = [x for x in (*args, *outs) if isinstance(x, Tensor)]
-    is_recorded = torch.is_grad_enabled() and private.any_requires_grad(*tensors)
-    return all(map(is_plain, tensors)) and not is_recorded and not private.in_dual_level()
+def _replayable(recording: Recording, primitive: Primitive, *args: Any) -> Tensors:
+    # What `unless_failed` looks for.
+    conditions = (UNLESS_FAILED if isinstance(primitive, Fallible) else IF_FINITE) * (primitive in TWINS)
+    run = functools.partial(
+        recording.run, routes.substitutes.get(primitive, primitive), conditions=conditions
+    )
+    return _unless_failed(primitive, run, args)
+
+
+def _substituted(primitive: Primitive, *args: Any) -> Tensors:
+    return routes.substitutes.get(primitive, primitive)(*args)
+
+
+_RUNS = {DIRECT: _direct, RECORDED: _recorded, WATCHED: _dispatched}
+
+
+def tensors_among(values: Sequence[Any]) -> list[Tensor]:
+    return [x for x in values if isinstance(x, Tensor)]
 
 
 class Route:
@@ -119,6 +136,9 @@ class Route:
             self.base.replace("linalg_", "linalg."),
             self.base.removeprefix("linalg_"),
         )
+        self.has_products = self.short_name in ("matmul", "bmm", "baddbmm", "matrix_power")
+        self.is_product = self.has_products and self.short_name != "matrix_power"
+        self.compares = self.base in ("isclose", "allclose")
         self.arguments = private.schema_arguments(aten)
         self.names = [argument.name for argument in self.arguments]
         self._defaults = [argument.default_value for argument in self.arguments]
@@ -156,25 +176,25 @@ class Route:
             return _NO_KERNELS
         return _decide(self, (backend, plan.insisting, private.are_transforms_active()), *described)
 
-    def attempt(self, args: Sequence[Any], reason: str | None = None) -> Any:
-        """Our result, or None if the call is left to torch, as it is if there is a `reason` already."""
-        result = None
-        reason = reason or self.refusal(args)
-        try:
-            if not reason:
-                result = self._run(args)
-        except routes.Declined as declined:  # for what the stand-ins did not show, such as strides
-            reason = str(declined)
-        finally:
-            if report.listening:
-                report.record(self.name, args, reason)
-        return result
+    def take(self, args: Sequence[Any], recording: Recording | None = None) -> Any:
+        """Our result. It raises `Declined` to leave the call to torch."""
+        if reason := self.refusal(args):
+            raise routes.Declined(reason)
+        return self.run(args, recording)
 
     def insisting(self, args: Sequence[Any]) -> Any:
-        """Our result even where torch is as fast, for a tracer. It raises for what we reject."""
+        """`take` even where torch is as fast, for a tracer. It raises for what we reject."""
         if self.exception and self.exception[1](*args):
             raise routes.Declined(self.exception[0])
-        return self._run(args)
+        return self.run(args)
+
+    def per_item(self, args: Sequence[Any]) -> Any:
+        """For `fuse`: torch's cut-offs and gradients, but our layouts, 16-bit floats and failures."""
+        count = next((i for i, x in enumerate(args) if not isinstance(x, Tensor)), len(args))
+        if not self.widens or all(x.dtype not in LOW_PRECISION for x in args[:count]):
+            return self.body(_substituted, *args)
+        operands = dict(zip(self.names, args[:count], strict=False))
+        return in_float32(self.name, lambda *wide: self.body(_substituted, *wide, *args[count:]), **operands)
 
     def fill(self, result: Any, outs: Sequence[Tensor]) -> Any:
         """`outs`, holding our result. None leaves the call to torch, as for another dtype or shape."""
@@ -192,17 +212,10 @@ class Route:
             out.copy_(y)
         return outs[0] if len(outs) == 1 else tuple(outs)
 
-    def _run(self, args: Sequence[Any]) -> Any:
-        run, depth = _direct, 0
-        for x in args:
-            if isinstance(x, Tensor):
-                depth = max(depth, x.ndim)
-                if type(x) not in PLAIN_TYPES or private.is_subclass_like(x):
-                    run = _dispatched
-                elif run is _direct and x.requires_grad and torch.is_grad_enabled():
-                    run = _recorded
-        if private.in_dual_level() or private.are_transforms_active() or private.is_function_mode_enabled():
-            run = _dispatched
+    def run(self, args: Sequence[Any], recording: Recording | None = None) -> Any:
+        """A call that has no refusal. It may still be declined, for its strides or its values."""
+        tensors = tensors_among(args)
+        run: Any = functools.partial(_replayable, recording) if recording else _RUNS[way_of(*tensors)]
         if self._is_column_major is None:
             return self.body(run, *args)
         # The kernels can write that layout at no cost. The rest is copied.
@@ -212,7 +225,7 @@ class Route:
             result = self.body(run, *args)
         finally:
             current.column_major = previous
-        by_columns = self._is_column_major(*args)
+        by_columns, depth = self._is_column_major(*args), max([x.ndim for x in tensors])
         if isinstance(result, Tensor):
             return _laid_out(result, depth, by_columns)
         return tuple([_laid_out(y, depth, by_columns) for y in result])

@@ -4,7 +4,6 @@ In eager mode the call then goes back to torch. A traced graph cannot do that, s
 primitive, which does it when it runs, and which lays out its matrices as torch does.
 """
 
-import cmath
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +15,7 @@ from .. import linalg  # noqa: F401 (it defines the primitives)
 from .._dispatch import private, routes, thread
 from .._dispatch.autograd import Call
 from .._dispatch.failure import ANY_PHASE, MASKED, Fallible
-from .._dispatch.inspection import is_capturing
+from .._dispatch.inspection import is_capturing, is_finite
 from .._dispatch.kernel import Tensors
 from .._dispatch.primitive import Primitive
 from .._dispatch.shapes import broadcast_shapes
@@ -41,11 +40,7 @@ def unless_failed(primitive: Primitive, compute: Callable[..., Tensors], args: t
     y = outputs[-1]
     if private.is_subclass_like(y):
         return outputs if y.isfinite().all() else None
-    return (
-        None
-        if y.is_cpu and not cmath.isfinite((y.detach() if y.requires_grad else y).sum().item())
-        else outputs
-    )
+    return None if y.is_cpu and not is_finite(y) else outputs
 
 
 @contextlib.contextmanager
@@ -83,8 +78,8 @@ class _Twin(Primitive):
         return super().laid_out(y, args)
 
     def for_backward(self, args: tuple[Any, ...]) -> Primitive:
-        chosen = super().for_backward(args)
-        return TWINS.get(chosen, chosen)
+        chosen: Any = super().for_backward(args)
+        return TWINS.get(chosen) or chosen
 
     def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
         with _thread_has("twins", TWINS):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import linalg
+from ..._routing.table import ROUTES
 from ..signals import RAISE_WHERE
 
 UNKNOWN = object()
@@ -35,28 +36,24 @@ def _svd(A: Tensor, full_matrices: bool = False, compute_uv: bool = True, driver
     return linalg.svd(A, full_matrices) if compute_uv else (UNKNOWN, linalg.svdvals(A), UNKNOWN)
 
 
+def _along(route: Any) -> Callable[..., Any]:
+    return lambda *given, **keywords: route.per_item(route.complete(given, keywords))
+
+
+# Torch builds some of its functions from these private ops, which have no route.
+_PRIVATE: dict[str, Callable[..., Any]] = {
+    "_linalg_check_errors": _check_errors,
+    "_linalg_solve_ex": _solve,
+    "_linalg_det": lambda A: (linalg.det(A), UNKNOWN, UNKNOWN),
+    "_linalg_slogdet": lambda A: (*linalg.slogdet(A), UNKNOWN, UNKNOWN),
+    "_linalg_eigh": _eigh,
+    "_linalg_svd": _svd,
+}
 AS_OURS: dict[Any, Callable[..., Any]] = {
-    getattr(torch.ops.aten, name).default: function
-    for name, function in {
-        "_linalg_check_errors": _check_errors,
-        "_linalg_solve_ex": _solve,
-        "_linalg_det": lambda A: (linalg.det(A), UNKNOWN, UNKNOWN),
-        "_linalg_slogdet": lambda A: (*linalg.slogdet(A), UNKNOWN, UNKNOWN),
-        "_linalg_eigh": _eigh,
-        "_linalg_svd": _svd,
-        "cholesky_solve": linalg.cholesky_solve,
-        **{
-            f"linalg_{name}": getattr(linalg, name)
-            for name in (
-                "inv_ex",
-                "cholesky_ex",
-                "qr",
-                "eig",
-                "solve_triangular",
-                "lu_factor_ex",
-                "lu_solve",
-                "matrix_exp",
-            )
-        },
-    }.items()
+    **{
+        route.aten: _along(route)
+        for route in ROUTES
+        if route.level == "above autograd" and not route.compares
+    },
+    **{getattr(torch.ops.aten, name).default: function for name, function in _PRIVATE.items()},
 }

@@ -1,0 +1,171 @@
+// The functions by which Python reaches the CPU's kernels without the dispatcher, whose way costs
+// more than a small matrix. _dispatch/direct.py documents them.
+#include <algorithm>
+#include <cstring>
+
+#include "bindings/plain.h"
+
+namespace tle {
+namespace {
+
+// Whether none of the words has all the bits of its exponent set.
+template <class Word>
+bool are_finite(const void* data, int64_t bytes, Word exponent) {
+  constexpr int kBlock = 16;  // which the compiler vectorizes
+  const Word one = exponent & -exponent;
+  Word carries[kBlock] = {}, block[kBlock];
+  for (const char* next = static_cast<const char*>(data); bytes > 0; bytes -= sizeof block) {
+    if (bytes >= int64_t(sizeof block)) {
+      std::memcpy(block, std::exchange(next, next + sizeof block), sizeof block);
+    } else {
+      std::fill_n(block, kBlock, 0), std::memcpy(block, next, bytes);
+    }
+    for (int i = 0; i < kBlock; ++i) carries[i] |= (block[i] & exponent) + one;
+  }
+  return std::none_of(carries, carries + kBlock, [](Word w) { return w >> (8 * sizeof w - 1); });
+}
+
+// Whether the entries fill one stretch of memory, in any order of the dimensions.
+bool is_gapless(const Tensor& tensor) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  for (int64_t filled = 1; filled < tensor.numel();) {
+    size_t d = 0;
+    while (d < sizes.size() && (sizes[d] == 1 || strides[d] != filled)) ++d;
+    if (d == sizes.size()) return false;
+    filled *= sizes[d];
+  }
+  return true;
+}
+
+// Nothing if the tensor is not a gapless one of the matrices' dtypes on the CPU.
+std::optional<bool> is_finite(const Tensor& tensor) {
+  const int dtype = dtype_index(tensor);
+  const void* const data = dtype < 4 && tensor.is_cpu() ? tensor.const_data_ptr() : nullptr;
+  if (!data || !is_gapless(tensor)) return {};
+  const int64_t bytes = tensor.numel() * tensor.element_size();
+  return dtype % 2 ? are_finite(data, bytes, uint64_t(0x7ff) << 52)
+                   : are_finite(data, bytes, uint32_t(0xff) << 23);
+}
+
+PyObject* declined() { return py::shared(the_torch->not_implemented); }
+
+PyObject* way(PyObject*, PyObject* tensors, PyObject*) {
+  return PyLong_FromLong(long(way_of(tensors)));
+}
+
+PyObject* all_finite(PyObject*, PyObject* args, PyObject*) {
+  const OptionalTensor tensor = dense_tensor(py::checked(PyTuple_GetItem(args, 0)));
+  const std::optional<bool> verdict = tensor ? is_finite(*tensor) : std::nullopt;
+  return verdict ? py::shared(*verdict ? the_torch->yes : the_torch->no) : declined();
+}
+
+PyObject* launch(PyObject*, PyObject* args, PyObject*) {
+  const ssize_t count = PyTuple_Size(args) - 2;
+  if (count < 1 || count > kMaxOperands || py::is_true(py::call(the_torch->is_profiling)))
+    return declined();
+  int overflow;
+  const int64_t request = PyLong_AsLongLongAndOverflow(PyTuple_GetItem(args, 0), &overflow);
+  const int64_t wanted = PyLong_AsLongLongAndOverflow(PyTuple_GetItem(args, 1), &overflow);
+  OptionalTensor inputs[kMaxOperands], outputs[kMaxOperands];
+  for (int i = 0; i < count; ++i) {
+    PyObject* const object = PyTuple_GetItem(args, 2 + i);
+    if (object == the_torch->none) continue;
+    if (!(inputs[i] = dense_tensor(object)) || !inputs[i]->is_cpu()) return declined();
+  }
+  {
+    const py::Unlocked unlocked;
+    run(request, inputs, outputs);
+  }
+  if (!outputs[0]) return py::shared(the_torch->none);
+  return to_python(outputs, int(std::clamp<int64_t>(wanted, 0, kMaxOperands))).release();
+}
+
+// The fields of a step's conditions, as _dispatch/replay.py writes them.
+constexpr int kUnlessFailed = 1, kIfFinite = 2;
+
+// Runs the steps, whose outputs join the call's values. False if a condition is not met.
+bool run_steps(const int64_t*& word, Description& call) {
+  const py::Unlocked unlocked;
+  for (int64_t steps = *word++; steps > 0; --steps) {
+    const int64_t request = *word++, conditions = *word++, outputs = *word++, count = *word++;
+    OptionalTensor inputs[kMaxOperands];
+    for (int i = 0; i < count; ++i, ++word) {
+      if (*word >= 0) inputs[i] = call.values[*word];
+    }
+    const bool failed = run(request, inputs, call.values + call.count);
+    call.count += outputs;
+    if (failed && conditions & kUnlessFailed) return false;
+    if (conditions & kIfFinite && is_finite(*call.values[call.count - 1]) != true) return false;
+  }
+  return true;
+}
+
+// The result that the steps give, or null.
+PyObject* replay(PyObject* steps, Description& call) try {
+  const int64_t* word = reinterpret_cast<const int64_t*>(py::checked(PyBytes_AsString(steps)));
+  if (!run_steps(word, call)) return nullptr;
+  const int64_t is_tuple = *word++, count = *word++;
+  OptionalTensor results[Description::kMostValues];
+  for (int i = 0; i < count; ++i) results[i] = std::move(call.values[word[i]]);
+  py::Object tuple = to_python(results, int(count));
+  return is_tuple ? tuple.release() : py::shared(PyTuple_GetItem(tuple, 0));
+} catch (const std::exception&) {
+  return nullptr;  // Python's way meets the same error, and explains it
+}
+
+// `self` is the pair (find, first).
+PyObject* recall(PyObject* self, PyObject* args, PyObject* keywords) {
+  Description call;
+  const py::Object key =
+      call.of(args, keywords) ? call.key() : py::Object(py::shared(the_torch->none));
+  const py::Object found = py::call(PyTuple_GetItem(self, 0), key);
+  if (found != the_torch->none) {
+    PyObject* const steps = py::checked(PyTuple_GetItem(found, 0));
+    if (PyObject* const result = steps == the_torch->none ? nullptr : replay(steps, call))
+      return result;
+    return PyObject_Call(PyTuple_GetItem(found, 1), args, keywords);
+  }
+  const py::Object named(py::shared(keywords ? keywords : the_torch->none));
+  return py::call(PyTuple_GetItem(self, 1), key, args, named).release();
+}
+
+// No C++ exception may reach Python. For one that is not Python's own the function declines, so
+// that the dispatcher's way raises it.
+template <PyObject* (*kFunction)(PyObject*, PyObject*, PyObject*)>
+PyObject* guarded(PyObject* self, PyObject* args, PyObject* keywords) {
+  try {
+    return kFunction(self, args, keywords);
+  } catch (const py::Raised&) {
+    return nullptr;
+  } catch (const std::exception&) {
+    return declined();
+  }
+}
+
+PyObject* recalling(PyObject*, PyObject* pair, PyObject*) {
+  static PyMethodDef definition{"recall", guarded<recall>};
+  return PyCFunction_NewEx(&definition, pair, nullptr);
+}
+
+}  // namespace
+
+// Takes what `Torch` holds, and returns a tuple of the functions. The caller holds Python's lock.
+extern "C" __attribute__((visibility("default"))) PyObject* tle_connect(PyObject* names) {
+  static PyMethodDef definitions[] = {{"way", guarded<way>},
+                                      {"launch", guarded<launch>},
+                                      {"all_finite", guarded<all_finite>},
+                                      {"recalling", recalling}};
+  try {
+    the_torch = new Torch(names);
+    py::Object functions(PyTuple_New(std::size(definitions)));
+    for (size_t i = 0; i < std::size(definitions); ++i) {
+      PyObject* const function = PyCFunction_NewEx(&definitions[i], nullptr, nullptr);
+      PyTuple_SetItem(functions, i, py::checked(function));
+    }
+    return functions.release();
+  } catch (const py::Raised&) {
+    return nullptr;
+  }
+}
+
+}  // namespace tle

@@ -1,0 +1,96 @@
+// The part of CPython's stable ABI, as of 3.10, that direct calls need. These are all functions, so
+// neither Python's headers nor the layout of its objects is involved.
+#pragma once
+
+#include <sys/types.h>
+
+#include <utility>
+
+extern "C" {
+struct PyObject;
+struct PyMethodDef {
+  const char* name;
+  PyObject* (*function)(PyObject* self, PyObject* args, PyObject* keywords);
+  int flags = 3;  // METH_VARARGS | METH_KEYWORDS
+  const char* doc = nullptr;
+};
+
+void Py_IncRef(PyObject*);
+void Py_DecRef(PyObject*);
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject* self, PyObject* module);
+PyObject* PyObject_Type(PyObject*);
+int PyObject_IsTrue(PyObject*);
+PyObject* PyObject_GetAttr(PyObject*, PyObject* name);
+PyObject* PyObject_GetAttrString(PyObject*, const char* name);
+PyObject* PyObject_Call(PyObject*, PyObject* args, PyObject* keywords);
+PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
+PyObject* PyTuple_New(ssize_t);
+ssize_t PyTuple_Size(PyObject*);
+PyObject* PyTuple_GetItem(PyObject*, ssize_t);       // borrowed
+int PyTuple_SetItem(PyObject*, ssize_t, PyObject*);  // takes the reference
+PyObject* PySequence_Tuple(PyObject*);
+int PyDict_Next(PyObject*, ssize_t* position, PyObject** key, PyObject** value);  // borrowed
+PyObject* PyBytes_FromStringAndSize(const char*, ssize_t);
+char* PyBytes_AsString(PyObject*);
+const char* PyUnicode_AsUTF8AndSize(PyObject*, ssize_t* size);
+PyObject* PyUnicode_InternFromString(const char*);
+PyObject* PyLong_FromLong(long);
+long long PyLong_AsLongLongAndOverflow(PyObject*, int* overflow);
+double PyFloat_AsDouble(PyObject*);
+PyObject* PyCapsule_New(void*, const char* name, void (*destructor)(PyObject*));
+void* PyCapsule_GetPointer(PyObject*, const char* name);
+}
+
+namespace tle::py {
+
+struct Raised {};  // Python's error indicator is set
+
+template <class T>
+T* checked(T* pointer) {
+  if (!pointer) throw Raised();
+  return pointer;
+}
+
+// Owns one reference.
+class Object {
+ public:
+  explicit Object(PyObject* fresh) : object_(checked(fresh)) {}
+  Object(Object&& other) : object_(other.release()) {}
+  ~Object() { Py_DecRef(object_); }
+
+  operator PyObject*() const { return object_; }
+  PyObject* release() { return std::exchange(object_, nullptr); }
+
+ private:
+  PyObject* object_;
+};
+
+inline PyObject* shared(PyObject* object) { return Py_IncRef(object), object; }
+
+inline PyObject* type_of(PyObject* object) { return Object(PyObject_Type(object)); }  // borrowed
+
+inline bool is_true(PyObject* object) {
+  const int truth = PyObject_IsTrue(object);
+  if (truth < 0) throw Raised();
+  return truth;
+}
+
+template <class... Objects>
+Object call(PyObject* function, const Objects&... args) {
+  return Object(PyObject_CallFunctionObjArgs(function, static_cast<PyObject*>(args)..., nullptr));
+}
+
+// Lets other threads run Python while it lives.
+class Unlocked {
+ public:
+  Unlocked() : state_(PyEval_SaveThread()) {}
+  Unlocked(const Unlocked&) = delete;
+  ~Unlocked() noexcept(false) { PyEval_RestoreThread(state_); }  // it ends a daemon thread at exit
+
+ private:
+  void* state_;
+};
+
+}  // namespace tle::py

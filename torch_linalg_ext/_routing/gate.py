@@ -1,0 +1,86 @@
+"""Where a call of torch's takes its route or stays with torch. `enable` and `override` differ only in where
+they put their gates."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._dispatch import thread
+from .._dispatch.direct import DIRECT
+from .._dispatch.inspection import way_of
+from .._dispatch.replay import Recording, Replays
+from .._dispatch.routes import Declined
+from . import report
+from .route import Route, tensors_among
+from .twins import FAILED
+
+Kernel = Callable[..., Any]  # takes the dispatcher's keys, then the op's arguments
+Around = Callable[[Callable[[Sequence[Any]], Any], Sequence[Any]], Any]
+
+
+def attempt(route: Route, around: Around, values: Sequence[Any]) -> Any:
+    """Our result, or None if the call is left to torch."""
+    if thread.current.wants_torch:
+        return None
+    reason = None
+    try:
+        return around(route.take, values)
+    except Declined as declined:
+        reason = str(declined)
+        return None
+    finally:
+        if report.listening:
+            report.record(route.name, values, reason)
+
+
+def by_torch(original: Kernel, /, *args: Any, **keywords: Any) -> Any:
+    if report.listening:
+        return report.uncounted(original, *args, **keywords)
+    return original(*args, **keywords)
+
+
+class Gate:
+    """`kernel` stands in for `original`. around(function, arguments) calls the function on those, as the
+    gate's place requires, or raises `Declined`. What a plain call comes to is remembered (replay.py)."""
+
+    def __init__(self, route: Route, around: Around, original: Kernel) -> None:
+        self._route, self._around, self._original = route, around, original
+        self._replays = Replays(self._first)
+        self.kernel: Kernel = self._replays.call
+
+    def _first(self, key: bytes | None, args: tuple[Any, ...], keywords: dict[str, Any] | None) -> Any:
+        route, keywords = self._route, keywords or {}
+        values = route.complete(args[1:], keywords)
+        if key is None:
+            result = attempt(route, self._around, values)
+            return by_torch(self._original, *args, **keywords) if result is None else result
+
+        def learn(values: Sequence[Any]) -> Any:
+            recording = Recording(values) if way_of(*tensors_among(values)) == DIRECT else None
+            result = route.take(recording.args if recording else values, recording)
+            self._replays.remember(key, self._again, recording.steps(result) if recording else None)
+            return result
+
+        try:
+            if not thread.current.wants_torch:
+                return self._around(learn, values)
+            self._replays.remember(key, self._original)
+        except Declined as reason:
+            if str(reason) != FAILED:
+                self._replays.remember(key, self._original)
+        return self._original(*args, **keywords)
+
+    def _again(self, keys: Any, /, *given: Any, **keywords: Any) -> Any:
+        try:
+            return self._around(self._route.run, self._route.complete(given, keywords))
+        except Declined:
+            pass
+        return self._original(keys, *given, **keywords)
+
+
+def filled(route: Route, around: Around, values: Sequence[Any], outs: Sequence[Tensor]) -> Any:
+    """`outs`, holding our result. None leaves the call to torch, whose `out` has rules for derivatives."""
+    if way_of(*tensors_among(values), *outs) != DIRECT:
+        return None
+    return route.fill(attempt(route, around, values), outs)
