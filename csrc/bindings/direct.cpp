@@ -59,6 +59,11 @@ PyObject* all_finite(PyObject*, PyObject* args, PyObject*) {
   return verdict ? py::shared(*verdict ? the_torch->yes : the_torch->no) : declined();
 }
 
+// Whether a kernel on these may take long enough for other threads to want Python's lock.
+bool are_large(const OptionalTensor* tensors, int count) {
+  return std::any_of(tensors, tensors + count, [](const auto& x) { return x && x->numel() > 64; });
+}
+
 PyObject* launch(PyObject*, PyObject* args, PyObject*) {
   const ssize_t count = PyTuple_Size(args) - 2;
   if (count < 1 || count > kMaxOperands || py::is_true(py::call(the_torch->is_profiling)))
@@ -73,7 +78,7 @@ PyObject* launch(PyObject*, PyObject* args, PyObject*) {
     if (!(inputs[i] = dense_tensor(object)) || !inputs[i]->is_cpu()) return declined();
   }
   {
-    const py::Unlocked unlocked;
+    const py::Unlocked unlocked(are_large(inputs, int(count)));
     run(request, inputs, outputs);
   }
   if (!outputs[0]) return py::shared(the_torch->none);
@@ -83,50 +88,62 @@ PyObject* launch(PyObject*, PyObject* args, PyObject*) {
 // The fields of a step's conditions, as _dispatch/replay.py writes them.
 constexpr int kUnlessFailed = 1, kIfFinite = 2;
 
-// Runs the steps, whose outputs join the call's values. False if a condition is not met.
-bool run_steps(const int64_t*& word, Description& call) {
-  const py::Unlocked unlocked;
+// Runs the steps, whose outputs join the values. False if a condition is not met.
+bool run_steps(const int64_t*& word, Values& values) {
+  const py::Unlocked unlocked(are_large(values.at, values.count));
   for (int64_t steps = *word++; steps > 0; --steps) {
     const int64_t request = *word++, conditions = *word++, outputs = *word++, count = *word++;
     OptionalTensor inputs[kMaxOperands];
     for (int i = 0; i < count; ++i, ++word) {
-      if (*word >= 0) inputs[i] = call.values[*word];
+      if (*word >= 0) inputs[i] = values.at[*word];
     }
-    const bool failed = run(request, inputs, call.values + call.count);
-    call.count += outputs;
+    const bool failed = run(request, inputs, values.at + values.count);
+    values.count += outputs;
     if (failed && conditions & kUnlessFailed) return false;
-    if (conditions & kIfFinite && is_finite(*call.values[call.count - 1]) != true) return false;
+    if (conditions & kIfFinite && is_finite(*values.at[values.count - 1]) != true) return false;
   }
   return true;
 }
 
 // The result that the steps give, or null.
-PyObject* replay(PyObject* steps, Description& call) try {
+PyObject* result_of(PyObject* steps, Values& values) try {
   const int64_t* word = reinterpret_cast<const int64_t*>(py::checked(PyBytes_AsString(steps)));
-  if (!run_steps(word, call)) return nullptr;
+  if (!run_steps(word, values)) return nullptr;
   const int64_t is_tuple = *word++, count = *word++;
-  OptionalTensor results[Description::kMostValues];
-  for (int i = 0; i < count; ++i) results[i] = std::move(call.values[word[i]]);
+  OptionalTensor results[kMaxOperands];
+  for (int i = 0; i < count; ++i) {
+    if (word[i] >= 0) results[i] = std::move(values.at[word[i]]);
+  }
   py::Object tuple = to_python(results, int(count));
   return is_tuple ? tuple.release() : py::shared(PyTuple_GetItem(tuple, 0));
 } catch (const std::exception&) {
   return nullptr;  // Python's way meets the same error, and explains it
 }
 
-// `self` is the pair (find, first).
+PyObject* replay(PyObject*, PyObject* args, PyObject*) {
+  PyObject* const tensors = py::checked(PyTuple_GetItem(args, 1));
+  Values values;
+  for (ssize_t i = 0; i < PyTuple_Size(tensors); ++i) {
+    if (!values.add(PyTuple_GetItem(tensors, i))) return declined();
+  }
+  PyObject* const result = result_of(PyTuple_GetItem(args, 0), values);
+  return result ? result : declined();
+}
+
+// `self` is (find, first, circumstances).
 PyObject* recall(PyObject* self, PyObject* args, PyObject* keywords) {
   Description call;
-  const py::Object key =
-      call.of(args, keywords) ? call.key() : py::Object(py::shared(the_torch->none));
+  const py::Object key = call.of(PyTuple_GetItem(self, 2), args, keywords)
+                             ? call.key()
+                             : py::Object(py::shared(the_torch->none));
   const py::Object found = py::call(PyTuple_GetItem(self, 0), key);
-  if (found != the_torch->none) {
-    PyObject* const steps = py::checked(PyTuple_GetItem(found, 0));
-    if (PyObject* const result = steps == the_torch->none ? nullptr : replay(steps, call))
-      return result;
-    return PyObject_Call(PyTuple_GetItem(found, 1), args, keywords);
+  if (found == the_torch->none) {
+    return py::call(PyTuple_GetItem(self, 1), key, args, keywords ? keywords : the_torch->none)
+        .release();
   }
-  const py::Object named(py::shared(keywords ? keywords : the_torch->none));
-  return py::call(PyTuple_GetItem(self, 1), key, args, named).release();
+  PyObject* const steps = py::checked(PyTuple_GetItem(found, 0));
+  PyObject* const result = steps == the_torch->none ? nullptr : result_of(steps, call.values);
+  return result ? result : PyObject_Call(PyTuple_GetItem(found, 1), args, keywords);
 }
 
 // No C++ exception may reach Python. For one that is not Python's own the function declines, so
@@ -142,9 +159,9 @@ PyObject* guarded(PyObject* self, PyObject* args, PyObject* keywords) {
   }
 }
 
-PyObject* recalling(PyObject*, PyObject* pair, PyObject*) {
+PyObject* recalling(PyObject*, PyObject* self, PyObject*) {
   static PyMethodDef definition{"recall", guarded<recall>};
-  return PyCFunction_NewEx(&definition, pair, nullptr);
+  return PyCFunction_NewEx(&definition, self, nullptr);
 }
 
 }  // namespace
@@ -153,6 +170,7 @@ PyObject* recalling(PyObject*, PyObject* pair, PyObject*) {
 extern "C" __attribute__((visibility("default"))) PyObject* tle_connect(PyObject* names) {
   static PyMethodDef definitions[] = {{"way", guarded<way>},
                                       {"launch", guarded<launch>},
+                                      {"replay", guarded<replay>},
                                       {"all_finite", guarded<all_finite>},
                                       {"recalling", recalling}};
   try {

@@ -13,11 +13,10 @@ Torch::Torch(PyObject* names) {
   TLE_FIELD(parameter), TLE_FIELD(integer), TLE_FIELD(real), TLE_FIELD(text), TLE_FIELD(tuple);
   TLE_FIELD(list), TLE_FIELD(dtype), TLE_FIELD(key_set), TLE_FIELD(is_subclass_like);
   TLE_FIELD(is_conj), TLE_FIELD(is_neg), TLE_FIELD(is_profiling), TLE_FIELD(handle_of);
-  TLE_FIELD(tensors_of), TLE_FIELD(watchers), TLE_FIELD(circumstances), TLE_FIELD(onlookers);
-  TLE_FIELD(is_autocasting);
+  TLE_FIELD(tensors_of), TLE_FIELD(watchers), TLE_FIELD(onlookers), TLE_FIELD(forward_ad);
+  TLE_FIELD(no_level), TLE_FIELD(is_forward_grad_enabled), TLE_FIELD(is_nested);
+  TLE_FIELD(requires_grad), TLE_FIELD(level);
 #undef TLE_FIELD
-  is_nested = py::checked(PyUnicode_InternFromString("is_nested"));
-  requires_grad = py::checked(PyUnicode_InternFromString("requires_grad"));
 }
 
 namespace {
@@ -45,6 +44,8 @@ bool is_recorded(PyObject* tensor) {
 }
 
 bool is_watched() {
+  const py::Object level(PyObject_GetAttr(the_torch->forward_ad, the_torch->level));
+  if (level != the_torch->no_level && holds(the_torch->is_forward_grad_enabled)) return true;
   for (ssize_t i = PyTuple_Size(the_torch->watchers); i-- > 0;) {
     if (holds(PyTuple_GetItem(the_torch->watchers, i))) return true;
   }
@@ -104,13 +105,12 @@ py::Object to_python(const OptionalTensor* tensors, int count) {
   return all;
 }
 
-bool Description::of(PyObject* args, PyObject* keywords) try {
-  if (py::is_true(the_torch->onlookers) || holds(the_torch->is_profiling) ||
-      holds(the_torch->is_autocasting) || is_watched())
+bool Description::of(PyObject* circumstances, PyObject* args, PyObject* keywords) try {
+  if (py::is_true(the_torch->onlookers) || holds(the_torch->is_profiling) || is_watched())
     return false;
   int64_t state = 0;
-  for (ssize_t i = PyTuple_Size(the_torch->circumstances); i-- > 0;)
-    state = 2 * state + holds(PyTuple_GetItem(the_torch->circumstances, i));
+  for (ssize_t i = PyTuple_Size(circumstances); i-- > 0;)
+    state = 2 * state + holds(PyTuple_GetItem(circumstances, i));
   const ssize_t positional = PyTuple_Size(args);
   add(state), add(positional);
   for (ssize_t i = 0; i < positional; ++i) {
@@ -168,17 +168,17 @@ bool Description::add_option(PyObject* object) {
 }
 
 bool Description::add_tensor(PyObject* object) {
-  if (count == kMostValues) return false;
-  const OptionalTensor& tensor = values[count++] = dense_tensor(object);
-  if (!tensor) return false;
+  if (!values.add(object)) return false;
+  const OptionalTensor& tensor = values.at[values.count - 1];
   int32_t device;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor->get(), &device));
   if (device != aoti_torch_device_type_cpu() && device != aoti_torch_device_type_cuda())
     return false;
   const auto sizes = tensor->sizes(), strides = tensor->strides();
-  bool fits = add(intptr_t(the_torch->tensor)) && add(sizes.size()) && add(dtype_code(*tensor)) &&
-              add(int64_t(tensor->get_device_index()) * 256 + device) &&
-              add(2 * is_conjugated(object, *tensor) + is_recorded(object));
+  const int64_t bits = 2 * is_conjugated(object, *tensor) + is_recorded(object);
+  const int64_t index = device == aoti_torch_device_type_cpu() ? -1 : tensor->get_device_index();
+  bool fits = add(intptr_t(the_torch->tensor)) &&
+              add(((sizes.size() * 65536 + index + 1) * 256 + dtype_code(*tensor)) * 4 + bits);
   for (size_t d = 0; fits && d < sizes.size(); ++d) fits = add(sizes[d]) && add(strides[d]);
   return fits;
 }

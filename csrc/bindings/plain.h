@@ -16,8 +16,8 @@ struct Torch {
   PyObject *none, *yes, *no, *not_implemented;
   PyObject *tensor, *parameter, *integer, *real, *text, *tuple, *list, *dtype, *key_set;  // types
   PyObject *is_subclass_like, *is_conj, *is_neg, *is_profiling, *handle_of, *tensors_of;
-  PyObject *watchers, *circumstances, *onlookers, *is_autocasting;
-  PyObject *is_nested, *requires_grad;  // the names of attributes
+  PyObject *watchers, *onlookers, *forward_ad, *no_level, *is_forward_grad_enabled;
+  PyObject *is_nested, *requires_grad, *level;  // the names of attributes
 };
 extern const Torch* the_torch;
 
@@ -32,21 +32,29 @@ OptionalTensor dense_tensor(PyObject* object);
 // A tuple, which has None for each tensor that is absent.
 py::Object to_python(const OptionalTensor* tensors, int count);
 
+// The tensors of a call, and then the outputs of its kernels.
+struct Values {
+  static constexpr int kMost = 24;
+  OptionalTensor at[kMost];
+  int count = 0;
+
+  // False if the object is no dense tensor, or there is no room.
+  bool add(PyObject* object) { return count < kMost && (at[count++] = dense_tensor(object)); }
+};
+
 // All that a plain call's route to its kernels can depend on: its options, the metadata of its
 // tensors, and the state of the thread.
 class Description {
  public:
-  static constexpr int kMostValues = 32;
-
   // False if the call is not plain, or has an argument that cannot be described.
-  bool of(PyObject* args, PyObject* keywords);
+  // `circumstances` is a tuple of functions, whose truth is part of the description.
+  bool of(PyObject* circumstances, PyObject* args, PyObject* keywords);
 
   py::Object key() const {
     return py::Object(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words_), 8 * size_));
   }
 
-  OptionalTensor values[kMostValues];  // it starts with the call's tensors
-  int count = 0;
+  Values values;
 
  private:
   bool add(int64_t word) { return size_ < kMostWords && (words_[size_++] = word, true); }

@@ -35,7 +35,6 @@ int PyDict_Next(PyObject*, ssize_t* position, PyObject** key, PyObject** value);
 PyObject* PyBytes_FromStringAndSize(const char*, ssize_t);
 char* PyBytes_AsString(PyObject*);
 const char* PyUnicode_AsUTF8AndSize(PyObject*, ssize_t* size);
-PyObject* PyUnicode_InternFromString(const char*);
 PyObject* PyLong_FromLong(long);
 long long PyLong_AsLongLongAndOverflow(PyObject*, int* overflow);
 double PyFloat_AsDouble(PyObject*);
@@ -85,9 +84,11 @@ Object call(PyObject* function, const Objects&... args) {
 // Lets other threads run Python while it lives.
 class Unlocked {
  public:
-  Unlocked() : state_(PyEval_SaveThread()) {}
+  explicit Unlocked(bool is_worth_it) : state_(is_worth_it ? PyEval_SaveThread() : nullptr) {}
   Unlocked(const Unlocked&) = delete;
-  ~Unlocked() noexcept(false) { PyEval_RestoreThread(state_); }  // it ends a daemon thread at exit
+  ~Unlocked() noexcept(false) {  // at exit, Python ends a daemon thread from here
+    if (state_) PyEval_RestoreThread(state_);
+  }
 
  private:
   void* state_;

@@ -13,8 +13,11 @@ import torch
 from torch import Tensor
 
 from . import private
-from .inspection import are_unwatched, has_tangent
+from .direct import DIRECT
+from .inspection import are_unwatched, has_tangent, way_of
 from .kernel import Tensors
+
+_new_tuple = tuple.__new__  # which spares a named tuple its Python constructor
 
 
 class Call(NamedTuple):
@@ -26,6 +29,10 @@ class Call(NamedTuple):
     dtypes: Sequence[torch.dtype]  # of the operands
     batch_dims: int  # of the outputs
     unwatched: bool = False  # whether a backward pass is neither traced nor differentiated again
+
+
+# What a node knows of its call: the options, the operands' dtypes, the batch's dimensions, whether it is plain.
+Facts = tuple[tuple[Any, ...], Sequence[torch.dtype], int, bool]
 
 
 class Differentiable:
@@ -67,9 +74,13 @@ class Differentiable:
             (private.SingleLevelFunction,),
             {name: staticmethod(method) for name, method in methods.items()},
         )
-        # node((options, compute(operands) or None for the op's own, whether the call is plain), *operands)
+        # node((facts, the outputs or a function of the operands or None to compute them), *operands)
         self.node: Callable[..., Any] = function.apply
         library.impl(self.op, self._autograd, "Autograd", with_keyset=True)
+
+    def facts(self, operands: Sequence[Tensor], options: tuple[Any, ...], is_plain: bool = True) -> Facts:
+        batch_dims = max([0, *[x.ndim - rank for x, rank in zip(operands, self.ranks, strict=False)]])
+        return options, [x.dtype for x in operands], batch_dims, is_plain
 
     def _autograd(self, keyset: Any, *args: Any) -> Any:
         (operands, options), modes = (
@@ -90,22 +101,22 @@ class Differentiable:
 
     def record_level(self, beneath: Callable[..., Any], operands: Sequence[Tensor], options: Any) -> Any:
         with private.enable_single_level_function():
-            return self.node((options, beneath, False), *operands)
+            return self.node((self.facts(operands, options, False), beneath), *operands)
 
     def _redispatch(self, keyset: Any, args: tuple[Any, ...]) -> Any:
         with private.below_autograd():
             return self.op.redispatch(keyset & private.after_autograd_keyset, *args)
 
-    def _forward(self, ctx: Any, state: tuple[Any, Any, bool], *operands: Tensor) -> Any:
-        options, compute, is_plain = state
-        result = compute(operands) if compute else self.compute(*operands, *options)
-        result = tuple(result) if type(result) is list else result
-        outputs = result if isinstance(result, tuple) else (result,)
-        saved, batch_dims = self.remember(operands, options, outputs), 0
-        for x, rank in zip(operands, self.ranks):  # noqa: B905 (a keyword costs more than the loop)
-            if x.ndim - rank > batch_dims:
-                batch_dims = x.ndim - rank
-        ctx.facts = options, [x.dtype for x in operands], batch_dims, is_plain
+    def _forward(self, ctx: Any, state: tuple[Facts, Any], *operands: Tensor) -> Any:
+        ctx.facts, result = state
+        options, _, _, is_plain = state[0]
+        if result is None:
+            result = self.compute(*operands, *options)
+        elif type(result) is not tuple:
+            result = result(operands)
+            result = tuple(result) if type(result) is list else result
+        outputs = result if type(result) is tuple else (result,)
+        saved = self.remember(operands, options, outputs)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         if not is_plain:
@@ -123,9 +134,11 @@ class Differentiable:
         for g in cotangents:
             if g is not None:
                 saved = ctx.saved_tensors
-                unwatched = are_unwatched(*saved, *cotangents, is_eager=is_plain)
-                call = Call(saved, options, ctx.needs_input_grad[1:], dtypes, batch_dims, unwatched)
-                gradients = self.pull_back(call, cotangents)
+                unwatched = (
+                    way_of(*saved, *cotangents) == DIRECT if is_plain else are_unwatched(*saved, *cotangents)
+                )
+                facts = saved, options, ctx.needs_input_grad[1:], dtypes, batch_dims, unwatched
+                gradients = self.pull_back(_new_tuple(Call, facts), cotangents)
                 break
         return None, *gradients, *[None] * (len(dtypes) - len(gradients))
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import private, thread
+from . import private
 
 # The ways that a call can take: through the dispatcher, straight to its kernels, or through an autograd node.
 WATCHED, DIRECT, RECORDED = range(3)
@@ -29,16 +28,13 @@ def looking_on() -> Iterator[None]:
 
 
 class Functions(NamedTuple):
-    """`launch` and `all_finite` return NotImplemented for what they cannot take."""
+    """`launch`, `replay` and `all_finite` return NotImplemented for what they cannot take."""
 
     way: Callable[..., int]  # of tensors, among which None may stand
     launch: Callable[..., Any]  # (request, how many outputs, *operands): those, or None if ATen is to serve
+    replay: Callable[[bytes, Any], Any]  # (steps, a tuple of the tensors for which they were recorded)
     all_finite: Callable[[Tensor], Any]
     recalling: Callable[..., Callable[..., Any]]  # see replay.py
-
-
-def _is_in_forward_mode() -> bool:
-    return private.in_dual_level() and private.is_forward_grad_enabled()
 
 
 _NAMES = SimpleNamespace(
@@ -60,23 +56,17 @@ _NAMES = SimpleNamespace(
     is_neg=Tensor.is_neg,
     handle_of=private.handle_of,
     tensors_of=private.tensors_of,
-    # While one of these holds, no call is plain.
-    watchers=(
-        _is_in_forward_mode,
-        private.are_transforms_active,
-        private.is_function_mode_enabled,
-        private.is_jit_tracing,
-    ),
-    # While one of these does, none is replayed. A profile also needs the dispatcher to see each kernel.
+    is_nested="is_nested",
+    requires_grad="requires_grad",
+    # No call is plain while one of these holds, or forward mode is on at a level.
+    watchers=(private.are_transforms_active, private.is_function_mode_enabled, private.is_jit_tracing),
+    is_forward_grad_enabled=private.is_forward_grad_enabled,
+    forward_ad=torch.autograd.forward_ad,
+    level=private.DUAL_LEVEL,
+    no_level=-1,
+    # None is replayed while there is an onlooker or a profile, which needs the dispatcher to see each kernel.
     onlookers=onlookers,
     is_profiling=private.is_profiling,
-    is_autocasting=private.is_any_autocast_enabled,
-    # A call is replayed only if these are as they were.
-    circumstances=(
-        private.is_forward_grad_enabled,
-        torch.is_inference_mode_enabled,
-        functools.partial(getattr, thread.current, "wants_torch"),
-    ),
 )
 
 

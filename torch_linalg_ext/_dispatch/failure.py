@@ -89,6 +89,8 @@ class Fallible(Primitive):
         return (*saved, outputs[-1]) if options[-1] & MASKED else saved
 
     def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
+        if call.unwatched and not call.options[-1] & MASKED:
+            return super().pull_back(call, cotangents[:-1])
         # Decided here, because the wrappers of a finished torch.func.vjp vanish at the first op.
         if call.options[-1] == PLAIN and not call.unwatched and any(map(is_subclass_like, call.saved)):
             call = call._replace(options=(*call.options[:-1], ANY_PHASE))

@@ -25,14 +25,14 @@ def has_tangent(tensor: Tensor) -> bool:
     return private.is_forward_grad_enabled() and private.unpack_dual(tensor, 0)[1] is not None
 
 
-def are_unwatched(*tensors: Tensor | None, is_eager: bool = False) -> bool:
+def are_unwatched(*tensors: Tensor | None) -> bool:
     """Whether they are plain and carry no derivative, so that a kernel may be called on them directly.
 
-    With `is_eager` the caller is not in a compiled graph, which starts forward mode without saying so.
+    Unlike `way_of`, it may be asked beneath a compiled graph, which starts forward mode without saying so.
     """
     if way_of(*tensors) != DIRECT:
         return False
-    return is_eager or not any(x is not None and has_tangent(x) for x in tensors)
+    return not private.is_forward_grad_enabled() or not any(x is not None and has_tangent(x) for x in tensors)
 
 
 def is_capturing(tensor: Tensor) -> bool:

@@ -104,7 +104,7 @@ class Operator:
         self._positional = sum(not argument.kwarg_only for argument in arguments)
         # For each combination of Python types that has passed the check: where its tensors are.
         self._tensor_positions: dict[tuple[type, ...], list[int]] = {}
-        self._replays = Replays(self._first)
+        self._replays = Replays(self._first, *[] if widened else [private.is_any_autocast_enabled])
         self._recalled = self._replays.call
         for key in ("CompositeImplicitAutograd", "FuncTorchBatched", "Batched"):
             LIBRARY.impl(self.op, self._kernel, key)
@@ -125,16 +125,12 @@ class Operator:
         for x in tensors:
             if x.dtype in LOW_PRECISION:
                 return self._dispatch(args)
-        run = direct if way == DIRECT else recorded
-        if key is None:
-            return self.body(run, *args)
-        if way == DIRECT:
-            recording = Recording(args)
-            result = self.body(recording.run, *recording.args)
-            steps = recording.steps(result)
-        else:
-            result, steps = self.body(run, *args), None
-        self._replays.remember(key, functools.partial(self.body, run), steps)
+        function = functools.partial(self.body, direct if way == DIRECT else recorded)
+        if key is None or private.is_any_autocast_enabled():
+            return function(*args)
+        recording = Recording(args, way)
+        result = self.body(recording.run, *recording.args)
+        self._replays.remember(key, recording.entry(result, args, function))
         return result
 
     def _offer(self, args: tuple[Any, ...]) -> Any:

@@ -147,11 +147,10 @@ class Primitive(Differentiable):
 
     def recorded(self, *args: Any) -> Any:
         """Computes and, if an operand requires grad, records that: for a plain call in grad mode."""
-        arity = len(self.ranks)
-        if self.differentiable:
-            for x in args[:arity]:
-                if x.requires_grad:
-                    return self.for_backward(args).node((args[arity:], None, True), *args[:arity])
+        operands = args[: len(self.ranks)]
+        if self.differentiable and private.any_requires_grad(*operands):
+            chosen = self.for_backward(args)
+            return chosen.node((chosen.facts(operands, args[len(operands) :]), None), *operands)
         return self.compute(*args)
 
     def __call__(self, *args: Any) -> Tensors:

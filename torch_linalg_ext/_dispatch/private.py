@@ -74,7 +74,8 @@ _add_legacy_batch, _remove_legacy_batch = (
 )
 _is_wrapper = _find("torch._C._functorch", "is_functorch_wrapped_tensor")
 unwrapped_once = _find("torch._C._functorch", "get_unwrapped")
-_find("torch.autograd.forward_ad", "_current_level")
+DUAL_LEVEL = "_current_level"
+_find("torch.autograd.forward_ad", DUAL_LEVEL)
 _forward_ad: Any = torch.autograd.forward_ad
 
 

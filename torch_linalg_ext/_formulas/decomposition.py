@@ -58,7 +58,8 @@ class Partable(Fallible):
 
     def replay_conditions(self, args: tuple[Any, ...]) -> int | None:
         may_be_first_pass = not private.is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
-        return None if may_be_first_pass else super().replay_conditions(args)
+        is_open = may_be_first_pass and self.for_backward(args) is not self
+        return None if is_open else super().replay_conditions(args)
 
     def for_backward(self, args: tuple[Any, ...]) -> "Partable":
         return self if args[-1] & ANY_PHASE else self._parted

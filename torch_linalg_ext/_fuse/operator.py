@@ -50,7 +50,7 @@ def directly(program: Program, operands: Sequence[Tensor], summed: tuple[int, ..
         program = program.for_backward
         operands = [x.clone() if x.is_inference() else x for x in operands]  # which autograd cannot save
         compute = functools.partial(run_flat, program, summed=summed, batch=(count,))
-        return _FUSED.node(((program, summed, count), compute, True), *operands)
+        return _FUSED.node((_FUSED.facts(operands, (program, summed, count)), compute), *operands)
     return run_flat(_unrecorded(program), operands, summed, (count,))
 
 

@@ -65,7 +65,8 @@ def _replacements(route: Route) -> Iterator[tuple[Any, str, Kernel]]:
         yield route.aten, key, Gate(route, _above_autograd, original(route.aten, key)).kernel
     if found := out_form(route):
         op, names = found
-        for key in (*_devices(), *above):
+        # Beneath autograd, torch's own kernels call these forms, and each would pay for a pass through Python.
+        for key in above or _devices():
             yield op, key, _out_replacement(route, names, original(op, key))
 
 

@@ -1,15 +1,16 @@
 """Where a call of torch's takes its route or stays with torch. `enable` and `override` differ only in where
 they put their gates."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from .._dispatch import thread
+from .._dispatch import private, thread
 from .._dispatch.direct import DIRECT
 from .._dispatch.inspection import way_of
-from .._dispatch.replay import Recording, Replays
+from .._dispatch.replay import Entry, Recording, Replays
 from .._dispatch.routes import Declined
 from . import report
 from .route import Route, tensors_among
@@ -17,6 +18,8 @@ from .twins import FAILED
 
 Kernel = Callable[..., Any]  # takes the dispatcher's keys, then the op's arguments
 Around = Callable[[Callable[[Sequence[Any]], Any], Sequence[Any]], Any]
+
+_wants_torch = functools.partial(getattr, thread.current, "wants_torch")
 
 
 def attempt(route: Route, around: Around, values: Sequence[Any]) -> Any:
@@ -46,29 +49,29 @@ class Gate:
 
     def __init__(self, route: Route, around: Around, original: Kernel) -> None:
         self._route, self._around, self._original = route, around, original
-        self._replays = Replays(self._first)
+        self._replays = Replays(self._first, private.is_any_autocast_enabled, _wants_torch)
         self.kernel: Kernel = self._replays.call
 
     def _first(self, key: bytes | None, args: tuple[Any, ...], keywords: dict[str, Any] | None) -> Any:
         route, keywords = self._route, keywords or {}
         values = route.complete(args[1:], keywords)
-        if key is None:
+        if key is None or private.is_any_autocast_enabled():
             result = attempt(route, self._around, values)
             return by_torch(self._original, *args, **keywords) if result is None else result
 
         def learn(values: Sequence[Any]) -> Any:
-            recording = Recording(values) if way_of(*tensors_among(values)) == DIRECT else None
-            result = route.take(recording.args if recording else values, recording)
-            self._replays.remember(key, self._again, recording.steps(result) if recording else None)
+            recording = Recording(values, way_of(*tensors_among(values)))
+            result = route.take(recording.args, recording)
+            self._replays.remember(key, recording.entry(result, args, self._again))
             return result
 
         try:
             if not thread.current.wants_torch:
                 return self._around(learn, values)
-            self._replays.remember(key, self._original)
+            self._replays.remember(key, Entry(None, self._original))
         except Declined as reason:
             if str(reason) != FAILED:
-                self._replays.remember(key, self._original)
+                self._replays.remember(key, Entry(None, self._original))
         return self._original(*args, **keywords)
 
     def _again(self, keys: Any, /, *given: Any, **keywords: Any) -> Any:
