@@ -28,6 +28,22 @@ _TAPE = ["-O2", "-ffp-contract=fast", "-fno-strict-aliasing", "-ftree-vectorize"
 # isclose rounds as torch.isclose does, so its products must not be fused.
 _COMPARE = ["-O3", "-ffp-contract=off"]
 
+# Kernels with algorithms in common share a unit, where those compile once. This only shortens a full build:
+# a kernel that is not listed has a unit of its own, so adding one compiles nothing else.
+_SHARING = {
+    "lu": "adjugate det inv inv_backward lu_factor lu_factor_backward lu_permute lu_solve "
+    "solve solve_backward",
+    "triangular": "cholesky cholesky_backward cholesky_inverse cholesky_inverse_backward "
+    "cholesky_with_jitter solve_triangular solve_triangular_backward",
+    "products": "congruence matmul matrix_exp matrix_exp_frechet matrix_function_backward "
+    "sampled_differences weigh weighted_in_basis",
+    "qr": "lstsq lstsq_in_any_units qr qr_backward",
+    "svd": "pinv pinv_backward polar_backward polar_factors svd svd_backward",
+    "eigh": "eigh eigh_backward generalized_eigh generalized_eigh_backward hermitian_turns matrix_function",
+    "eig": "complex_schur eig eig_backward general_turns",
+    "schur": "schur_growth schur_log schur_sqrt schur_sylvester sylvester",
+}
+
 
 @dataclass
 class Unit:
@@ -40,12 +56,22 @@ class Unit:
 _FIBER = Unit("emulator/fiber", SOURCES / "emulator/fiber.cpp", ["-O2"])
 
 
-def _kernel_units(name: str, header: str, size: int, flags: list[str]) -> list[Unit]:
-    """Units that compile all of csrc/kernels for a backend's header, `size` kernels to each. Kernels in
-    one unit share the code of their algorithms, which then compiles once."""
+def _groups(merged: bool) -> dict[str, list[str]]:
+    """The kernels of each unit. `merged` makes one unit of all that _SHARING lists."""
     kernels = sorted(path.stem for path in (SOURCES / "kernels").glob("*.h"))
+    shared = {
+        f"{topic}-group": [kernel for kernel in names.split() if kernel in kernels]
+        for topic, names in _SHARING.items()
+    }
+    listed = [kernel for group in shared.values() for kernel in group]
+    alone = {kernel: [kernel] for kernel in kernels if kernel not in listed}
+    return ({"all-groups": listed} if merged else shared) | alone
+
+
+def _kernel_units(name: str, header: str, flags: list[str], *, merged: bool = False) -> list[Unit]:
+    """Units that compile all of csrc/kernels for a backend's header."""
     units = []
-    for group in (kernels[first : first + size] for first in range(0, len(kernels), size)):
+    for label, group in _groups(merged).items():
         lines = [
             f'#include "{header}"',
             *(f'#include "kernels/{kernel}.h"' for kernel in group),
@@ -53,7 +79,7 @@ def _kernel_units(name: str, header: str, size: int, flags: list[str]) -> list[U
             *(f"TLE_COMPILE({kernel.title().replace('_', '')}, {kernel});" for kernel in group),
             "}\n",
         ]
-        stem = f"{name}/{'-to-'.join(sorted({group[0], group[-1]}))}"
+        stem = f"{name}/{label}"
         units.append(Unit(stem, Path(f"{stem}.cpp"), flags, "\n".join(lines)))
     return units
 
@@ -63,10 +89,10 @@ def matrix_units(name: str, *, is_gcc: bool, unrolled: bool) -> list[Unit]:
     plain = _KERNEL + _ALIGNED + X86_FLAGS.get(name, [])
     flags = plain + (_GCC if is_gcc else _CLANG)
     unrolling = [*flags, f"-DTLE_UNROLLED={unrolled:d}"]
-    folder, size = ("unrolled", 4) if unrolled else ("not_unrolled", 1000)
+    folder = "unrolled" if unrolled else "not_unrolled"
     return [
-        *_kernel_units(f"{name}/looped", "cpu/looped.h", 16, flags),
-        *_kernel_units(f"{name}/{folder}", "cpu/unrolled.h", size, unrolling),
+        *_kernel_units(f"{name}/looped", "cpu/looped.h", flags),
+        *_kernel_units(f"{name}/{folder}", "cpu/unrolled.h", unrolling, merged=not unrolled),
         Unit(f"{name}/driver", SOURCES / "cpu/driver.cpp", flags),
         Unit(f"{name}/transfer", SOURCES / "cpu/transfer.cpp", plain),
     ]
@@ -84,7 +110,7 @@ def cpu_units(name: str, *, is_gcc: bool, unrolled: bool) -> list[Unit]:
 def emulator_units(*, is_gcc: bool) -> list[Unit]:
     flags = ["-O1", *(["-Wno-maybe-uninitialized"] if is_gcc else ["-Wno-pass-failed"])]
     return [
-        *_kernel_units("emulator", "emulator/kernel.h", 8, flags),
+        *_kernel_units("emulator/kernels", "emulator/kernel.h", flags),
         Unit("emulator/fibers", SOURCES / "emulator/fibers.cpp", ["-O2"]),
         _FIBER,
         Unit("emulator/compare", SOURCES / "emulator/compare.cpp", ["-O1", "-ffp-contract=off"]),
@@ -98,7 +124,7 @@ def launcher_units(*, simulated: bool) -> list[Unit]:
         ["simulator/driver", "simulator/grid", "simulator/platform"] if simulated else ["launcher/platform"]
     )
     return [
-        *_kernel_units("launcher", "launcher/kernel.h", 1000, ["-O2"]),
+        *_kernel_units("launcher/kernels", "launcher/kernel.h", ["-O2"], merged=True),
         *(Unit(name, SOURCES / f"{name}.cpp", ["-O2"]) for name in files),
         *[_FIBER] * simulated,
     ]

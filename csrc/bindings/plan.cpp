@@ -12,43 +12,13 @@ namespace {
 // Every backend takes operands of up to this many entries. The CPU may take larger ones.
 constexpr int64_t kOwnedEntries = 32 * 32, kMostEntries = 128 * 128;
 
-// Beyond kOwnedEntries: how many real matrices ATen gets through while a kernel runs one pack,
-// however full, at sizes 40, 64 and 128. docs/performance.md has the method.
-struct BreakEven {
-  std::string_view kernel;
-  double matrices[3];
-};
-constexpr BreakEven kBreakEven[] = {
-    {"solve", {4.5, 6, 9}},      {"solve_backward", {6, 9, 16}}, {"det", {4.5, 6, 9}},
-    {"lu_factor", {5, 7, 10}},   {"inv", {5, 6.5, 11}},          {"adjugate", {4, 5, 9}},
-    {"cholesky", {3.2, 3.7, 5}}, {"qr", {3.5, 4.7, 7.5}},        {"svd", {2.3, 3.2, 7}},
-};
-constexpr BreakEven kSpectral = {"", {3.5, 4, 7}}, kSchur = {"", {2, 2.5, 4}};
-
-// Null for a kernel that is mostly products, where BLAS wins at these sizes.
-const BreakEven* break_even_of(const CompiledKernel& kernel) {
-  std::string_view name = kernel.name;
-  if (name.find("lstsq") == 0) name = "qr";  // which is most of its work, and of ATen's
-  if (name == "cholesky_with_jitter") name = "cholesky";
-  if (name == "generalized_eigh") return &kSpectral;
-  // ATen has nothing like these: their fallbacks are loops that cost more than its `eig`.
-  if (name.find("schur") != name.npos) return &kSchur;
-  for (const BreakEven& row : kBreakEven) {
-    if (row.kernel == name) return &row;
-  }
-  if (!kernel.signature.returns_info || name.find("_backward") != name.npos) return nullptr;
-  return kernel.family == Family::kSchur      ? &kSchur
-         : kernel.family == Family::kSpectral ? &kSpectral
-                                              : nullptr;
-}
-
 // Whether the CPU's kernel beats ATen on a problem beyond kOwnedEntries, with k columns in all.
 bool is_faster(const CompiledKernel& kernel, int dtype, Problem p, int64_t k, int64_t batch) {
-  const BreakEven* row = break_even_of(kernel);
-  if (!row || batch == 0 || p.shorter() == 0) return false;
-  const double size = std::sqrt(double(p.m) * p.n), *at = row->matrices;
-  double needed = size < 64 ? at[0] + (at[1] - at[0]) * (size - 40) / 24
-                            : at[1] + (at[2] - at[1]) * (size - 64) / 64;
+  const auto [at_40, at_64, at_128] = kernel.break_even;
+  if (at_40 == 0 || batch == 0 || p.shorter() == 0) return false;
+  const double size = std::sqrt(double(p.m) * p.n);
+  double needed = size < 64 ? at_40 + (at_64 - at_40) * (size - 40) / 24
+                            : at_64 + (at_128 - at_64) * (size - 64) / 64;
   needed *= dtype >= 2 ? 1.3 : 1;
   // A skinny matrix has less arithmetic for each entry moved, and BLAS is quick on many columns.
   needed *= (1 + 0.45 * std::log2(double(p.longer()) / p.shorter())) * (1 + (k > 1 ? k / 40.0 : 0));
@@ -80,7 +50,7 @@ Plan::Plan(int64_t request, int dtype, int64_t m, int64_t n, int64_t k, int64_t 
   problem = {int(m), int(n), int(widest), int(request & ((1 << kMaxOptions) - 1))};
   if (!(request >> kInsistBit & 1) && is_product_for_torch(kernel, dtype, problem, k, batch))
     return;
-  if (is_product(kernel)) problem.flags = 0;  // they are for the plan alone
+  if (kernel.is_product) problem.flags = 0;  // they are for the plan alone
   layout = typed.layout(problem);
   const int64_t entries = std::max({most_entries(layout), m, n});
   const bool wanted = entries <= kOwnedEntries ||

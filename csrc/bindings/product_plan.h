@@ -2,8 +2,7 @@
 // call of ours costs more to start, so a batch has to be long enough to repay that.
 #pragma once
 
-#include <cstring>
-
+#include "core/launch.h"
 #include "kernels/matmul.h"
 
 namespace tle {
@@ -20,16 +19,12 @@ inline int64_t saving_on_cpu(int dtype, Problem p, int64_t k) {
   return work <= (dtype == 0 ? 4096 : 2200) && k <= 32 && !has_long_dots ? 200 : 0;
 }
 
-inline bool is_product(const CompiledKernel& kernel) {
-  return std::strcmp(kernel.name, "matmul") == 0;
-}
-
 // Whether this is such a product, and torch is the faster. `p.k` may be that of a group of columns.
 inline bool is_product_for_torch(const CompiledKernel& kernel, int dtype, Problem p, int64_t k,
                                  int64_t batch) {
   constexpr Signature signature = Matmul<float>::signature;
   constexpr int kIfFaster = signature.flag("if_faster"), kFolded = signature.flag("folded");
-  if (!p.has(kIfFaster) || !is_product(kernel)) return false;
+  if (!p.has(kIfFaster) || !kernel.is_product) return false;
   if (int64_t(p.m) * p.n * k == 0) return true;
   // On a GPU, ATen's cost for each item hardly falls below 8x8, and ours does.
   if (!kernel.on_packs) return p.has(kFolded) || p.longer() > 8 || k > 8 || batch < 8192;

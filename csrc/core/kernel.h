@@ -4,6 +4,8 @@
 //
 //   signature                                its operands and options (core/signature.h)
 //   family                                   its row in core/tuning.h
+//   break_even                               optional: when it beats ATen beyond 32x32 (there too)
+//   is_product                               optional: true if bindings/product_plan.h decides
 //   Workspace<Real<T>>& memory; Problem p;   its first members, from which the others are built
 //   a constexpr constructor from those two   NVRTC cannot evaluate it as an aggregate
 //   layout()                                 the views that hold the signature's operands, in order

@@ -41,11 +41,24 @@ struct CompiledKernel {
   const char* name;
   Signature signature;
   Family family;
+  BreakEven break_even;  // zeros if the kernel states none
+  bool is_product;
   bool on_packs;   // on the CPU's lanes, rather than under the GPU's drivers
   Typed typed[4];  // float32, float64, complex64, complex128
 };
 
 std::vector<CompiledKernel>& compiled_kernels();
+
+// The traits that a kernel may leave out.
+template <class K, class = const BreakEven>
+inline constexpr BreakEven break_even_of{};
+template <class K>
+inline constexpr BreakEven break_even_of<K, decltype(K::break_even)> = K::break_even;
+
+template <class K, class = const bool>
+inline constexpr bool states_product = false;
+template <class K>
+inline constexpr bool states_product<K, decltype(K::is_product)> = K::is_product;
 
 // Adds a kernel to this library, given the backend's Driver<Kernel, T>::typed().
 template <template <class> class Kernel, template <template <class> class, class> class Driver>
@@ -59,6 +72,8 @@ struct Registration {
         {name,
          Kernel<float>::signature,
          Kernel<float>::family,
+         break_even_of<Kernel<float>>,
+         states_product<Kernel<float>>,
          first.routine != nullptr,
          {first, Driver<Kernel, double>::typed(), Driver<Kernel, Complex<float>>::typed(),
           Driver<Kernel, Complex<double>>::typed()}});

@@ -11,6 +11,7 @@ struct Adjugate {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n) -> (n,n)"};
   static constexpr Family family = Family::kDirect;
+  static constexpr BreakEven break_even = BreakEvens::kAdjugate;
   Workspace<R>& memory;
   Problem p;
   ScaledLu<T> lu{memory, p.n};

@@ -11,6 +11,7 @@ struct Cholesky {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n) -> (n,n), info"};
   static constexpr Family family = Family::kDirect;
+  static constexpr BreakEven break_even = BreakEvens::kCholesky;
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.n, p.n};

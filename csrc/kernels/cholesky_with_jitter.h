@@ -13,6 +13,7 @@ struct CholeskyWithJitter {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n), real(), real(), real() -> (n,n), real(), info"};
   static constexpr Family family = Family::kDirect;
+  static constexpr BreakEven break_even = BreakEvens::kCholesky;
   static constexpr int kMostRungs = 100;
   Workspace<R>& memory;
   Problem p;

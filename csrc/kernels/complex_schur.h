@@ -22,6 +22,7 @@ struct ComplexSchur {
   static constexpr Signature signature{"(n,n) -> complex(n,n), complex(n,n), complex(n,n)",
                                        "balanced beside_identity as_given"};
   static constexpr Family family = Family::kSchur;
+  static constexpr BreakEven break_even = BreakEvens::kEig;
   static constexpr int kBalanced = signature.flag("balanced");
   static constexpr int kBesideIdentity = signature.flag("beside_identity");
   static constexpr int kAsGiven = signature.flag("as_given");

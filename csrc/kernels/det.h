@@ -12,6 +12,7 @@ struct Det {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n) -> (), real() ?logarithm", "logarithm"};
   static constexpr Family family = Family::kDirect;
+  static constexpr BreakEven break_even = BreakEvens::kSolve;
   static constexpr int kLogarithm = signature.flag("logarithm");
   Workspace<R>& memory;
   Problem p;

@@ -17,6 +17,7 @@ struct Eig {
   static constexpr Signature signature{"(n,n) -> complex(n), complex(n,n) ?vectors, info",
                                        "vectors no_sweeps parted"};
   static constexpr Family family = Family::kSchur;
+  static constexpr BreakEven break_even = BreakEvens::kEig;
   static constexpr int kVectors = signature.flag("vectors");
   static constexpr int kNoSweeps = signature.flag("no_sweeps"), kParted = signature.flag("parted");
   Workspace<R>& memory;

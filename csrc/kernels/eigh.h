@@ -13,6 +13,7 @@ struct Eigh {
   static constexpr Signature signature{"(n,n) -> real(n), (n,n) ?vectors, info",
                                        "vectors no_sweeps parted"};
   static constexpr Family family = Family::kSpectral;
+  static constexpr BreakEven break_even = BreakEvens::kEigh;
   static constexpr int kVectors = signature.flag("vectors");
   static constexpr int kNoSweeps = signature.flag("no_sweeps"), kParted = signature.flag("parted");
   Workspace<R>& memory;

@@ -15,6 +15,7 @@ struct GeneralizedEigh {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n), (n,n) -> real(n), (n,n), info", "parted"};
   static constexpr Family family = Family::kCompound;
+  static constexpr BreakEven break_even = BreakEvens::kEigh;
   static constexpr int kParted = signature.flag("parted");
   Workspace<R>& memory;
   Problem p;

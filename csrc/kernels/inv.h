@@ -12,6 +12,7 @@ struct Inv {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n) -> (n,n), info"};
   static constexpr Family family = Family::kDirect;
+  static constexpr BreakEven break_even = BreakEvens::kInverse;
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.n, p.n}, x{memory, p.n, p.n};

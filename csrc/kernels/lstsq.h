@@ -16,6 +16,7 @@ struct Lstsq {
                                        Split::kColumns};
   static constexpr int kByRows = signature.flag("by_rows");
   static constexpr Family family = Family::kCompound;
+  static constexpr BreakEven break_even = BreakEvens::kQr;
   Workspace<R>& memory;
   Problem p;
   LeastSquares<T> system{memory, p.longer(), p.shorter()};

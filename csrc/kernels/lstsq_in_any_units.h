@@ -19,6 +19,7 @@ struct LstsqInAnyUnits {
   static constexpr int kByRows = signature.flag("by_rows");
   static constexpr int kBesideLargest = signature.flag("beside_largest");
   static constexpr Family family = Family::kCompound;
+  static constexpr BreakEven break_even = BreakEvens::kQr;
   // QR of the transpose mixes the units, which may cost this factor in accuracy.
   static constexpr int kMostMixing = 4096;
   Workspace<R>& memory;

@@ -15,6 +15,7 @@ struct LuFactor {
                                        "lenient"};
   static constexpr int kLenient = signature.flag("lenient");
   static constexpr Family family = Family::kDirect;
+  static constexpr BreakEven break_even = BreakEvens::kLuFactor;
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.m, p.n};

@@ -18,6 +18,7 @@ struct Matmul {
   static constexpr Signature signature{"(m,n), (n,k) -> (m,k)", "if_faster folded by_columns",
                                        Split::kColumns};
   static constexpr Family family = Family::kDirect;
+  static constexpr bool is_product = true;
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.m, p.n}, b{memory, p.n, p.k}, c{memory, p.m, p.k};

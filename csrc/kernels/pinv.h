@@ -14,6 +14,7 @@ struct Pinv {
   static constexpr Signature signature{"(m,n), real(), real() -> (n,m), info",
                                        "hermitian no_sweeps"};
   static constexpr Family family = Family::kSpectral;
+  static constexpr BreakEven break_even = BreakEvens::kEigh;
   static constexpr int kHermitian = signature.flag("hermitian");
   static constexpr int kNoSweeps = signature.flag("no_sweeps");
   Workspace<R>& memory;

@@ -14,6 +14,7 @@ struct Qr {
       "(m,n) -> (m, m if complete else min(m,n)) ?q, (m if complete else min(m,n), n)",
       "q complete"};
   static constexpr Family family = Family::kDirect;
+  static constexpr BreakEven break_even = BreakEvens::kQr;
   static constexpr int kQ = signature.flag("q"), kComplete = signature.flag("complete");
   Workspace<R>& memory;
   Problem p;

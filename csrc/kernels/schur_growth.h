@@ -13,6 +13,7 @@ struct SchurGrowth {
   static constexpr Signature signature{"(m,m), (n,n) -> real(), info",
                                        SchurSylvester<T>::signature.options};
   static constexpr Family family = Family::kCompound;
+  static constexpr BreakEven break_even = BreakEvens::kEig;
   static constexpr int kSuspectUlps = 256;
   Workspace<R>& memory;
   Problem p;

@@ -14,6 +14,7 @@ struct SchurLog {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n), (n,n) -> (n,n), info", "derivative real"};
   static constexpr Family family = Family::kCompound;
+  static constexpr BreakEven break_even = BreakEvens::kEig;
   static constexpr int kDerivative = signature.flag("derivative"), kReal = signature.flag("real");
   Workspace<R>& memory;
   Problem p;

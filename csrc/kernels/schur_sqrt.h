@@ -12,6 +12,7 @@ struct SchurSqrt {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n), (n,n), (n,n) -> (n,n), info", "real"};
   static constexpr Family family = Family::kCompound;
+  static constexpr BreakEven break_even = BreakEvens::kEig;
   static constexpr int kReal = signature.flag("real");
   Workspace<R>& memory;
   Problem p;

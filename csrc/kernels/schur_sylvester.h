@@ -13,6 +13,7 @@ struct SchurSylvester {
   static constexpr Signature signature{"(m,m), (n,n), (m,n) -> (m,n), info",
                                        "discrete lower_a lower_b"};
   static constexpr Family family = Family::kCompound;
+  static constexpr BreakEven break_even = BreakEvens::kEig;
   static constexpr int kDiscrete = signature.flag("discrete");
   static constexpr int kLowerA = signature.flag("lower_a"), kLowerB = signature.flag("lower_b");
   Workspace<R>& memory;

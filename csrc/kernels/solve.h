@@ -11,6 +11,7 @@ struct Solve {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n), (n,k) -> (n,k), info", "", Split::kColumns};
   static constexpr Family family = Family::kDirect;
+  static constexpr BreakEven break_even = BreakEvens::kSolve;
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.n, p.n}, b{memory, p.n, p.k};

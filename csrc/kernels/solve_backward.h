@@ -13,6 +13,7 @@ struct SolveBackward {
   using R = Real<T>;
   static constexpr Signature signature{"(n,n), (n,k), (n,k) -> (n,n), (n,k)"};
   static constexpr Family family = Family::kDirect;
+  static constexpr BreakEven break_even = BreakEvens::kSolveBackward;
   Workspace<R>& memory;
   Problem p;
   Matrix<T> a{memory, p.n, p.n}, g{memory, p.n, p.k}, x{memory, p.n, p.k};

@@ -16,6 +16,7 @@ struct Svd {
       "(n if full else min(m,n), n) ?vectors, info",
       "vectors full no_sweeps parted"};
   static constexpr Family family = Family::kSpectral;
+  static constexpr BreakEven break_even = BreakEvens::kSvd;
   static constexpr int kVectors = signature.flag("vectors"), kFull = signature.flag("full");
   static constexpr int kNoSweeps = signature.flag("no_sweeps"), kParted = signature.flag("parted");
   Workspace<R>& memory;

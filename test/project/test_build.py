@@ -1,4 +1,4 @@
-"""What a build or an import says when it cannot go on. Nothing is compiled here."""
+"""What a build or an import says when it cannot go on."""
 
 import importlib.util
 import runpy
