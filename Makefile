@@ -84,16 +84,16 @@ test-arm: $(READY)
 	$(PY) tools/build_kernels.py native
 	PYTHONPATH=. $(PY) tools/check_arm.py
 
-# A manylinux_2_28 wheel for x86-64, in dist/. micromamba fetches a compiler that targets that glibc.
+# A manylinux_2_28 wheel for x86-64, in dist/, by way of the sdist. micromamba fetches a compiler that targets that glibc.
 TOOLCHAIN := $(abspath build/manylinux)
 OLD_RUNTIME := $(abspath build/old_runtime.o)
 
 wheel: export CXX = $(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++
 wheel: $(READY) $(TOOLCHAIN)
-	rm -rf build/wheel build/lib.* dist/*.whl
+	rm -rf build/wheel dist/*.whl
 	$(CXX) -O2 -fPIC -c csrc/bindings/old_runtime.cpp -o $(OLD_RUNTIME)
 	LDFLAGS="-s $(OLD_RUNTIME)" TORCH_LINALG_EXT_EMULATOR=0 \
-	  $(PY) -m build --wheel --no-isolation --outdir build/wheel
+	  $(PY) -m build --no-isolation --outdir build/wheel
 	PATH="$(TOOLCHAIN)/bin:$$PATH" $(PY) -m auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
 	  --exclude 'libtorch*' --wheel-dir dist build/wheel/*.whl
 

@@ -1,7 +1,7 @@
-"""Installs the last commit as users would, into new environments outside the checkout, and runs the ops.
+"""Installs the package as users would, into new environments outside the checkout, and runs the ops.
 
-The wheel is installed with no compiler in reach. The sdist goes beside the oldest torch that we support,
-while pip's isolated build compiles it against the headers of the newest.
+The wheel, which `make wheel` builds from the sdist, is installed with no compiler in reach. The git URL goes
+beside the oldest torch that we support, while pip's isolated build compiles against the newest.
 """
 
 import argparse
@@ -35,8 +35,8 @@ def _run(directory: Path, *command: str | Path, **variables: str) -> None:
         sys.exit(f"The install check failed at: {shlex.join(map(str, command))}")
 
 
-def _check(package: Path, torch_version: str, *, with_compiler: bool) -> None:
-    print(f"\n== {package.name}, under torch {torch_version}", flush=True)
+def _check(package: str, torch_version: str, *, with_compiler: bool) -> None:
+    print(f"\n== {package}, under torch {torch_version}", flush=True)
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
         venv.create(directory, with_pip=True)
@@ -51,13 +51,8 @@ def _main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wheel", type=Path, help="what `make wheel` built")
     wheel = parser.parse_args().wheel.resolve()
-    _check(wheel, importlib.metadata.version("torch").partition("+")[0], with_compiler=False)
-    with tempfile.TemporaryDirectory() as name:
-        directory = Path(name)
-        _run(directory, "git", "clone", "--quiet", _ROOT, "clone")
-        _run(directory, sys.executable, "-m", "build", "--quiet", "--no-isolation", "--sdist", "clone")
-        (sdist,) = directory.glob("clone/dist/*.tar.gz")
-        _check(sdist, _OLDEST_TORCH, with_compiler=True)
+    _check(str(wheel), importlib.metadata.version("torch").partition("+")[0], with_compiler=False)
+    _check(f"git+{_ROOT.as_uri()}", _OLDEST_TORCH, with_compiler=True)  # its last commit
     print("\nBoth installations work.")
 
 
