@@ -31,7 +31,7 @@ class Call(NamedTuple):
     unwatched: bool = False  # whether a backward pass is neither traced nor differentiated again
 
 
-# What a node knows of its call: the options, the operands' dtypes, the batch's dimensions, whether it is plain.
+# Of a node's call: the options, the operands' dtypes, the batch's dimensions, and whether it is plain.
 Facts = tuple[tuple[Any, ...], Sequence[torch.dtype], int, bool]
 
 

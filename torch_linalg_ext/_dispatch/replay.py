@@ -24,7 +24,7 @@ Function = Callable[..., Any]
 
 
 class Entry(NamedTuple):
-    """What the library does with a call: it takes the steps, or the function if there are none or one stops."""
+    """A call takes the steps, or goes to the function if there are none or one of them stops."""
 
     steps: bytes | None
     function: Function

@@ -65,7 +65,7 @@ def _replacements(route: Route) -> Iterator[tuple[Any, str, Kernel]]:
         yield route.aten, key, Gate(route, _above_autograd, original(route.aten, key)).kernel
     if found := out_form(route):
         op, names = found
-        # Beneath autograd, torch's own kernels call these forms, and each would pay for a pass through Python.
+        # Not beneath autograd too: torch's own kernels call these forms there, and would pay for it.
         for key in above or _devices():
             yield op, key, _out_replacement(route, names, original(op, key))
 
