@@ -126,7 +126,8 @@ def _libraries(backends: dict[str, list[Unit]]) -> dict[str, list[Unit]]:
             units.append(Unit(f"{name}/tape_ops", SOURCES / "bindings/tape.cpp", flags + defines))
             units.append(Unit("bindings/load_tape", SOURCES / "tape/load.cpp", flags))
             units += [
-                Unit(f"bindings/{x}", SOURCES / f"bindings/{x}.cpp", flags) for x in ("plain", "direct")
+                Unit(f"bindings/{x}", SOURCES / f"bindings/{x}.cpp", flags)
+                for x in ("plain", "direct", "routed_product")
             ]
         return units
 

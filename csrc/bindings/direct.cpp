@@ -49,14 +49,25 @@ std::optional<bool> is_finite(const Tensor& tensor) {
 
 PyObject* declined() { return py::shared(the_torch->not_implemented); }
 
+bool is_option(PyObject* object) {
+  return object == the_torch->yes || object == the_torch->no ||
+         py::type_of(object) == the_torch->text;
+}
+
 PyObject* way(PyObject*, PyObject* tensors, PyObject*) {
   return PyLong_FromLong(long(way_of(tensors)));
 }
 
 PyObject* all_finite(PyObject*, PyObject* args, PyObject*) {
-  const OptionalTensor tensor = dense_tensor(py::checked(PyTuple_GetItem(args, 0)));
-  const std::optional<bool> verdict = tensor ? is_finite(*tensor) : std::nullopt;
-  return verdict ? py::shared(*verdict ? the_torch->yes : the_torch->no) : declined();
+  for (ssize_t i = 0; i < PyTuple_Size(args); ++i) {
+    PyObject* const object = PyTuple_GetItem(args, i);
+    if (is_option(object)) continue;
+    const OptionalTensor tensor = dense_tensor(object);
+    if (tensor && dtype_code(*tensor) == aoti_torch_dtype_int32()) continue;
+    const std::optional<bool> verdict = tensor ? is_finite(*tensor) : std::nullopt;
+    if (verdict != true) return verdict ? py::shared(the_torch->no) : declined();
+  }
+  return py::shared(the_torch->yes);
 }
 
 // Whether a kernel on these may take long enough for other threads to want Python's lock.
@@ -64,10 +75,22 @@ bool are_large(const OptionalTensor* tensors, int count) {
   return std::any_of(tensors, tensors + count, [](const auto& x) { return x && x->numel() > 64; });
 }
 
+// `run`, which a profile shows as it would the dispatcher's op.
+bool run_visibly(bool is_profiling, int64_t request, const OptionalTensor* inputs,
+                 OptionalTensor* outputs) {
+  if (!is_profiling) return run(request, inputs, outputs);
+  const std::string name = std::string("torch_linalg_ext.") + kernel_of(request).name;
+  AtenRecordFunctionHandle record;
+  TORCH_ERROR_CODE_CHECK(aoti_record_function_start(name.c_str(), nullptr, nullptr, 0, &record));
+  const std::shared_ptr<void> end(record, aoti_record_function_end);
+  return run(request, inputs, outputs);
+}
+
+bool is_profiling() { return py::call(the_torch->is_profiling) == the_torch->yes; }
+
 PyObject* launch(PyObject*, PyObject* args, PyObject*) {
   const ssize_t count = PyTuple_Size(args) - 2;
-  if (count < 1 || count > kMaxOperands || py::is_true(py::call(the_torch->is_profiling)))
-    return declined();
+  if (count < 1 || count > kMaxOperands) return declined();
   int overflow;
   const int64_t request = PyLong_AsLongLongAndOverflow(PyTuple_GetItem(args, 0), &overflow);
   const int64_t wanted = PyLong_AsLongLongAndOverflow(PyTuple_GetItem(args, 1), &overflow);
@@ -78,29 +101,37 @@ PyObject* launch(PyObject*, PyObject* args, PyObject*) {
     if (!(inputs[i] = dense_tensor(object)) || !inputs[i]->is_cpu()) return declined();
   }
   {
+    const bool is_seen = is_profiling();
     const py::Unlocked unlocked(are_large(inputs, int(count)));
-    run(request, inputs, outputs);
+    run_visibly(is_seen, request, inputs, outputs);
   }
   if (!outputs[0]) return py::shared(the_torch->none);
   return to_python(outputs, int(std::clamp<int64_t>(wanted, 0, kMaxOperands))).release();
 }
 
-// The fields of a step's conditions, as _dispatch/replay.py writes them.
-constexpr int kUnlessFailed = 1, kIfFinite = 2;
+// Whether codes are all zero, or values all finite.
+bool is_clean(const Tensor& output) {
+  if (dtype_code(output) != aoti_torch_dtype_int32()) return is_finite(output) == true;
+  const int32_t* const codes = static_cast<const int32_t*>(output.const_data_ptr());
+  return std::all_of(codes, codes + output.numel(), [](int32_t code) { return code == 0; });
+}
 
-// Runs the steps, whose outputs join the values. False if a condition is not met.
+// Runs the steps, whose outputs join the values. Each names a request, whether a failure stops it,
+// the place of a value that must then be clean, how many outputs it has, and the places of its
+// inputs.
 bool run_steps(const int64_t*& word, Values& values) {
+  const bool is_seen = is_profiling();
   const py::Unlocked unlocked(are_large(values.at, values.count));
   for (int64_t steps = *word++; steps > 0; --steps) {
-    const int64_t request = *word++, conditions = *word++, outputs = *word++, count = *word++;
+    const int64_t request = *word++, stops = *word++, checked = *word++, outputs = *word++,
+                  count = *word++;
     OptionalTensor inputs[kMaxOperands];
     for (int i = 0; i < count; ++i, ++word) {
       if (*word >= 0) inputs[i] = values.at[*word];
     }
-    const bool failed = run(request, inputs, values.at + values.count);
+    const bool failed = run_visibly(is_seen, request, inputs, values.at + values.count);
     values.count += outputs;
-    if (failed && conditions & kUnlessFailed) return false;
-    if (conditions & kIfFinite && is_finite(*values.at[values.count - 1]) != true) return false;
+    if ((failed && stops) || (checked >= 0 && !is_clean(*values.at[checked]))) return false;
   }
   return true;
 }
@@ -143,7 +174,9 @@ PyObject* recall(PyObject* self, PyObject* args, PyObject* keywords) {
   }
   PyObject* const steps = py::checked(PyTuple_GetItem(found, 0));
   PyObject* const result = steps == the_torch->none ? nullptr : result_of(steps, call.values);
-  return result ? result : PyObject_Call(PyTuple_GetItem(found, 1), args, keywords);
+  if (!result) return PyObject_Call(PyTuple_GetItem(found, 1), args, keywords);
+  PyObject* const finish = PyTuple_GetItem(found, 2);
+  return finish == the_torch->none ? result : PyObject_Call(finish, py::Object(result), nullptr);
 }
 
 // No C++ exception may reach Python. For one that is not Python's own the function declines, so
@@ -168,11 +201,10 @@ PyObject* recalling(PyObject*, PyObject* self, PyObject*) {
 
 // Takes what `Torch` holds, and returns a tuple of the functions. The caller holds Python's lock.
 extern "C" __attribute__((visibility("default"))) PyObject* tle_connect(PyObject* names) {
-  static PyMethodDef definitions[] = {{"way", guarded<way>},
-                                      {"launch", guarded<launch>},
-                                      {"replay", guarded<replay>},
-                                      {"all_finite", guarded<all_finite>},
-                                      {"recalling", recalling}};
+  static PyMethodDef definitions[] = {
+      {"way", guarded<way>},       {"launch", guarded<launch>},
+      {"replay", guarded<replay>}, {"all_finite", guarded<all_finite>},
+      {"recalling", recalling},    {"route_products", guarded<route_products>}};
   try {
     the_torch = new Torch(names);
     py::Object functions(PyTuple_New(std::size(definitions)));

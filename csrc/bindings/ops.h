@@ -18,8 +18,13 @@ inline constexpr int kOmitCleanInfoBit = kConjugateBit + kMaxOperands;  // None 
 inline constexpr int kInsistBit = kOmitCleanInfoBit + 1;  // run even where ATen would be faster
 inline constexpr int kKernelBit = kInsistBit + 1;         // the kernel's place in this library
 inline constexpr int kColumnMajorBit = 40;                // for the matrices of the outputs
+inline constexpr int kAtOnceBit =
+    41;  // the call is replayed, so it starts about as soon as torch's
+inline constexpr int kRoutedBit = 42;  // the rival is torch itself, without our checks around it
 
 const CompiledKernel& kernel_of(int64_t request);
+
+int32_t dtype_code(const Tensor& tensor);  // the stable ABI's
 
 // The place of its dtype in CompiledKernel::typed, or 4.
 int dtype_index(const Tensor& tensor);

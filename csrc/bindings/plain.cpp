@@ -66,20 +66,18 @@ Way way_of(PyObject* tensors) {
   return way;
 }
 
+Tensor tensor_of(PyObject* object) {
+  const py::Object capsule = py::call(the_torch->handle_of, object);
+  return Tensor(static_cast<AtenTensorHandle>(py::checked(PyCapsule_GetPointer(capsule, nullptr))));
+}
+
 OptionalTensor dense_tensor(PyObject* object) {
   if (!is_plain(object) || has(object, the_torch->is_nested) || holds(the_torch->is_neg, object))
     return {};
-  const py::Object capsule = py::call(the_torch->handle_of, object);
-  Tensor tensor(static_cast<AtenTensorHandle>(py::checked(PyCapsule_GetPointer(capsule, nullptr))));
+  Tensor tensor = tensor_of(object);
   int32_t layout;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
   return layout == aoti_torch_layout_strided() ? OptionalTensor(std::move(tensor)) : std::nullopt;
-}
-
-static int32_t dtype_code(const Tensor& tensor) {
-  int32_t code;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-  return code;
 }
 
 static bool is_conjugated(PyObject* object, const Tensor& tensor) {
@@ -106,8 +104,7 @@ py::Object to_python(const OptionalTensor* tensors, int count) {
 }
 
 bool Description::of(PyObject* circumstances, PyObject* args, PyObject* keywords) try {
-  if (py::is_true(the_torch->onlookers) || holds(the_torch->is_profiling) || is_watched())
-    return false;
+  if (py::is_true(the_torch->onlookers) || is_watched()) return false;
   int64_t state = 0;
   for (ssize_t i = PyTuple_Size(circumstances); i-- > 0;)
     state = 2 * state + holds(PyTuple_GetItem(circumstances, i));

@@ -26,6 +26,8 @@ enum class Way { kWatched, kDirect, kRecorded };
 // Of a tuple of tensors, among which None may stand.
 Way way_of(PyObject* tensors);
 
+Tensor tensor_of(PyObject* object);
+
 // A plain tensor whose memory holds its values or their conjugates. Nothing for any other object.
 OptionalTensor dense_tensor(PyObject* object);
 
@@ -66,5 +68,7 @@ class Description {
   int64_t words_[kMostWords];
   int size_ = 0;
 };
+
+PyObject* route_products(PyObject*, PyObject* args, PyObject*);  // routed_product.cpp
 
 }  // namespace tle

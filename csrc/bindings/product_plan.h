@@ -15,21 +15,23 @@ inline int64_t saving_on_cpu(int dtype, Problem p, int64_t k) {
   // Torch makes one large product of the whole batch, which is slow only if its rows are short.
   if (p.has(kFolded)) return dtype == 0 && m > 2 && n <= 4 && k <= 8 ? 2 * m : 0;
   if (work < kLeastBlasTerms) return 3 * work + 8 * m * k - (m + k) * n;
-  const bool has_long_dots = p.has(kByColumns) && n > 32 && k > 1;
-  return work <= (dtype == 0 ? 4096 : 2200) && k <= 32 && !has_long_dots ? 200 : 0;
+  // BLAS is good at dots along memory, as a B by columns gives it, and at complex blocks.
+  const bool is_narrow = k == 1 || (n <= 32 && k <= 10 && work <= (dtype == 0 ? 2200 : 1100));
+  if (p.has(kByColumns) && !is_narrow) return 0;
+  return (dtype < 2 ? work <= 4096 && k <= 32 : work <= 2200 && k <= 3) ? 200 : 0;
 }
 
 // Whether this is such a product, and torch is the faster. `p.k` may be that of a group of columns.
 inline bool is_product_for_torch(const CompiledKernel& kernel, int dtype, Problem p, int64_t k,
-                                 int64_t batch) {
+                                 int64_t batch, bool starts_at_once) {
   constexpr Signature signature = Matmul<float>::signature;
   constexpr int kIfFaster = signature.flag("if_faster"), kFolded = signature.flag("folded");
   if (!p.has(kIfFaster) || !kernel.is_product) return false;
   if (int64_t(p.m) * p.n * k == 0) return true;
   // On a GPU, ATen's cost for each item hardly falls below 8x8, and ours does.
   if (!kernel.on_packs) return p.has(kFolded) || p.longer() > 8 || k > 8 || batch < 8192;
-  constexpr double kStartNanoseconds = 9000;
-  return double(batch) * double(saving_on_cpu(dtype, p, k)) < kStartNanoseconds;
+  const double start = starts_at_once ? 0 : 9000;  // nanoseconds
+  return double(batch) * double(saving_on_cpu(dtype, p, k)) <= start;
 }
 
 }  // namespace tle

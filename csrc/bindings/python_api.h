@@ -1,9 +1,10 @@
-// The part of CPython's stable ABI, as of 3.10, that direct calls need. These are all functions, so
-// neither Python's headers nor the layout of its objects is involved.
+// The part of CPython's stable ABI, as of 3.10, that direct calls need. Neither Python's headers
+// nor the layout of its objects is involved.
 #pragma once
 
 #include <sys/types.h>
 
+#include <string>
 #include <utility>
 
 extern "C" {
@@ -19,6 +20,14 @@ void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void*);
+int PyGILState_Ensure();
+void PyGILState_Release(int);
+void PyErr_Fetch(PyObject** type, PyObject** value, PyObject** traceback);
+void PyErr_Clear();
+void PyErr_SetInterrupt();
+extern PyObject* PyExc_KeyboardInterrupt;
+PyObject* PyObject_Str(PyObject*);
+ssize_t PyList_Size(PyObject*);
 PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject* self, PyObject* module);
 PyObject* PyObject_Type(PyObject*);
 int PyObject_IsTrue(PyObject*);
@@ -80,6 +89,30 @@ template <class... Objects>
 Object call(PyObject* function, const Objects&... args) {
   return Object(PyObject_CallFunctionObjArgs(function, static_cast<PyObject*>(args)..., nullptr));
 }
+
+// Clears Python's error and returns its message. Ctrl-C is signalled again, so that it is not lost.
+inline std::string take_error() {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyObject* const text = PyObject_Str(value);
+  const char* const letters = text ? PyUnicode_AsUTF8AndSize(text, nullptr) : nullptr;
+  const std::string message = letters ? letters : "";
+  PyErr_Clear();
+  if (type == PyExc_KeyboardInterrupt) PyErr_SetInterrupt();
+  for (PyObject* object : {type, value, traceback, text}) Py_DecRef(object);
+  return message;
+}
+
+// Lets this thread run Python while it lives.
+class Locked {
+ public:
+  Locked() : state_(PyGILState_Ensure()) {}
+  Locked(const Locked&) = delete;
+  ~Locked() { PyGILState_Release(state_); }
+
+ private:
+  int state_;
+};
 
 // Lets other threads run Python while it lives.
 class Unlocked {

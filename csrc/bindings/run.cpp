@@ -155,12 +155,16 @@ const CompiledKernel& kernel_of(int64_t request) {
   return compiled_kernels()[place];
 }
 
-int dtype_index(const Tensor& tensor) {
+int32_t dtype_code(const Tensor& tensor) {
   int32_t code;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return code;
+}
+
+int dtype_index(const Tensor& tensor) {
   static const int32_t codes[] = {aoti_torch_dtype_float32(), aoti_torch_dtype_float64(),
                                   aoti_torch_dtype_complex64(), aoti_torch_dtype_complex128()};
-  return int(std::find(codes, codes + 4, code) - codes);
+  return int(std::find(codes, codes + 4, dtype_code(tensor)) - codes);
 }
 
 bool run(int64_t request, const OptionalTensor* inputs, OptionalTensor* outputs) {

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from torch_linalg_ext._dispatch import native, plan
 from torch_linalg_ext._dispatch.kernel import Kernel
+from torch_linalg_ext._fallbacks import signs
 
 from .harness import MATRIX_OPS, OPS, as_tuple, call_on, inexact, matrices_for, note, random_like
 
@@ -84,7 +85,7 @@ def test_those_ops_reach_every_kernel_under_both_gpu_schemes(n):
                     gradients_of(op, A, create_graph=False)
         A = torch.randn(2, n, n, dtype=torch.float64)
         assert_close(OPS["linalg.lstsq"].op(A, A, 1e-10).solution, torch.eye(n).expand_as(A).double())
-        for name in ("linalg.eigh", "linalg.eig"):  # whose formulas have kernels for the ties
+        for name in ("linalg.eigh", "linalg.eig", "linalg.lu"):  # whose formulas have kernels of their own
             op, A = OPS[name], matrices_for(OPS[name], 2, n, n, dtype=torch.float64)
             gradients_of(op, A, create_graph=True)
         # Only an equation too large for one kernel's shared memory takes its triangular step alone.
@@ -92,6 +93,11 @@ def test_those_ops_reach_every_kernel_under_both_gpu_schemes(n):
         A, B, Q = op.traits.arguments(A)
         X = op.op(A, B, Q)
         assert_close(A @ X + X @ B, Q)
+        # And only the CPU orients ATen's vectors by a kernel.
+        V = torch.randn(2, n, n, dtype=torch.complex128)
+        oriented = signs.orient(V)
+        with plan.forced(plan.ATEN):
+            assert_close(oriented, signs.orient(V))
     assert {call.kernel for call in ran} == set(native.cpu.signatures)
     assert ("thread" if n == 3 else "team") in {call.scheme for call in ran}
 

@@ -89,7 +89,7 @@ def test_the_plan_takes_long_batches_of_small_matrices():
         assert is_ours(A, B)
         assert is_ours(A[0], B)
         assert is_ours(A, B, torch.vmap(linalg.matmul))
-        assert not is_ours(A[:2], B[:2])
+        assert is_ours(A[:2], B[:2]) and not is_ours(A[:2].requires_grad_(), B[:2])
         assert not is_ours(A[:2], B[:2], torch.vmap(linalg.matmul))
     assert is_ours(torch.randn(4096, 3, 3), torch.randn(3, 3))
     assert not is_ours(*torch.randn(2, 256, 64, 64))

@@ -56,7 +56,7 @@ def kernels(monkeypatch):
 
 def definite(*shape, dtype=torch.float64):
     X = torch.randn(*shape, shape[-1], dtype=dtype)
-    return X @ X.mH / shape[-1] + torch.eye(shape[-1])
+    return torch.einsum("...ik,...jk", X, X.conj()) / shape[-1] + torch.eye(shape[-1])
 
 
 def evaluate(call, dtype=torch.float64):
@@ -129,6 +129,7 @@ ROUTED = [
     "A.allclose(other=A)",
     "many @ many.mH",
     "A[0] @ many",
+    "A @ B",
     "torch.matmul(input=many, other=many, out=empty())",
     "torch.linalg.matmul(many, many[..., :1])",
     "many.bmm(mat2=many)",
@@ -153,7 +154,7 @@ PASSED_THROUGH = [
     "torch.svd(longer, some=False)",
     "torch.linalg.qr(longer, 'complete')",
     "torch.linalg.householder_product(A, B[..., 0])",
-    "A @ B",
+    "A.requires_grad_() @ B",
     "large @ large",
     "many.real.int() @ many.real.int()",
     "torch.linalg.inv(A.to('meta'))",

@@ -135,14 +135,14 @@ def test_report_counts_each_call_once_with_its_reason(routed):
                 torch.linalg.inv(A)
             torch.linalg.inv(large)
             torch.bmm(A, A)
-            torch.bmm(A[:2], A[:2])
+            torch.bmm(large[None], large[None])
             torch.bmm(A.int(), A.int())
             with pytest.raises(RuntimeError, match="square"):
                 torch.linalg.det(A[..., :2])
         torch.linalg.inv(A)
     assert [row[:5] for row in calls.rows] == [
         ("bmm", ((500, 3, 3),) * 2, "float32", 1, 0),
-        ("bmm", ((2, 3, 3),) * 2, "float32", 0, 1),
+        ("bmm", ((1, 130, 130),) * 2, "float32", 0, 1),
         ("bmm", ((500, 3, 3),) * 2, "int32", 0, 1),
         ("linalg.det", ((500, 3, 2),), "float32", 0, 1),
         ("linalg.inv", ((500, 3, 3),), "float32", 2, 0),

@@ -33,8 +33,9 @@ class Functions(NamedTuple):
     way: Callable[..., int]  # of tensors, among which None may stand
     launch: Callable[..., Any]  # (request, how many outputs, *operands): those, or None if ATen is to serve
     replay: Callable[[bytes, Any], Any]  # (steps, a tuple of the tensors for which they were recorded)
-    all_finite: Callable[[Tensor], Any]
+    all_finite: Callable[..., Any]  # of tensors, among which bools and strings may stand
     recalling: Callable[..., Callable[..., Any]]  # see replay.py
+    route_products: Callable[..., None]  # see csrc/bindings/routed_product.cpp
 
 
 _NAMES = SimpleNamespace(
@@ -64,8 +65,7 @@ _NAMES = SimpleNamespace(
     forward_ad=torch.autograd.forward_ad,
     level=private.DUAL_LEVEL,
     no_level=-1,
-    # None is replayed while there is an onlooker or a profile, which needs the dispatcher to see each kernel.
-    onlookers=onlookers,
+    onlookers=onlookers,  # no call is replayed while there is one
     is_profiling=private.is_profiling,
 )
 

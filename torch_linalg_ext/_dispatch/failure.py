@@ -73,7 +73,7 @@ class Fallible(Primitive):
         return 0 if args[-1] & MASKED and not args[-2] else UNLESS_FAILED
 
     def _raise_for(self, info: Tensor, A: Tensor, caller: str, mode: int) -> None:
-        if is_capturing(info) or not info.any():
+        if is_capturing(info) or not (info.any() if info.ndim else info):
             return
         failed = info if self.raises_on_non_finite or mode & MASKED else info % INFO_NON_FINITE
         if failed.any():

@@ -18,7 +18,7 @@ Spec = tuple[Sequence[int], torch.dtype]  # one output's shape without the batch
 
 # The fields of a request, as csrc/bindings/ops.h defines them.
 _FIRST_CONJUGATE, OMIT_CLEAN_INFO, INSIST = 1 << 8, 1 << 18, 1 << 19
-COLUMN_MAJOR = 1 << 40
+COLUMN_MAJOR, AT_ONCE, ROUTED = 1 << 40, 1 << 41, 1 << 42
 
 _OPERAND = re.compile(r"(real|complex|int)?\(((?:[^()]|\([^()]*\))*)\)(?: \?(\w+))?")
 _OUTER_COMMA = re.compile(r",(?![^(]*\))")

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import private
+from . import native, private
 from .direct import DIRECT, WATCHED
 from .dtypes import LOW_PRECISION
 from .failure import MASKED, PLAIN
 from .inspection import PLAIN_TYPES, are_unwatched, way_of
 from .kernel import Tensors
 from .primitive import LIBRARY, Primitive, define
-from .replay import Recording, Replays
+from .replay import Entry, Recording, Replays
 
 # How a body calls a primitive: run(primitive, *args).
 Run = Callable[..., Tensors]
@@ -55,6 +55,11 @@ def unviewed(y: Tensor) -> Tensor:
     return y.detach() if not is_compiling() and are_unwatched(y) else y.clone()
 
 
+def detached(x: Tensor) -> Tensor:
+    """x without derivatives. A replay can follow it if it had none."""
+    return x if are_unwatched(x) else x.detach()
+
+
 def in_float32(name: str, function: Callable[..., Any], **operands: Tensor) -> Any:
     """Calls function(*operands) with 16-bit floats widened. Its real results are narrowed again,
     except under autocast, where linear algebra stays in float32."""
@@ -74,6 +79,10 @@ def in_float32(name: str, function: Callable[..., Any], **operands: Tensor) -> A
         return y.to(first.dtype) if y is not None and y.dtype == torch.float32 else y
 
     return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
+
+
+def _is_real_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and x.is_floating_point()
 
 
 def _is_default(argument: Any, value: Any) -> bool:
@@ -96,6 +105,7 @@ class Operator:
         self.name = schema[: schema.index("(")].partition(".")[0].replace("linalg_", "linalg.")
         self.body = body
         self.widened = tuple(widened)
+        self.is_torchs_if_finite = False
         self._arguments = arguments = private.schema_arguments(self.op)
         self._names = [argument.name for argument in arguments]
         self._types = [str(argument.real_type) for argument in arguments]
@@ -128,15 +138,46 @@ class Operator:
         function = functools.partial(self.body, direct if way == DIRECT else recorded)
         if key is None or private.is_any_autocast_enabled():
             return function(*args)
-        recording = Recording(args, way)
-        result = self.body(recording.run, *recording.args)
-        self._replays.remember(key, recording.entry(result, args, function))
+        with Recording(args, way) as recording:
+            result = self.body(recording.run, *recording.args)
+        entry = recording.entry(result, args, function)
+        if (
+            self.is_torchs_if_finite
+            and way == DIRECT
+            and recording.went_to_aten()
+            and _is_real_on_cpu(tensors[0])
+        ):
+            entry = Entry(None, self._by_torch_first(args, function))
+        self._replays.remember(key, entry)
         return result
+
+    def _torchs(self) -> Any:
+        namespace, _, name = self.name.rpartition(".")
+        return getattr(torch.linalg if namespace else torch, name, None)
+
+    def _by_torch_first(self, args: tuple[Any, ...], function: Callable[..., Any]) -> Callable[..., Any]:
+        """For calls that the plan leaves to ATen, where a fallback's checks may cost more than the work."""
+        count, is_single, all_finite = self._positional, self._outputs == 1, native.functions.all_finite
+        torchs = functools.partial(
+            self._torchs(), **dict(zip(self._names[count:], args[count:], strict=True))
+        )
+
+        def call(*args: Any) -> Any:
+            try:
+                result = torchs(*args[:count]) if all_finite(*args) is True else None
+            except RuntimeError:
+                result = None
+            if result is not None and is_single and all_finite(result) is True:
+                return result.detach() if private.is_view(result) else result
+            if result is not None and not is_single and all_finite(*result) is True:
+                return tuple(result)
+            return function(*args)
+
+        return call
 
     def _offer(self, args: tuple[Any, ...]) -> Any:
         """Runs the op on a subclass or a tensor-like object. One that refuses it gets torch's function."""
-        namespace, _, name = self.name.rpartition(".")
-        function = getattr(torch.linalg if namespace else torch, name, None)
+        function = self._torchs()
         try:
             return self._dispatch(args)
         except (NotImplementedError, TypeError):
@@ -182,6 +223,13 @@ class Operator:
             lambda *operands: self.body(dispatched, *operands, *options),
             **dict(zip(self.widened, args, strict=False)),
         )
+
+
+def torchs_if_finite(*ops: Operator) -> None:
+    """For real matrices on the CPU that go to ATen, torch's function gives these ops' result whenever it
+    does not raise and all is finite."""
+    for op in ops:
+        op.is_torchs_if_finite = True
 
 
 def operator(schema: str, widened: Sequence[str] = ("A",)) -> Callable[[Callable[..., Any]], Operator]:

@@ -33,8 +33,9 @@ def define(schema: str) -> Any:
     return getattr(getattr(getattr(torch.ops, NAMESPACE), name), overload or "default")
 
 
-# What must hold for a replayed launch to stand (replay.py), as in csrc/bindings/direct.cpp.
-UNLESS_FAILED, IF_FINITE = 1, 2
+# What must hold for replayed launches to stand (replay.py): no matrix fails; the last output is finite or,
+# if it is `info`, zero.
+UNLESS_FAILED, IF_CLEAN = 1, 2
 
 
 class Primitive(Differentiable):
@@ -85,8 +86,14 @@ class Primitive(Differentiable):
         outputs = self.kernel(flags, *args[: len(self.ranks)])
         if outputs is not None:
             return outputs
-        with private.disable_autocast(), thread.on_torch():
-            return tuple([y.detach() for y in self.by_aten(*args)])  # so that none is a view
+        current = thread.current
+        previous, current.wants_torch = current.wants_torch, True
+        try:
+            with private.disable_autocast():
+                results = self.by_aten(*args)
+        finally:
+            current.wants_torch = previous
+        return tuple([y.detach() if private.is_view(y) or y.requires_grad else y for y in results])
 
     def by_aten(self, *args: Any) -> Tensors:
         raise NotImplementedError

@@ -43,6 +43,7 @@ disable_autocast = _find("torch._C", "_DisableAutocast")
 # A capsule with a new handle of the stable ABI; and a list of tensors for capsules, whose handles it deletes.
 handle_of = _find("torch._C", "_aoti.unsafe_alloc_void_ptr_from_tensor")
 tensors_of = _find("torch._C", "_aoti.alloc_tensors_by_stealing_from_void_ptrs")
+is_view = _find("torch", "Tensor._is_view")
 is_profiling = _find("torch._C", "_autograd._profiler_enabled")
 is_forward_grad_enabled = _find("torch._C", "_is_fwd_grad_enabled")
 is_function_mode_enabled = _find("torch._C", "_is_torch_function_mode_enabled")

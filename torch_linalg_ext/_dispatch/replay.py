@@ -1,7 +1,8 @@
 """Lets the library repeat a plain call without Python's checks, which cost more than a small matrix.
 
 A body reads only its options and the metadata of its tensors. So if it did nothing but launch kernels, a
-call that agrees in all those takes the same launches, and the library runs them as a list of steps.
+call that agrees in all those takes the same launches, and the library runs them as a list of steps. A call
+with gradients takes the steps of each of its nodes. A body may end with a function of the outputs, by `then`.
 """
 
 import array
@@ -15,7 +16,7 @@ from torch import Tensor
 from . import native, private, thread
 from .direct import DIRECT
 from .kernel import Tensors
-from .primitive import Primitive
+from .primitive import IF_CLEAN, UNLESS_FAILED, Primitive
 
 _REMEMBERED = 1024  # calls of one op
 _MOST_VALUES = 14  # tensors of one call: csrc/bindings/plain.h has room for these and one kernel's more
@@ -28,6 +29,7 @@ class Entry(NamedTuple):
 
     steps: bytes | None
     function: Function
+    finish: Function | None = None  # makes the result of the steps' outputs, if they are not it
 
 
 class Replays:
@@ -47,6 +49,21 @@ class Replays:
         self._known[key] = entry
 
 
+class _Tail(NamedTuple):
+    function: Function
+    args: Tensors
+    result: Any
+
+
+def then(function: Function, *values: Tensor | None) -> Any:
+    """function(*values), as a body's last step. A replay calls the same function again, so that must hold
+    neither `run` nor anything of the call's tensors but their metadata."""
+    result = function(*values)
+    if thread.current.tails is not None:
+        thread.current.tails.append(_Tail(function, values, result))
+    return result
+
+
 class _Run(NamedTuple):
     """A body's call of a primitive."""
 
@@ -58,11 +75,12 @@ class _Run(NamedTuple):
 
 
 class Recording:
-    """Of one plain call, whose body is to get this `run` and these `args`."""
+    """Of one plain call. Inside its `with` block, the body is to get this `run` and these `args`."""
 
     def __init__(self, args: Sequence[Any], way: int) -> None:
         self._is_direct, self._is_nested = way == DIRECT, thread.current.column_major
         self._runs: list[_Run] = []
+        self._tails: list[_Tail] = []
         self.args = list(args)
         if self._is_direct:  # A tensor that is given twice may be two the next time.
             seen: set[int] = set()
@@ -70,6 +88,13 @@ class Recording:
                 if isinstance(x, Tensor) and id(x) in seen:
                     self.args[place] = x.detach()
                 seen.add(id(x))
+
+    def __enter__(self) -> "Recording":
+        self._outer, thread.current.tails = thread.current.tails, self._tails
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        thread.current.tails = self._outer
 
     def run(self, primitive: Primitive, *args: Any, conditions: int = 0) -> Tensors:
         current = thread.current
@@ -79,23 +104,26 @@ class Recording:
             outputs: Tensors = primitive.compute(*args) if self._is_direct else primitive.recorded(*args)
         finally:
             current.launches = previous
-        ran: Any = primitive if self._is_direct else primitive.for_backward(args)
+        is_recorded = not self._is_direct and private.any_requires_grad(*primitive.split(args)[0])
+        ran: Any = primitive.for_backward(args) if is_recorded else primitive
         own = ran.replay_conditions(args)
         self._runs.append(_Run(ran, args, outputs, None if own is None else own | conditions, launches))
         return outputs
 
+    def went_to_aten(self) -> bool:
+        launches = [launch for run in self._runs[:1] for launch in run.launches]
+        return bool(launches) and launches[0][2] is None
+
     def entry(self, result: Any, given: Sequence[Any], function: Function) -> Entry:
         """For calls of `function` like this one, which was given these positional arguments."""
-        if self._is_nested or any(run.conditions is None for run in self._runs):
+        runs, finish = self._runs, None
+        if self._is_nested or any(run.conditions is None for run in runs):
             return Entry(None, function)
-        if self._is_direct:
-            return Entry(
-                _steps([x for x in self.args if isinstance(x, Tensor)], self._runs, result), function
-            )
-        is_one_node = len(self._runs) == 1 and self._runs[0].primitive.differentiable
-        return Entry(
-            None, (is_one_node and _through_node(self._runs[0], result, given, function)) or function
-        )
+        if self._tails and (finish := _ending(self._tails[-1], result)):
+            result = self._tails[-1].args
+        if not self._is_direct or not runs:
+            return Entry(None, _through_nodes(runs, result, finish, given, function) or function)
+        return Entry(_steps([x for x in self.args if isinstance(x, Tensor)], runs, result), function, finish)
 
 
 def _places(values: Sequence[Any], wanted: Sequence[Any]) -> list[int] | None:
@@ -114,8 +142,13 @@ def _steps(tensors: Sequence[Tensor], runs: Sequence[_Run], result: Any) -> byte
             if outputs is None or (places := _places(values, operands)) is None:
                 return None
             words[0] += 1
-            words += request, run.conditions or 0, len(outputs), len(places), *places
             values += outputs
+            conditions, checked = run.conditions or 0, [-1]
+            if conditions & IF_CLEAN and outputs is run.launches[-1][2]:
+                checked = _places(values, run.outputs[-1:]) or []
+                if not checked:
+                    return None
+            words += request, conditions & UNLESS_FAILED, *checked, len(outputs), len(places), *places
     results = result if type(result) is tuple else (result,)
     places = _places(values, results)
     if places is None or len(values) > _MOST_VALUES:
@@ -126,28 +159,51 @@ def _steps(tensors: Sequence[Tensor], runs: Sequence[_Run], result: Any) -> byte
     return array.array("q", [*words, results is result, len(places), *places]).tobytes()
 
 
-def _picker(places: Sequence[int]) -> Callable[[Any], Tensors]:
-    return operator.itemgetter(*places if len(places) > 1 else [slice(places[0], places[0] + 1)])
-
-
-def _through_node(run: _Run, result: Any, given: Sequence[Any], function: Function) -> Function | None:
-    """`function` for a call that records one node, if its steps are known."""
-    primitive, replay = run.primitive, native.functions.replay
-    operands, options = primitive.split(run.args)
-    steps = _steps(operands, [run], run.outputs)
-    sources = _places(given, operands)
-    places = _places(run.outputs, result if type(result) is tuple else (result,))
-    if steps is None or sources is None or places is None or min(*sources, *places) < 0:
+def _picker(values: Sequence[Any], wanted: Any) -> Callable[[Any], Any] | None:
+    """What takes this tensor, or this tuple, out of such values."""
+    places = _places(values, wanted if type(wanted) is tuple else (wanted,))
+    if not places or min(places) < 0:
         return None
-    operands_of = _picker(sources)
-    result_of = _picker(places) if type(result) is tuple else operator.itemgetter(places[0])
-    node, facts = primitive.node, primitive.facts(operands, options)
+    if type(wanted) is tuple and len(places) == 1:
+        return operator.itemgetter(slice(places[0], places[0] + 1))
+    return operator.itemgetter(*places)
 
+
+def _ending(tail: _Tail, result: Any) -> Function | None:
+    """The tail's function, if the body has returned its result or some of that."""
+    function = tail.function
+    if result is tail.result:
+        return function
+    pick = _picker(tail.result, result) if type(tail.result) is tuple else None
+    return pick and private.never_compiled(lambda *values: pick(function(*values)))
+
+
+def _through_nodes(
+    runs: Sequence[_Run], result: Any, finish: Function | None, given: Sequence[Any], function: Function
+) -> Function | None:
+    """`function` by the steps of each primitive, and its node if it has one. None unless all are known."""
+    values, stages, replay = list(given), [], native.functions.replay
+    for run in runs:
+        operands, options = run.primitive.split(run.args)
+        steps, pick = _steps(operands, [run], run.outputs), _picker(values, operands)
+        if steps is None or pick is None:
+            return None
+        is_recorded = run.primitive.differentiable and private.any_requires_grad(*operands)
+        node = run.primitive.node if is_recorded else None
+        stages.append((steps, pick, node, run.primitive.facts(operands, options)))
+        values += run.outputs
+    if (pick_result := _picker(values, result)) is None:
+        return None
+
+    @private.never_compiled
     def again(*args: Any, **keywords: Any) -> Any:
-        operands = operands_of(args)
-        outputs = replay(steps, operands)
-        if outputs is NotImplemented:
-            return function(*args, **keywords)
-        return result_of(node((facts, outputs), *operands))
+        values = args
+        for steps, pick, node, facts in stages:
+            operands = pick(values)
+            outputs = replay(steps, operands)
+            if outputs is NotImplemented:
+                return function(*args, **keywords)
+            values += node((facts, outputs), *operands) if node else outputs
+        return finish(*pick_result(values)) if finish else pick_result(values)
 
     return again

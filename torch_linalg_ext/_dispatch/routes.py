@@ -19,6 +19,7 @@ Condition = Callable[..., bool]  # of an op's arguments
 Level = Literal["above autograd", "beneath autograd", "composed"]
 
 SLOWER = "torch is as fast at this shape and batch"
+FAILED = "a matrix failed, or is not finite"
 
 
 class Declined(Exception):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._dispatch.inspection import is_finite, is_free_to_read
 from .._dispatch.kernel import Tensors
 from .._dispatch.shapes import per_matrix
 from .grading import can_widen
@@ -24,12 +25,16 @@ def _out_of_range(x: Tensor) -> Tensor:
 
 def large_slogdet(A: Tensor) -> Tensors:
     sign, logarithm = torch.linalg.slogdet(A)
-    if can_widen(A) and (lost := ~(logarithm < torch.inf)).any():
+    if not is_finite(logarithm) and can_widen(A) and (lost := ~(logarithm < torch.inf)).any():
         sign[lost], logarithm[lost] = (narrowed(y, A) for y in _careful_slogdet(A[lost]))
     return sign, logarithm, no_failures(A)
 
 
 def large_det(A: Tensor) -> Tensors:
+    if A.ndim == 2 and is_free_to_read(A):
+        determinant = torch.linalg.det(A)
+        if torch.finfo(A.dtype).tiny <= abs(determinant.item()) < torch.inf:
+            return determinant, no_failures(A)
     LU, swaps, _ = torch.linalg.lu_factor_ex(A)
     pivots = LU.diagonal(0, -2, -1)
     unmoved = swaps == torch.arange(1, A.shape[-1] + 1, device=A.device)

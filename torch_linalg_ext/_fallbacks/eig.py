@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
-from .._formulas import spectrum
 from .._formulas.algebra import diagonal, eye
 from .._formulas.ties import tie_tolerance
 from .grading import Routine, can_widen, with_care_for
 from .handover import one_by_one_on_failure
 from .precision import exact_product, widened
+from .signs import orient
 
 _BALANCING_STEPS = 200
 _SPOILED_ULPS = 16  # in a vector's residual; LAPACK's tests allow 20
@@ -128,7 +128,7 @@ def large_eig(A: Tensor) -> Tensors:
         _repair_vectors(A, L, V)
     order = _order(L, not A.is_complex())
     V = V.mT.gather(-2, order.unsqueeze(-1).expand(V.shape)).mT
-    return L.gather(-1, order), spectrum.orient(V)[0], info
+    return L.gather(-1, order), orient(V)[0], info
 
 
 def large_eigvals(A: Tensor) -> Tensors:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
-from .._formulas import spectrum
 from .grading import RESOLVED, Routine, can_widen, has_graded_variables, with_care_for
 from .handover import mirrored, one_by_one_on_failure
+from .signs import orient
 
 
 def _level_by_level(A: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,7 +39,7 @@ def _solved(careful: Routine, usual: Routine, A: Tensor) -> Tensors:
 
 def large_eigh(A: Tensor) -> Tensors:
     L, V, info = _solved(_graded_eigh, torch.linalg.eigh, A)
-    return L, spectrum.orient(V)[0], info
+    return L, orient(V)[0], info
 
 
 def large_eigvalsh(A: Tensor) -> Tensors:

@@ -8,10 +8,10 @@ from torch import Tensor
 from .._dispatch.failure import INFO_NON_FINITE
 from .._dispatch.kernel import Tensors
 from .._dispatch.shapes import per_matrix
-from .._formulas import spectrum
 from .._formulas.algebra import eye
 from .handover import by_aten, lower_hermitian
 from .precision import exact_quotient
+from .signs import orient
 
 
 def by_reduction(A: Tensor, B: Tensor, eigh: Callable[[Tensor], Tensors]) -> Tensors:
@@ -24,7 +24,7 @@ def by_reduction(A: Tensor, B: Tensor, eigh: Callable[[Tensor], Tensors]) -> Ten
     V = exact_quotient(factor.mH, V, upper=True)
     if V.numel() > 0:  # the pivot is found from squares
         sizes = V.abs().amax(-2, keepdim=True)
-        V = spectrum.orient((V / sizes).nan_to_num())[0] * sizes
+        V = orient((V / sizes).nan_to_num())[0] * sizes
     info = torch.maximum(info, torch.where(minor == 0, 0, (minor + n).clamp(max=INFO_NON_FINITE)))
     poison = torch.where(info != 0, torch.nan, L.new_ones(()))
     return L * per_matrix(poison, 1), V * per_matrix(poison, 2), info

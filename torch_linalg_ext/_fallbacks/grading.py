@@ -5,7 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import Tensors
+from .handover import has_any, small_diagonal
 from .precision import narrowed, widened
 
 Routine = Callable[[Tensor], Tensors]
@@ -25,7 +27,7 @@ def can_widen(A: Tensor) -> bool:
 
 def with_care_for(chosen: Tensor, careful: Routine, usual: Routine, A: Tensor) -> Tensors:
     """careful(A), in double precision, for the chosen matrices, and usual(A) for the others."""
-    if not chosen.any():
+    if not has_any(chosen):
         return usual(A)
     outputs = []
     for rare, common in zip(careful(widened(A[chosen])), usual(A[~chosen]), strict=True):
@@ -42,6 +44,9 @@ def _mild_spread(A: Tensor) -> float:
 def has_graded_variables(A: Tensor) -> Tensor:
     """Of Hermitian matrices, given by their lower triangles."""
     spread = _mild_spread(A)
+    entries = None if A.is_complex() else small_diagonal(A)
+    if entries and min(entries) * spread > 2 * max(entries):
+        return A.new_zeros((), dtype=torch.bool)
     diagonal = A.diagonal(0, -2, -1).real.abs()
     suspects = diagonal <= diagonal.amax(-1, keepdim=True) / spread
     if not suspects.any():
@@ -54,6 +59,10 @@ def has_graded_variables(A: Tensor) -> Tensor:
 def has_graded_rows_or_columns(A: Tensor) -> Tensor:
     sizes = (A if A.shape[-2] >= A.shape[-1] else A.mT).abs()
     rows, columns = sizes.amax(-1), sizes.amax(-2)
+    if A.ndim == 2 and is_free_to_read(A):
+        lines = rows.tolist() + columns.tolist()
+        if min(lines) * _mild_spread(A) > 2 * max(lines):
+            return A.new_zeros((), dtype=torch.bool)
     small = columns.amax(-1, keepdim=True) / _mild_spread(A)
     too_few = (rows >= small).sum(-1) < columns.shape[-1]
     return ((columns < small) & (columns > 0)).any(-1) | (too_few & ((rows < small) & (rows > 0)).any(-1))

@@ -1,6 +1,5 @@
 """Gives ATen's results, for the shapes that we hand to it, the failures that our kernels report."""
 
-import cmath
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.failure import INFO_NON_FINITE
+from .._dispatch.inspection import is_finite, is_free_to_read
 from .._dispatch.kernel import Tensors
 from .._dispatch.shapes import per_matrix
 
@@ -31,21 +31,38 @@ def by_aten(
     `read` extracts the part of A that counts.
     """
     finite = None
-    if not cmath.isfinite(A.sum().item()):
+    if not is_finite(A):
         A = read(A) if read else A
         finite = A.isfinite().flatten(-2).all(-1)
         A = torch.where(per_matrix(finite, 2), A, torch.eye(*A.shape[-2:], dtype=A.dtype, device=A.device))
     *outputs, info = function(A)
     if finite is not None:
         info = torch.where(finite, info, INFO_NON_FINITE).int()
-    if finite is not None or info.any():
+    if finite is not None or has_any(info):
         failed = info != 0
         outputs = [torch.where(per_matrix(failed, y.ndim - info.ndim), nan_of(y), y) for y in outputs]
     return *outputs, info
 
 
+def has_any(flags: Tensor) -> bool:
+    """`flags.any()`, which for one flag takes several times as long."""
+    return bool(flags if flags.ndim == 0 else flags.any())
+
+
 def nan_of(like: Tensor) -> complex | float:
     return complex(torch.nan, torch.nan) if like.is_complex() else torch.nan
+
+
+def small_diagonal(A: Tensor) -> list[float] | None:
+    """The moduli on the diagonal of one matrix that is free to read. Python is quicker on those than ATen."""
+    return list(map(abs, A.diagonal().tolist())) if A.ndim == 2 and is_free_to_read(A) else None
+
+
+def zero_on_diagonal(A: Tensor) -> Tensor:
+    """Of each matrix."""
+    if (entries := small_diagonal(A)) is not None:
+        return torch.scalar_tensor(0 in entries, dtype=torch.bool, device=A.device)
+    return (A.diagonal(0, -2, -1) == 0).any(-1)
 
 
 def no_failures(A: Tensor) -> Tensor:
@@ -55,6 +72,8 @@ def no_failures(A: Tensor) -> Tensor:
 def large_lu_factor(A: Tensor) -> Tensors:
     """The factors, the pivots and `info`. A failed matrix's factors mean nothing."""
     LU, pivots, info = torch.linalg.lu_factor_ex(A)
+    if is_free_to_read(A) and is_finite(A):
+        return LU, pivots, info
     return LU, pivots, torch.where(A.isfinite().flatten(-2).all(-1), info, INFO_NON_FINITE).int()
 
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
-from .._formulas import spectrum
 from .graded_svd import graded_svd, graded_svdvals
 from .grading import Routine, can_widen, has_graded_rows_or_columns, with_care_for
 from .handover import one_by_one_on_failure
+from .signs import orient
 
 
 def _solved(careful: Routine, usual: Routine, A: Tensor) -> Tensors:
@@ -21,10 +21,10 @@ def large_svd(A: Tensor, full: bool, driver: str | None) -> Tensors:
         lambda X: graded_svd(X, full, A.dtype), lambda X: torch.linalg.svd(X, full, driver=driver), A
     )
     k = S.shape[-1]
-    conjugate_V, factors = spectrum.orient(Vh.mT)
+    conjugate_V, factors = orient(Vh.mT)
     U[..., :k] *= factors[..., :k].conj()
     if U.shape[-1] > k:
-        U[..., k:] = spectrum.orient(U[..., k:])[0]
+        U[..., k:] = orient(U[..., k:])[0]
     return U, S, conjugate_V.mT, info
 
 

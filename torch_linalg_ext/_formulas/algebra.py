@@ -66,6 +66,10 @@ class _Matmul(Primitive):
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands
 
+    def fused_vjp(self, call: Call, g: Tensor) -> Tensors:
+        (A, B), (for_A, for_B) = call.saved, call.needed
+        return self.compute(g, B.mH)[0] if for_A else None, self.compute(A.mH, g)[0] if for_B else None
+
     def vjp(self, call: Call, g: Tensor) -> Tensors:
         A, B = call.saved
         return mm(g, H(B)) if call.needed[0] else None, mm(H(A), g) if call.needed[1] else None

@@ -5,38 +5,14 @@ from torch import Tensor
 
 from .._dispatch.inspection import is_capturing
 from .._dispatch.private import is_subclass_like
+from .._fallbacks.signs import pivot_rows
 from .algebra import conj
 from .ties import reciprocal_unless
-
-_PIVOT_RATIO = 1 - 2.0**-8
-
-
-def squared_modulus(x: Tensor) -> Tensor:
-    x = x.resolve_conj()
-    return x.real.square() + x.imag.square() if x.is_complex() else x.square()
-
-
-def _pivot_rows(V: Tensor) -> Tensor:
-    """The row of each column's pivot: its first component within _PIVOT_RATIO of the largest."""
-    sizes = squared_modulus(V.detach())
-    large = sizes >= sizes.amax(-2, keepdim=True) * _PIVOT_RATIO**2
-    return large.max(-2, keepdim=True).indices
-
-
-def orient(V: Tensor) -> tuple[Tensor, Tensor]:
-    """Makes the pivots of V's columns real and positive. Returns that V, and the factors that did it."""
-    if V.numel() == 0:
-        return V, V.new_ones((*V.shape[:-2], 1, V.shape[-1]))
-    rows = _pivot_rows(V)
-    pivots = V.gather(-2, rows)
-    factors = pivots.sgn().conj()
-    V = V * factors
-    return V.scatter_(-2, rows, pivots.abs().to(V.dtype)) if V.is_complex() else V, factors
 
 
 def _at_pivots(V: Tensor) -> Tensor:
     """The matrix that is 1 / v[k] at each column's pivot k, and zero elsewhere."""
-    elsewhere = torch.arange(V.shape[-2], device=V.device).unsqueeze(-1) != _pivot_rows(V)
+    elsewhere = torch.arange(V.shape[-2], device=V.device).unsqueeze(-1) != pivot_rows(V)
     return reciprocal_unless(elsewhere, V)
 
 

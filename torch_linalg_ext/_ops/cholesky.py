@@ -10,7 +10,7 @@ from .._dispatch.autograd import Call
 from .._dispatch.checks import check_square
 from .._dispatch.failure import Fallible, Policy
 from .._dispatch.kernel import Kernel, Tensors
-from .._dispatch.operator import Run, fallible_operator, unviewed
+from .._dispatch.operator import Run, fallible_operator, torchs_if_finite, unviewed
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._fallbacks.handover import by_aten, lower_hermitian
 from .._formulas.algebra import H, hermitian_part, lower_half, mm
@@ -89,4 +89,5 @@ def cholesky_ex(
     return deliver_as(CholeskyEx, "linalg.cholesky_ex", results, out)
 
 
+torchs_if_finite(_cholesky)
 routes.column_major(_cholesky, _cholesky_ex, routes.alias("cholesky", level="above autograd")(_cholesky.body))

@@ -10,10 +10,10 @@ from .._dispatch.autograd import Call
 from .._dispatch.checks import check_square
 from .._dispatch.failure import Fallible, Policy
 from .._dispatch.kernel import Kernel, Tensors
-from .._dispatch.operator import Run, fallible_operator
+from .._dispatch.operator import Run, fallible_operator, torchs_if_finite
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
-from .._fallbacks.handover import by_aten
+from .._fallbacks.handover import by_aten, has_any, no_failures, zero_on_diagonal
 from .._fallbacks.precision import substituting
 from .._formulas.algebra import H, diagonal, eye, mm
 from .triangular import divide_right
@@ -22,10 +22,9 @@ _BACKWARD = Kernel("cholesky_inverse_backward")
 
 
 def _invert_by_aten(L: Tensor) -> Tensors:
-    is_zero = diagonal(L) == 0
-    singular = is_zero.any(-1)
-    info = torch.where(singular, (is_zero.cumsum(-1) == 0).sum(-1) + 1, 0).int()
-    if singular.any():  # ATen would raise for the whole batch
+    info = no_failures(L)
+    if has_any(singular := zero_on_diagonal(L)):  # ATen would raise for the whole batch
+        info = torch.where(singular, ((diagonal(L) == 0).cumsum(-1) == 0).sum(-1) + 1, 0).int()
         L = torch.where(per_matrix(singular, 2), eye(L, L.shape[-1]), L)
     if L.is_complex() and diagonal(L).imag.any():  # which LAPACK takes to be real
         return substituting(torch.cholesky_solve, eye(L, L.shape[-1]), L), info
@@ -117,4 +116,5 @@ def cholesky_inverse_ex(
     return deliver_as(CholeskyInverseEx, "cholesky_inverse_ex", results, out)
 
 
+torchs_if_finite(_cholesky_inverse)
 routes.column_major(_cholesky_inverse)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._dispatch import routes
 from .._dispatch.checks import as_number, check_choice, check_matrix, check_square
+from .._dispatch.direct import WATCHED
 from .._dispatch.failure import INFO_NON_FINITE, MASKED, QUIET, Policy
-from .._dispatch.inspection import are_unwatched
+from .._dispatch.inspection import is_finite, way_of
 from .._dispatch.kernel import Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
@@ -26,8 +27,12 @@ def _ratio(S: Tensor, order: Order | None) -> Tensor:
     if S.shape[-1] == 0:
         return S.sum(-1)
     largest, least = S.select(-1, 0), S.select(-1, -1)
-    if order != -2 and S.is_cpu and are_unwatched(S):  # no failed matrix is left, so a NaN is 0 / 0
-        return (largest / least).nan_to_num_(math.inf, math.inf)
+    if order != -2 and S.is_cpu and way_of(S) != WATCHED:
+        ratio = largest / least
+        if is_finite(ratio):
+            return ratio
+        if not ratio.requires_grad:  # no failed matrix is left, so a NaN is 0 / 0
+            return ratio.nan_to_num_(math.inf, math.inf)
     singular = least == 0
     if order == -2:
         return least / torch.where(singular, 1, largest)

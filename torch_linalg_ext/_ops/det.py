@@ -10,7 +10,7 @@ from .._dispatch.autograd import Call
 from .._dispatch.checks import check_square
 from .._dispatch.failure import QUIET
 from .._dispatch.kernel import Kernel, Tensors
-from .._dispatch.operator import Run, operator
+from .._dispatch.operator import Run, operator, torchs_if_finite
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
@@ -141,6 +141,7 @@ def slogdet(A: Tensor, *, out: Outs = None) -> Slogdet:
     return deliver_as(Slogdet, "linalg.slogdet", _slogdet(A), out)
 
 
+torchs_if_finite(_slogdet)
 routes.alias("det")(_det.body)
 routes.alias("slogdet")(_slogdet.body)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch import routes
+from .._dispatch import routes, thread
 from .._dispatch.autograd import Call
 from .._dispatch.checks import check_alike, check_square
 from .._dispatch.failure import PLAIN, Policy
@@ -217,6 +217,18 @@ def eigvals(input: Tensor, *, out: Out = None) -> Tensor:
 def eigvals_ex(input: Tensor, *, check_errors: bool = False, out: Outs = None) -> EigenvaluesEx:
     """`eigvals` that returns `(eigenvalues, info)` instead of raising."""
     return deliver_as(EigenvaluesEx, "linalg.eigvals_ex", _eigvals_ex(input, check_errors), out)
+
+
+@routes.alias("linalg_eigvals", level="above autograd")
+def _routed_eigvals(run: Run, A: Tensor) -> Any:
+    """Torch's eigvals corrupts memory on a NaN, so a failed call goes to its eig, which raises."""
+    try:
+        return _eigvals.body(run, A)
+    except routes.Declined as reason:
+        if str(reason) != routes.FAILED:
+            raise
+    with thread.on_torch():
+        return torch.linalg.eig(A).eigenvalues.clone()
 
 
 routes.column_major(_eig)

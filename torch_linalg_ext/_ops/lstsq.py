@@ -13,6 +13,7 @@ from .._dispatch.failure import MASKED, QUIET, Fallible, Policy
 from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator, unviewed
+from .._dispatch.replay import then
 from .._dispatch.results import Outs, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import by_aten
@@ -171,6 +172,11 @@ def _residuals(run: Run, policy: Policy, A: Tensor, B: Tensor, X: Tensor, info: 
     return torch.where(per_matrix(info != 0, 1), torch.nan, squares) if policy[1] == MASKED else squares
 
 
+def _with_rank_alone(X: Tensor, rank: Tensor) -> Tensors:
+    real = X.dtype.to_real()
+    return X, X.new_empty(0, dtype=real), rank.long(), X.new_empty(0, dtype=real)
+
+
 def _fit(
     run: Run, op: str, policy: Policy, A: Tensor, B: Tensor, rcond: float | None, driver: str | None
 ) -> Tensors:
@@ -185,8 +191,10 @@ def _fit(
         _, rank, info = _divide(run, policy, A.detach(), A.detach().narrow(-1, 0, 0), rcond, driver)
 
     # The driver says only which outputs are wanted. torch's default is "gelsy" on the CPU, else "gels".
+    if driver == "gelsy" or not (driver or A.is_cuda):
+        return *then(_with_rank_alone, unviewed(X.squeeze(-1)) if vectors else X, rank), info
     real = A.dtype.to_real()
-    if driver != "gelsy" and (driver or A.is_cuda) and A.shape[-2] > A.shape[-1]:
+    if A.shape[-2] > A.shape[-1]:
         residuals = _residuals(run, policy, A, B, X, info)
     else:
         residuals = A.new_empty(0, dtype=real)

@@ -1,5 +1,6 @@
 """The LU factorization with partial pivoting, packed and unpacked."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +11,13 @@ from .._dispatch.autograd import Call
 from .._dispatch.checks import check_matrix
 from .._dispatch.failure import INFO_NON_FINITE, MASKED, QUIET, Fallible, Policy
 from .._dispatch.kernel import Kernel, Spec, Tensors
-from .._dispatch.operator import Run, fallible_operator, operator
-from .._dispatch.primitive import on_batches
+from .._dispatch.operator import Run, fallible_operator, operator, torchs_if_finite
+from .._dispatch.primitive import Primitive
 from .._dispatch.results import Outs, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
-from .._fallbacks.handover import large_lu_factor, nan_of
-from .._formulas.algebra import H, eye, mm
-from .._formulas.pivots import PERMUTE, pivoted, unpivoted
+from .._fallbacks.handover import has_any, large_lu_factor, nan_of
+from .._formulas.algebra import H, eye, mm, total
+from .._formulas.pivots import pivoted, unpivoted
 from .triangular import SOLVE_TRIANGULAR, divide_right
 
 _BACKWARD = Kernel("lu_factor_backward")
@@ -63,7 +64,7 @@ class _LuFactor(Fallible):
 
     def by_aten(self, A: Tensor, lenient: bool) -> Tensors:
         LU, pivots, info = large_lu_factor(A)
-        if (failed := info == INFO_NON_FINITE if lenient else info != 0).any():
+        if has_any(info) and (failed := info == INFO_NON_FINITE if lenient else info != 0).any():
             LU.masked_fill_(per_matrix(failed, 2), nan_of(LU))
         return LU, pivots, info
 
@@ -106,7 +107,46 @@ class _LuFactor(Fallible):
         return _BACKWARD(0, *call.saved, gLU)
 
 
-LU_FACTOR = _LuFactor()
+class _Unpack(Primitive):
+    schema = "_linalg_lu_unpack(Tensor LU, Tensor pivots) -> (Tensor, Tensor, Tensor)"
+    kernel = Kernel("lu_unpack")
+    spares_unused = False
+    only_launches = True
+
+    def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
+        # A fused program has no fallback for a kernel, and P may be far larger than a skinny matrix.
+        return self.by_aten(*args) if args[0].shape[-2] > 32 else super().planned(flags, args)
+
+    def by_aten(self, LU: Tensor, pivots: Tensor) -> Tensors:
+        (L, U), P = _triangles(LU), unpivoted(eye(LU, LU.shape[-2]), pivots)
+        return P, L + torch.eye(*L.shape[-2:], dtype=LU.dtype, device=LU.device), U
+
+    def inert(self, *_: Any) -> Sequence[int]:
+        return (0,)
+
+    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
+        return operands[:1]  # for its shape
+
+    def jvp(self, call: Call, dLU: Tensor, _: None) -> Tensors:
+        return None, *_triangles(dLU)
+
+    def vjp(self, call: Call, _: None, gL: Tensor | None, gU: Tensor | None) -> Tensors:
+        m, n = call.saved[0].shape[-2:]
+        lower, upper = None if gL is None else gL.tril(-1), None if gU is None else gU.triu()
+        if lower is not None and n > m:
+            lower = torch.nn.functional.pad(lower, (0, n - m))
+        if upper is not None and m > n:
+            upper = torch.nn.functional.pad(upper, (0, 0, 0, m - n))
+        return (total(lower, upper),)
+
+
+def _triangles(LU: Tensor) -> Tensors:
+    """L without its diagonal, and U."""
+    k = torch.sym_min(*LU.shape[-2:])
+    return LU.narrow(-1, 0, k).tril(-1), LU.narrow(-2, 0, k).triu()
+
+
+LU_FACTOR, _UNPACK = _LuFactor(), _Unpack()
 
 
 def _factor(run: Run, op: str, policy: Policy, A: Tensor, pivot: bool) -> Tensors:
@@ -127,16 +167,7 @@ def _lu(run: Run, A: Tensor, pivot: bool) -> Tensors:
     if not pivot:
         return tuple(torch.linalg.lu(A, pivot=False))
     LU, pivots, _ = run(LU_FACTOR, A, True, *QUIET)
-    m, k = A.shape[-2], torch.sym_min(A.shape[-2], A.shape[-1])
-
-    def permutation(LU: Tensor, pivots: Tensor) -> Any:
-        return run(PERMUTE, eye(LU, m), pivots, True)[0]
-
-    def lower(LU: Tensor) -> Tensor:
-        return LU.narrow(-1, 0, k).tril(-1) + torch.eye(m, k, dtype=LU.dtype, device=LU.device)
-
-    P, L = on_batches(permutation, (2, 1), LU.detach(), pivots), on_batches(lower, (2,), LU)
-    return P, L, on_batches(lambda LU: LU.narrow(-2, 0, k).triu(), (2,), LU)
+    return run(_UNPACK, LU, pivots)
 
 
 @result_type("linalg_lu_factor")
@@ -179,4 +210,5 @@ def lu(A: Tensor, *, pivot: bool = True, out: Outs = None) -> Lu:
     return deliver_as(Lu, "linalg.lu", _lu(A, pivot), out)
 
 
+torchs_if_finite(_lu_factor, _lu)
 routes.column_major(_lu_factor, _lu_factor_ex)

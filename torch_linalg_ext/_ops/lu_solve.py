@@ -9,22 +9,32 @@ from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import check_alike, check_dense, check_same_device, check_square, check_system
 from .._dispatch.failure import first_failure
+from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import Kernel, Tensors
-from .._dispatch.operator import Run, in_float32, operator, unviewed
+from .._dispatch.operator import Run, in_float32, operator, torchs_if_finite, unviewed
 from .._dispatch.primitive import UNLESS_FAILED, Primitive
 from .._dispatch.results import Out, deliver
-from .._fallbacks.handover import by_aten
+from .._dispatch.shapes import broadcast_shapes
+from .._fallbacks.handover import by_aten, zero_on_diagonal
 from .._fallbacks.precision import substituting
-from .._formulas.algebra import H, conj, diagonal, mm, total
+from .._formulas.algebra import H, conj, mm, total
 from .._formulas.pivots import pivoted, unpivoted
 from .lu import divide_by_lower
 from .triangular import divide_left
 
 _OP = "linalg.lu_solve"
+_BACKWARD = Kernel("lu_solve_backward")
 
 
 def _names_no_row(pivots: Tensor) -> Tensor:
     return (pivots < 1) | (pivots > pivots.shape[-1])
+
+
+def _has_bad_pivot(pivots: Tensor) -> bool:
+    if pivots.ndim == 1 and is_free_to_read(pivots):  # Python is quicker on one list
+        rows = pivots.tolist()
+        return bool(rows) and not 1 <= min(rows) <= max(rows) <= len(rows)
+    return bool(_names_no_row(pivots).any())
 
 
 class _LuSolve(Primitive):
@@ -35,7 +45,7 @@ class _LuSolve(Primitive):
     kernel = Kernel("lu_solve")
 
     def compute(self, LU: Tensor, pivots: Tensor, *args: Any) -> Tensors:
-        if pivots.is_cpu and _names_no_row(pivots).any():  # a GPU would have to wait, and gives NaN
+        if pivots.is_cpu and _has_bad_pivot(pivots):  # a GPU would have to wait, and gives NaN
             prefix, index = first_failure(_OP, _names_no_row(pivots).any(-1))
             raise RuntimeError(
                 f"{prefix} pivots must lie between 1 and {LU.shape[-1]}, as those of lu_factor do, "
@@ -48,13 +58,15 @@ class _LuSolve(Primitive):
 
     def by_aten(self, LU: Tensor, pivots: Tensor, B: Tensor, adjoint: bool) -> Tensors:
         n, batch = LU.shape[-1], self.batch_shape((LU, pivots, B))
-        own = torch.broadcast_shapes(LU.shape[:-2], pivots.shape[:-1])
+        own = broadcast_shapes(LU.shape[:-2], pivots.shape[:-1])
 
         def solve(LU: Tensor) -> Tensors:
-            failed = (diagonal(LU) == 0).any(-1) | _names_no_row(pivots).any(-1)
-            rows = pivots.clamp(1, max(n, 1)).expand(*own, n)
-            X = substituting(torch.linalg.lu_solve, LU.expand(*own, n, n), rows, B, adjoint=adjoint)
-            return X, failed.expand(batch)
+            failed, rows = zero_on_diagonal(LU), pivots
+            if not pivots.is_cpu:  # else `compute` has checked them
+                failed, rows = failed | _names_no_row(pivots).any(-1), pivots.clamp(1, max(n, 1))
+            if batch:
+                LU, rows, failed = LU.expand(*own, n, n), rows.expand(*own, n), failed.expand(batch)
+            return substituting(torch.linalg.lu_solve, LU, rows, B, adjoint=adjoint), failed
 
         return by_aten(solve, LU)[:1]
 
@@ -74,6 +86,12 @@ class _LuSolve(Primitive):
             LU, total(None if dB is None else pivoted(dB, pivots), -mm(dL, mm(LU.triu(), X)))
         )
         return (divide_left(LU, dV - mm(dU, X), upper=True),)
+
+    def fused_vjp(self, call: Call, gX: Tensor) -> Tensors | None:
+        LU, pivots, X = call.saved
+        is_own = call.needed[0] and not call.options[0] and LU.shape[:-2] == X.shape[:-2]
+        gradients = _BACKWARD(0, LU, pivots, gX, X) if is_own else None
+        return gradients and (gradients[0], None, gradients[1])
 
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         (LU, pivots, X), (adjoint,) = call.saved, call.options
@@ -125,4 +143,5 @@ def lu_solve(
     return deliver(_OP, _lu_solve(LU, pivots, B, left, adjoint), out)
 
 
+torchs_if_finite(_lu_solve)
 routes.column_major(_lu_solve, when=lambda LU, pivots, B, left, _: left)

@@ -9,20 +9,18 @@ from torch.compiler import is_compiling
 
 from .._dispatch import native, plan, private, routes, thread
 from .._dispatch.checks import check_same_device
+from .._dispatch.direct import DIRECT
 from .._dispatch.dtypes import MATRIX_DTYPES
-from .._dispatch.inspection import PLAIN_TYPES, is_plain
-from .._dispatch.kernel import Kernel
+from .._dispatch.inspection import PLAIN_TYPES, way_of
+from .._dispatch.kernel import AT_ONCE, Kernel
 from .._dispatch.operator import Run, operator, unviewed
 from .._dispatch.primitive import Primitive
+from .._dispatch.replay import then
 from .._dispatch.results import Out, deliver
 from .._dispatch.shapes import LONG_BATCH, broadcast_shapes, likely_shape
 from .._formulas.algebra import MATMUL
 
 _NAME = "linalg.matmul"
-
-# Asking the plan again would take a noticeable part of the time of a product that is torch's.
-_left_to_torch: set[tuple[Any, ...]] = set()
-_REMEMBERED_CASES = 4096
 
 _KERNEL = Kernel("matmul")
 _IF_FASTER, _FOLDED, _BY_COLUMNS = (_KERNEL.bits[option] for option in ("if_faster", "folded", "by_columns"))
@@ -86,7 +84,7 @@ def _refusal(A: Tensor, B: Tensor) -> str | None:
         batch = LONG_BATCH  # torch would gather some shardings that we keep
     elif private.are_transforms_active():
         batch *= LONG_BATCH if thread.current.is_asking else max(_mapped(A), _mapped(B))
-    flags = _flags(A, B)
+    flags = _flags(A, B) | AT_ONCE * (way_of(A, B) == DIRECT)
     if flags & _FOLDED and B.requires_grad and torch.is_grad_enabled():
         return routes.SLOWER  # its gradient is one large product too
     return None if _KERNEL.scheme_of(backend, flags, A.dtype, m, n, k, batch) else routes.SLOWER
@@ -100,8 +98,9 @@ def _multiply(run: Run, A: Tensor, B: Tensor) -> Any:
     return unviewed(C if B.ndim > 1 else C.squeeze(-1))
 
 
-def _case(A: Tensor, B: Tensor) -> tuple[Any, ...]:
-    return A.shape, B.shape, A.stride(), B.stride(), A.dtype, A.is_cpu, B.requires_grad
+def native_request() -> tuple[int, int]:
+    """For the library's own `bmm`: the request, and its flag for a B that is stored by columns."""
+    return native.cpu.kernels[_KERNEL.name][1] | _IF_FASTER | AT_ONCE, _BY_COLUMNS
 
 
 @operator("linalg_matmul(Tensor self, Tensor other) -> Tensor", widened=())
@@ -112,11 +111,7 @@ def _matmul(run: Run, A: Tensor, B: Tensor) -> Any:
         reason = "autocast" if is_cast else _refusal(A, B)
         if not reason:
             return _multiply(run, A, B)
-        if reason == routes.SLOWER and is_plain(A) and is_plain(B) and plan.record is None:
-            if len(_left_to_torch) >= _REMEMBERED_CASES:
-                _left_to_torch.clear()
-            _left_to_torch.add(_case(A, B))
-    return torch.matmul(A, B)
+    return then(torch.matmul, A, B)
 
 
 def matmul(input: Tensor, other: Tensor, *, out: Out = None) -> Tensor:
@@ -126,11 +121,15 @@ def matmul(input: Tensor, other: Tensor, *, out: Out = None) -> Tensor:
     """
     if type(input) in PLAIN_TYPES and type(other) in PLAIN_TYPES and out is None and not is_compiling():
         try:
-            is_known = (input.ndim < 3 and other.ndim < 3) or _case(input, other) in _left_to_torch
-            if is_known and not private.are_transforms_active() and not plan.insisting:
+            if (
+                input.ndim < 3
+                and other.ndim < 3
+                and not private.are_transforms_active()
+                and not plan.insisting
+            ):
                 return torch.matmul(input, other)
         except RuntimeError:
-            pass  # the op names the fault, or takes the tensor that has no strides
+            pass  # the op names the fault
     return deliver(_NAME, _matmul(input, other), out)
 
 

@@ -1,5 +1,6 @@
 """The numerical rank."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +11,14 @@ from .._dispatch.checks import check_matrix, check_square
 from .._dispatch.failure import Policy
 from .._dispatch.inspection import are_unwatched
 from .._dispatch.kernel import Tensors
-from .._dispatch.operator import Operator, Run, fallible_operator
+from .._dispatch.operator import Operator, Run, detached, fallible_operator
+from .._dispatch.replay import then
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .eigh import EIGVALSH
 from .pinv import Tolerance, call_with_tolerances, tolerances
 from .svd import SVDVALS
+
+_SHORT = 512  # values
 
 
 def _count(
@@ -22,7 +26,14 @@ def _count(
 ) -> Tensors:
     (check_square if hermitian else check_matrix)(op, A)
     absolute, relative = tolerances(op, A, atol, rtol)
-    values, info = run(EIGVALSH if hermitian else SVDVALS, A.detach(), *policy)
+    values, info = run(EIGVALSH if hermitian else SVDVALS, detached(A), *policy)
+    count = functools.partial(_count_values, absolute, relative, hermitian)
+    return count(values) if isinstance(atol, Tensor) or isinstance(rtol, Tensor) else then(
+        count, values
+    ), info
+
+
+def _count_values(absolute: Tensor, relative: Tensor, hermitian: bool, values: Tensor) -> Tensor:
     if values.shape[-1] == 0:
         largest = values.sum(-1)
     elif hermitian:
@@ -32,11 +43,13 @@ def _count(
     cut_off = torch.maximum(absolute, relative * largest)
     # ATen sums short rows slowly, so a batch of full rank is spared that.
     count = values.shape[-1]
-    if count and not hermitian and values.is_cpu and are_unwatched(values, cut_off):
+    if not hermitian and values.is_cpu and are_unwatched(values, cut_off) and values.numel() > _SHORT:
         is_full = values.select(-1, -1) > cut_off
         if is_full.all():
-            return torch.full_like(is_full, count, dtype=torch.int64), info
-    return (values > cut_off.unsqueeze(-1)).sum(-1), info
+            return torch.full_like(is_full, count, dtype=torch.int64)
+    if cut_off.ndim == 0 and are_unwatched(values):
+        return torch.count_nonzero(values > cut_off)
+    return (values > cut_off.unsqueeze(-1)).sum(-1)
 
 
 def _count_above(run: Run, op: str, policy: Policy, A: Tensor, tol: Tolerance, hermitian: bool) -> Tensors:

@@ -13,6 +13,7 @@ from .._dispatch.failure import MASKED, PLAIN, Policy
 from .._dispatch.kernel import Tensors
 from .._dispatch.operator import Run, fallible_operator, in_float32, operator
 from .._dispatch.primitive import on_batches
+from .._dispatch.replay import then
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._formulas.masking import unless_failed
 from .svd import SVDVALS
@@ -24,7 +25,10 @@ _SPECTRAL_ORDERS = (2, -2, "nuc")
 
 
 def _is_spectral(order: Any) -> bool:
-    return isinstance(order, (numbers.Real, str, torch.SymInt, torch.SymFloat)) and order in _SPECTRAL_ORDERS
+    return (
+        isinstance(order, (int, str, numbers.Real, torch.SymInt, torch.SymFloat))
+        and order in _SPECTRAL_ORDERS
+    )
 
 
 def from_singular_values(
@@ -32,6 +36,8 @@ def from_singular_values(
 ) -> Tensors:
     """A function of each matrix's singular values, and `info`."""
     values, info = SVDVALS.with_info(run, A, policy)
+    if policy[1] != MASKED:
+        return then(lambda S: on_batches(function, (1,), S), values), info
     return unless_failed(policy, info, lambda S: on_batches(function, (1,), S), values), info
 
 

@@ -10,7 +10,7 @@ from .._dispatch.autograd import Call
 from .._dispatch.checks import check_choice, check_matrix
 from .._dispatch.failure import MASKED
 from .._dispatch.kernel import Kernel, Tensors
-from .._dispatch.operator import Run, operator
+from .._dispatch.operator import Run, operator, torchs_if_finite
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Outs, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
@@ -176,4 +176,5 @@ def _older_qr(run: Run, A: Tensor, some: bool) -> Any:
     return _qr.body(run, A, "reduced" if some else "complete")
 
 
+torchs_if_finite(_qr)
 routes.column_major(_qr, _older_qr)

@@ -11,7 +11,7 @@ from .._dispatch.checks import check_alike, check_square, check_system
 from .._dispatch.failure import QUIET, Fallible, Policy
 from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import COLUMN_MAJOR, INSIST, Kernel, Tensors
-from .._dispatch.operator import Run, fallible_operator, unviewed
+from .._dispatch.operator import Run, fallible_operator, torchs_if_finite, unviewed
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import by_aten, large_lu_factor, nan_of
@@ -205,5 +205,6 @@ def inv_ex(A: Tensor, *, check_errors: bool = False, out: Outs = None) -> InvEx:
     return deliver_as(InvEx, "linalg.inv_ex", _inv_ex(A, check_errors), out)
 
 
+torchs_if_finite(_solve, _inv)
 routes.column_major(_inv, _inv_ex, routes.alias("inverse")(_inv.body))
 routes.column_major(_solve, _solve_ex, when=lambda A, B, left, *_: left)

@@ -7,12 +7,12 @@ depend on A. It gets no derivative here: the formula of the second derivative is
 be differentiated further.
 """
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._dispatch import inspection
 from .._dispatch.autograd import Call
 from .._dispatch.failure import QUIET_EX, Fallible
 from .._dispatch.inspection import is_free_to_read
@@ -30,8 +30,8 @@ DOMAIN = "fn must be finite on the matrix's spectrum"
 
 
 def is_finite(x: Tensor) -> bool:
-    """Whether x is known to be, at no cost but a sum."""
-    return is_free_to_read(x) and math.isfinite(x.detach().sum())
+    """Whether x is known to be, without a wait."""
+    return is_free_to_read(x) and inspection.is_finite(x)
 
 
 class _Displacement(Primitive):

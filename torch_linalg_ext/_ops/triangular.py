@@ -10,12 +10,12 @@ from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import check_alike, check_square, check_system
 from .._dispatch.kernel import Kernel, Tensors
-from .._dispatch.operator import Run, operator, unviewed
+from .._dispatch.operator import Run, operator, torchs_if_finite, unviewed
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, deliver
-from .._fallbacks.handover import by_aten
+from .._fallbacks.handover import by_aten, no_failures, zero_on_diagonal
 from .._fallbacks.precision import exact_quotient, substituting
-from .._formulas.algebra import H, diagonal, mm, total
+from .._formulas.algebra import H, mm, total
 from .._formulas.systems import matrix_gradient, wants_each_gradient
 
 _BACKWARD = Kernel("solve_triangular_backward")
@@ -30,9 +30,8 @@ def _triangle(A: Tensor, upper: bool = False, unit: bool = False) -> Tensor:
 
 def _substitute_by_aten(solve: Callable[[Tensor], Tensor], A: Tensor, upper: bool, unit: bool) -> Tensors:
     def with_info(A: Tensor) -> Tensors:
-        singular = (diagonal(A) == 0).any(-1) & (not unit)
-        X = solve(A)
-        return X, singular.expand(X.shape[:-2])
+        X, singular = solve(A), no_failures(A) if unit else zero_on_diagonal(A)
+        return X, singular.expand(X.shape[:-2]) if X.ndim > 2 else singular
 
     return by_aten(with_info, A, lambda A: _triangle(A, upper, unit))[:1]
 
@@ -183,4 +182,5 @@ def _older_solve(run: Run, B: Tensor, A: Tensor, upper: bool, transpose: bool, u
     return X, A.expand(*X.shape[:-2], -1, -1).clone()
 
 
+torchs_if_finite(_solve_triangular, _cholesky_solve)
 routes.column_major(_solve_triangular, _cholesky_solve, _older_solve)

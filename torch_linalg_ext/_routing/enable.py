@@ -5,6 +5,7 @@ at the device's own key, where inference mode and compiled graphs arrive. A call
 to the kernel that was there before.
 """
 
+import functools
 import sys
 import threading
 import warnings
@@ -13,10 +14,11 @@ from typing import Any
 
 import torch
 
-from .._dispatch import private
+from .._dispatch import native, private
 from .._dispatch.autograd import beneath_autograd
 from .._dispatch.compile_cache import tag_cache_keys
-from .gate import Gate, Kernel, by_torch, filled
+from .._ops.matmul import native_request
+from .gate import Gate, Kernel, OutGate
 from .route import Route
 from .table import ROUTES, out_form
 
@@ -32,16 +34,6 @@ def _above_autograd(function: Callable[..., Any], values: Sequence[Any]) -> Any:
 
 def _beneath_autograd(function: Callable[..., Any], values: Sequence[Any]) -> Any:
     return beneath_autograd(_above_autograd, function, values)
-
-
-def _out_replacement(route: Route, names: list[str], original: Kernel) -> Kernel:
-    def kernel(keys: Any, /, *given: Any, **keywords: Any) -> Any:
-        outs = [keywords[name] for name in names]
-        with private.disable_torch_function():
-            result = filled(route, _beneath_autograd, route.complete(given, keywords), outs)
-        return by_torch(original, keys, *given, **keywords) if result is None else result
-
-    return kernel
 
 
 def _devices() -> list[str]:
@@ -67,7 +59,7 @@ def _replacements(route: Route) -> Iterator[tuple[Any, str, Kernel]]:
         op, names = found
         # Not beneath autograd too: torch's own kernels call these forms there, and would pay for it.
         for key in above or _devices():
-            yield op, key, _out_replacement(route, names, original(op, key))
+            yield op, key, OutGate(route, _beneath_autograd, original(op, key), names).kernel
 
 
 def _forget_compiled_code() -> None:
@@ -97,6 +89,9 @@ def enable() -> None:
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for op, key, kernel in replacements:
                 library.impl(op, kernel, key, with_keyset=True, allow_override=True)
+                if op is torch.ops.aten.bmm.default and key == "CPU":
+                    keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
+                    native.functions.route_products(functools.partial(kernel, keys), *native_request())
         _library, is_enabled = library, True
         _forget_compiled_code()
 
@@ -107,6 +102,7 @@ def disable() -> None:
     with _lock:
         if not is_enabled:
             return
+        native.functions.route_products()
         private.destroy_library(_library)
         _library, is_enabled = None, False
         _forget_compiled_code()

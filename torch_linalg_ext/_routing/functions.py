@@ -94,6 +94,7 @@ class Overload:
         schema = private.schema_text(route.aten).removeprefix("aten::")
         _LIBRARY.define(schema)
 
+        @private.never_compiled
         def kernel(*given: Any, **keywords: Any) -> Any:
             result = self.attempt(None, *route.complete(given, keywords))
             return route.aten(*given, **keywords) if result is None else result

@@ -11,10 +11,9 @@ from .._dispatch import private, thread
 from .._dispatch.direct import DIRECT
 from .._dispatch.inspection import way_of
 from .._dispatch.replay import Entry, Recording, Replays
-from .._dispatch.routes import Declined
+from .._dispatch.routes import FAILED, Declined
 from . import report
 from .route import Route, tensors_among
-from .twins import FAILED
 
 Kernel = Callable[..., Any]  # takes the dispatcher's keys, then the op's arguments
 Around = Callable[[Callable[[Sequence[Any]], Any], Sequence[Any]], Any]
@@ -52,6 +51,7 @@ class Gate:
         self._replays = Replays(self._first, private.is_any_autocast_enabled, _wants_torch)
         self.kernel: Kernel = self._replays.call
 
+    @private.never_compiled  # torch may call a gate from a function that is compiled in part
     def _first(self, key: bytes | None, args: tuple[Any, ...], keywords: dict[str, Any] | None) -> Any:
         route, keywords = self._route, keywords or {}
         values = route.complete(args[1:], keywords)
@@ -60,8 +60,8 @@ class Gate:
             return by_torch(self._original, *args, **keywords) if result is None else result
 
         def learn(values: Sequence[Any]) -> Any:
-            recording = Recording(values, way_of(*tensors_among(values)))
-            result = route.take(recording.args, recording)
+            with Recording(values, way_of(*tensors_among(values))) as recording:
+                result = route.take(recording.args, recording)
             self._replays.remember(key, recording.entry(result, args, self._again))
             return result
 
@@ -74,6 +74,7 @@ class Gate:
                 self._replays.remember(key, Entry(None, self._original))
         return self._original(*args, **keywords)
 
+    @private.never_compiled
     def _again(self, keys: Any, /, *given: Any, **keywords: Any) -> Any:
         try:
             return self._around(self._route.run, self._route.complete(given, keywords))
@@ -87,3 +88,21 @@ def filled(route: Route, around: Around, values: Sequence[Any], outs: Sequence[T
     if way_of(*tensors_among(values), *outs) != DIRECT:
         return None
     return route.fill(attempt(route, around, values), outs)
+
+
+class OutGate(Gate):
+    """For the form of an op that writes to the tensors of these names. Only its refusals are remembered."""
+
+    def __init__(self, route: Route, around: Around, original: Kernel, names: Sequence[str]) -> None:
+        super().__init__(route, around, original)
+        self._names = names
+
+    @private.never_compiled
+    def _first(self, key: bytes | None, args: tuple[Any, ...], keywords: Any) -> Any:
+        route, outs = self._route, [keywords[name] for name in self._names]
+        values = route.complete(args[1:], keywords)
+        with private.disable_torch_function():
+            result = filled(route, self._around, values, outs)
+            if result is None and key is not None and (thread.current.wants_torch or route.refusal(values)):
+                self._replays.remember(key, Entry(None, self._original))
+        return by_torch(self._original, *args, **keywords) if result is None else result

@@ -12,12 +12,12 @@ from .._dispatch.direct import DIRECT, RECORDED, WATCHED
 from .._dispatch.dtypes import LOW_PRECISION
 from .._dispatch.failure import Fallible
 from .._dispatch.inspection import way_of
-from .._dispatch.kernel import Tensors
+from .._dispatch.kernel import ROUTED, Tensors
 from .._dispatch.operator import in_float32
-from .._dispatch.primitive import IF_FINITE, UNLESS_FAILED, Primitive
+from .._dispatch.primitive import IF_CLEAN, UNLESS_FAILED, Primitive
 from .._dispatch.replay import Recording
 from .._dispatch.shapes import likely_shape
-from .twins import FAILED, TWINS, unless_failed
+from .twins import TWINS, unless_failed
 
 SUBCLASS = "a tensor subclass"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -32,7 +32,7 @@ class _Reached(Exception):
 
 def _ask_plan(primitive: Primitive, *args: Any) -> Tensors:
     kernel = primitive.kernel
-    if kernel is None or kernel.scheme(primitive.flags(args), *args[: len(primitive.ranks)]):
+    if kernel is None or kernel.scheme(primitive.flags(args) | ROUTED, *args[: len(primitive.ranks)]):
         raise _Reached
     raise routes.Declined(routes.SLOWER)
 
@@ -83,7 +83,7 @@ def _unless_failed(primitive: Primitive, compute: Callable[..., Tensors], args: 
         unless_failed(primitive, compute, args) if primitive in TWINS else compute(*args)
     )
     if outputs is None:
-        raise routes.Declined(FAILED)
+        raise routes.Declined(routes.FAILED)
     return outputs
 
 
@@ -101,7 +101,7 @@ def _dispatched(primitive: Primitive, *args: Any) -> Tensors:
 
 def _replayable(recording: Recording, primitive: Primitive, *args: Any) -> Tensors:
     # What `unless_failed` looks for.
-    conditions = (UNLESS_FAILED if isinstance(primitive, Fallible) else IF_FINITE) * (primitive in TWINS)
+    conditions = (IF_CLEAN | UNLESS_FAILED * isinstance(primitive, Fallible)) * (primitive in TWINS)
     run = functools.partial(
         recording.run, routes.substitutes.get(primitive, primitive), conditions=conditions
     )

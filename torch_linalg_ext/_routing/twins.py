@@ -20,8 +20,6 @@ from .._dispatch.kernel import Tensors
 from .._dispatch.primitive import Primitive
 from .._dispatch.shapes import broadcast_shapes
 
-FAILED = "a matrix failed, or is not finite"
-
 _linalg = torch.linalg
 
 
@@ -135,7 +133,7 @@ _BY_TORCH: dict[str, Callable[..., Any]] = {
     "det": _linalg.det,
     "eig": lambda A, *_: _linalg.eig(A),
     "eigh": lambda A, *_: _linalg.eigh(A),
-    "eigvals": lambda A, *_: _linalg.eigvals(A),
+    "eigvals": lambda A, *_: _linalg.eig(A).eigenvalues,  # torch's eigvals crashes on NaN
     "eigvalsh": lambda A, *_: _linalg.eigvalsh(A),
     "inv": _either_form("inv"),
     "lstsq": lambda A, B, rcond, *_: _lstsq(A, B, float(rcond)),
