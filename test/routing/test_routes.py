@@ -126,6 +126,23 @@ def test_gradient_of_cholesky_solve_is_full_where_torchs_is(routed):
 
 
 @WAYS
+def test_values_that_are_easy_for_lapack_stay_with_torch_for_that_call_alone(routed):
+    general = torch.randn(16, 36, 36, dtype=torch.float64)
+    diagonal = general.diagonal(0, 1, 2).diag_embed()
+    unsorted = torch.linalg.eigvals(diagonal)
+    with routed():
+        for _ in range(2):
+            assert (torch.linalg.eigvals(general).real.diff() >= -1e-12).all()  # our order
+            assert torch.equal(torch.linalg.eigvals(diagonal), unsorted)
+
+
+@WAYS
+def test_eigvals_of_nan_raises_where_torch_would_corrupt_memory(routed):
+    with routed(), pytest.raises(RuntimeError, match="should not contain infs or NaNs"):
+        torch.linalg.eigvals(torch.full((3, 4, 4), torch.nan))
+
+
+@WAYS
 def test_report_counts_each_call_once_with_its_reason(routed):
     A, large = torch.randn(500, 3, 3), torch.randn(130, 130)
     with routed():

@@ -78,7 +78,8 @@ class Recording:
     """Of one plain call. Inside its `with` block, the body is to get this `run` and these `args`."""
 
     def __init__(self, args: Sequence[Any], way: int) -> None:
-        self._is_direct, self._is_nested = way == DIRECT, thread.current.column_major
+        self._is_direct = way == DIRECT
+        self._is_spoiled = thread.current.column_major  # by a routed call around this one
         self._runs: list[_Run] = []
         self._tails: list[_Tail] = []
         self.args = list(args)
@@ -110,6 +111,10 @@ class Recording:
         self._runs.append(_Run(ran, args, outputs, None if own is None else own | conditions, launches))
         return outputs
 
+    def reads_values(self) -> None:
+        """The call's course depends on more than its metadata."""
+        self._is_spoiled = True
+
     def went_to_aten(self) -> bool:
         launches = [launch for run in self._runs[:1] for launch in run.launches]
         return bool(launches) and launches[0][2] is None
@@ -117,7 +122,7 @@ class Recording:
     def entry(self, result: Any, given: Sequence[Any], function: Function) -> Entry:
         """For calls of `function` like this one, which was given these positional arguments."""
         runs, finish = self._runs, None
-        if self._is_nested or any(run.conditions is None for run in runs):
+        if self._is_spoiled or any(run.conditions is None for run in runs):
             return Entry(None, function)
         if self._tails and (finish := _ending(self._tails[-1], result)):
             result = self._tails[-1].args

@@ -19,11 +19,19 @@ Condition = Callable[..., bool]  # of an op's arguments
 Level = Literal["above autograd", "beneath autograd", "composed"]
 
 SLOWER = "torch is as fast at this shape and batch"
-FAILED = "a matrix failed, or is not finite"
 
 
 class Declined(Exception):
     """Raised by an alias, before its first primitive, to leave the call to torch. It holds the reason."""
+
+
+class DeclinedForValues(Declined):
+    """Another call with the same shapes may be ours."""
+
+
+class Failed(DeclinedForValues):
+    def __init__(self) -> None:
+        super().__init__("a matrix failed, or is not finite")
 
 
 class Alias(NamedTuple):

@@ -224,9 +224,8 @@ def _routed_eigvals(run: Run, A: Tensor) -> Any:
     """Torch's eigvals corrupts memory on a NaN, so a failed call goes to its eig, which raises."""
     try:
         return _eigvals.body(run, A)
-    except routes.Declined as reason:
-        if str(reason) != routes.FAILED:
-            raise
+    except routes.Failed:
+        pass
     with thread.on_torch():
         return torch.linalg.eig(A).eigenvalues.clone()
 

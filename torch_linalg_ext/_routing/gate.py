@@ -11,7 +11,7 @@ from .._dispatch import private, thread
 from .._dispatch.direct import DIRECT
 from .._dispatch.inspection import way_of
 from .._dispatch.replay import Entry, Recording, Replays
-from .._dispatch.routes import FAILED, Declined
+from .._dispatch.routes import Declined, DeclinedForValues
 from . import report
 from .route import Route, tensors_among
 
@@ -69,9 +69,10 @@ class Gate:
             if not thread.current.wants_torch:
                 return self._around(learn, values)
             self._replays.remember(key, Entry(None, self._original))
-        except Declined as reason:
-            if str(reason) != FAILED:
-                self._replays.remember(key, Entry(None, self._original))
+        except DeclinedForValues:
+            return self._past_other_gates(args, keywords)
+        except Declined:
+            self._replays.remember(key, Entry(None, self._original))
         return self._original(*args, **keywords)
 
     @private.never_compiled
@@ -80,7 +81,12 @@ class Gate:
             return self._around(self._route.run, self._route.complete(given, keywords))
         except Declined:
             pass
-        return self._original(keys, *given, **keywords)
+        return self._past_other_gates((keys, *given), keywords)
+
+    def _past_other_gates(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Those beneath this one would run our kernel again, to decline for the same values."""
+        with thread.on_torch():
+            return self._original(*args, **keywords)
 
 
 def filled(route: Route, around: Around, values: Sequence[Any], outs: Sequence[Tensor]) -> Any:

@@ -17,6 +17,7 @@ from .._dispatch.operator import in_float32
 from .._dispatch.primitive import IF_CLEAN, UNLESS_FAILED, Primitive
 from .._dispatch.replay import Recording
 from .._dispatch.shapes import likely_shape
+from .easy import EASY_FOR_TORCH, is_worth_a_look
 from .twins import TWINS, unless_failed
 
 SUBCLASS = "a tensor subclass"
@@ -83,7 +84,7 @@ def _unless_failed(primitive: Primitive, compute: Callable[..., Tensors], args: 
         unless_failed(primitive, compute, args) if primitive in TWINS else compute(*args)
     )
     if outputs is None:
-        raise routes.Declined(routes.FAILED)
+        raise routes.Failed
     return outputs
 
 
@@ -139,6 +140,7 @@ class Route:
         self.has_products = self.short_name in ("matmul", "bmm", "baddbmm", "matrix_power")
         self.is_product = self.has_products and self.short_name != "matrix_power"
         self.compares = self.base in ("isclose", "allclose")
+        self._is_easy = EASY_FOR_TORCH.get(self.base)
         self.arguments = private.schema_arguments(aten)
         self.names = [argument.name for argument in self.arguments]
         self._defaults = [argument.default_value for argument in self.arguments]
@@ -215,6 +217,11 @@ class Route:
     def run(self, args: Sequence[Any], recording: Recording | None = None) -> Any:
         """A call that has no refusal. It may still be declined, for its strides or its values."""
         tensors = tensors_among(args)
+        if self._is_easy and is_worth_a_look(tensors[0]):
+            if recording:
+                recording.reads_values()
+            if self._is_easy(tensors[0].detach()):
+                raise routes.DeclinedForValues("torch is as fast on such values")
         run: Any = functools.partial(_replayable, recording) if recording else _RUNS[way_of(*tensors)]
         if self._is_column_major is None:
             return self.body(run, *args)
