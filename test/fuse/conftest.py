@@ -5,7 +5,7 @@ from conftest import PATHS, CodePath
 
 from torch_linalg_ext._dispatch import plan
 from torch_linalg_ext._fuse import program
-from torch_linalg_ext._fuse.capture import history
+from torch_linalg_ext._fuse.tracing import history
 
 
 @pytest.fixture(

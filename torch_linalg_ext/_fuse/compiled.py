@@ -20,7 +20,7 @@ from .._dispatch import private
 from . import operator, stages
 from .arguments import Arguments
 from .capture.paths import ATTRIBUTE, Path
-from .capture.trace import Effort, Trace, Traced, trace
+from .tracing.trace import Effort, Trace, Traced, trace
 
 # Dynamo cannot take these steps, or would not know their results for the same objects.
 _INNER = (

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from .._dispatch import private
 from . import arguments, compiled, execution, operator, stages
-from .capture.history import History, code_of, history_for
-from .capture.trace import Settings, Trace, Traced
 from .form.listing import listing
 from .gpu.run import dense_source
 from .limits import Unsupported
 from .repeat import Repeat
 from .suspension import current
+from .tracing.history import History, code_of, history_for
+from .tracing.trace import Settings, Trace, Traced
 from .unfused import by_vmap, for_debugging, switch
 
 _Result = TypeVar("_Result", covariant=True)

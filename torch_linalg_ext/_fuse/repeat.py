@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._dispatch import native, plan
 from . import operator
-from .capture.trace import Trace
+from .tracing.trace import Trace
 
 
 def _circumstances(args: Sequence[Tensor]) -> list[Any]:

@@ -4,14 +4,11 @@ import ctypes
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
-from .nodes import BOOL, COMPARISONS, DOUBLE, FALSE, FLOAT, TRUE, ZERO_INT
-
-if TYPE_CHECKING:
-    from .builder import Builder
+from .nodes import BOOL, COMPARISONS, DOUBLE, FALSE, FLOAT, TRUE, ZERO_INT, Node
 
 # In double and then rounded, these give float32's own result (Figueroa, "When is double rounding
 # innocuous?", 1995).
@@ -20,6 +17,21 @@ _OF_CONSTANTS: dict[str, Callable[..., Any]] = {
     **{"and": operator.and_, "or": operator.or_, "not": operator.invert},
 }
 _OF_TRUTHS = {"add": "or", "max": "or", "mul": "and", "min": "and", "ne": "xor"}
+
+
+class Scalars(Protocol):
+    """What a rewrite may ask of the builder."""
+
+    nodes: list[Node]
+    dtypes: list[Any]
+    constants: dict[int, Any]
+    unsigned_zeros: set[int]
+    is_exact: bool
+
+    def node(self, node: Node, dtype: Any) -> int: ...
+    def constant(self, value: Any, dtype: torch.dtype) -> int: ...
+    def apply(self, name: str, *operands: int) -> int: ...
+    def convert(self, x: int, dtype: torch.dtype) -> int: ...
 
 
 def in_dtype(value: Any, dtype: torch.dtype) -> Any:
@@ -31,7 +43,7 @@ def in_dtype(value: Any, dtype: torch.dtype) -> Any:
     return (int(value) - least) % (1 << 8 * dtype.itemsize) + least
 
 
-def fold(b: "Builder", name: str, operands: tuple[int, ...]) -> int | None:
+def fold(b: Scalars, name: str, operands: tuple[int, ...]) -> int | None:
     dtype = b.dtypes[operands[-1]]
     if dtype is BOOL and name != "select":
         return _logic(b, name, *operands)
@@ -43,7 +55,7 @@ def fold(b: "Builder", name: str, operands: tuple[int, ...]) -> int | None:
     return _FOLDS[name](b, name, *operands) if name in _FOLDS else None
 
 
-def split_constant(b: "Builder", x: int) -> tuple[int, int]:
+def split_constant(b: Scalars, x: int) -> tuple[int, int]:
     """An integer, as a scalar plus a number."""
     if x in b.constants:
         return ZERO_INT, b.constants[x]
@@ -54,7 +66,7 @@ def split_constant(b: "Builder", x: int) -> tuple[int, int]:
     return x, 0
 
 
-def _before_adding_zero(b: "Builder", x: int) -> int | None:
+def _before_adding_zero(b: Scalars, x: int) -> int | None:
     node = b.nodes[x]
     if node[0] == "add":
         for term, rest in (node[2:], node[:1:-1]):
@@ -63,7 +75,7 @@ def _before_adding_zero(b: "Builder", x: int) -> int | None:
     return None
 
 
-def _add(b: "Builder", _: str, x: int, y: int) -> int | None:
+def _add(b: Scalars, _: str, x: int, y: int) -> int | None:
     dtype = b.dtypes[x]
     for term, rest in ((x, y), (y, x)):
         if b.constants.get(term) == 0:
@@ -86,7 +98,7 @@ def _add(b: "Builder", _: str, x: int, y: int) -> int | None:
     return scalar
 
 
-def _sub(b: "Builder", _: str, x: int, y: int) -> int | None:
+def _sub(b: Scalars, _: str, x: int, y: int) -> int | None:
     if y in b.constants:
         return b.apply("add", x, b.apply("neg", y))
     if b.nodes[y][0] == "neg":
@@ -94,7 +106,7 @@ def _sub(b: "Builder", _: str, x: int, y: int) -> int | None:
     return b.apply("neg", y) if b.constants.get(x) == 0 and not b.is_exact else None
 
 
-def _mul(b: "Builder", _: str, x: int, y: int) -> int | None:
+def _mul(b: Scalars, _: str, x: int, y: int) -> int | None:
     for factor, rest in ((x, y), (y, x)):
         value = b.constants.get(factor)
         if value == 1:
@@ -109,7 +121,7 @@ def _mul(b: "Builder", _: str, x: int, y: int) -> int | None:
     return square
 
 
-def _div(b: "Builder", _: str, x: int, y: int) -> int | None:
+def _div(b: Scalars, _: str, x: int, y: int) -> int | None:
     divisor, dtype = b.constants.get(y, 0), b.dtypes[x]
     if not dtype.is_floating_point:
         return x if divisor == 1 else None
@@ -121,22 +133,22 @@ def _div(b: "Builder", _: str, x: int, y: int) -> int | None:
     return None
 
 
-def _neg(b: "Builder", _: str, x: int) -> int | None:
+def _neg(b: Scalars, _: str, x: int) -> int | None:
     return b.nodes[x][2] if b.nodes[x][0] == "neg" else None
 
 
-def _abs(b: "Builder", _: str, x: int) -> int | None:
+def _abs(b: Scalars, _: str, x: int) -> int | None:
     is_signed = b.nodes[x][0] in ("neg", "abs") and b.dtypes[x].is_floating_point
     return b.apply("abs", b.nodes[x][2]) if is_signed else None if b.dtypes[x].is_signed else x
 
 
-def is_whole(b: "Builder", x: int) -> bool:
+def is_whole(b: Scalars, x: int) -> bool:
     """Whether it is an integer, not negative, that a kernel returns as a real number."""
     name, word, *call = b.nodes[x]
     return name == "result" and b.nodes[call[0]][0] == "call" and word in b.nodes[call[0]][1].wholes
 
 
-def _compare(b: "Builder", name: str, x: int, y: int) -> int | None:
+def _compare(b: Scalars, name: str, x: int, y: int) -> int | None:
     for number, other in ((x, y), (y, x)):
         if number not in b.constants:
             continue
@@ -154,7 +166,7 @@ def _compare(b: "Builder", name: str, x: int, y: int) -> int | None:
     return None
 
 
-def _logic(b: "Builder", name: str, x: int, y: int = FALSE) -> int | None:
+def _logic(b: Scalars, name: str, x: int, y: int = FALSE) -> int | None:
     if name in _OF_TRUTHS:
         return b.apply(_OF_TRUTHS[name], x, y)
     if name == "eq":
@@ -181,7 +193,7 @@ def _logic(b: "Builder", name: str, x: int, y: int = FALSE) -> int | None:
     return None
 
 
-def _select(b: "Builder", _: str, condition: int, yes: int, no: int) -> int | None:
+def _select(b: Scalars, _: str, condition: int, yes: int, no: int) -> int | None:
     if yes == no or condition in (FALSE, TRUE):
         return yes if condition == TRUE else no
     if b.nodes[condition][0] == "not":
@@ -195,7 +207,7 @@ def _select(b: "Builder", _: str, condition: int, yes: int, no: int) -> int | No
     return None
 
 
-def converted(b: "Builder", x: int, dtype: torch.dtype) -> int | None:
+def converted(b: Scalars, x: int, dtype: torch.dtype) -> int | None:
     """What is left to a `convert` node is from one number to another, never from or to a truth value."""
     own, (name, _, *operands) = b.dtypes[x], b.nodes[x]
     if own is dtype:
@@ -217,7 +229,7 @@ def converted(b: "Builder", x: int, dtype: torch.dtype) -> int | None:
     return None
 
 
-def _narrowed(b: "Builder", name: str, x: int) -> int | None:
+def _narrowed(b: Scalars, name: str, x: int) -> int | None:
     if x in b.constants:
         dtype = torch.float16 if name == "round_half" else torch.bfloat16
         return b.constant(torch.tensor(b.constants[x], dtype=dtype).item(), FLOAT)

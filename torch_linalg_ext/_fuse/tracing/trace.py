@@ -13,19 +13,20 @@ from torch import Tensor
 from ..._dispatch import private
 from ..._dispatch.inspection import is_plain
 from .. import arguments
+from ..capture.draft import Condition, Session
+from ..capture.guard import Guard, GuardWriter
+from ..capture.numbers import Numbers, Varying
+from ..capture.paths import Path
+from ..capture.recorder import Recorder
+from ..capture.stand_ins import Settled
+from ..capture.surroundings import Surroundings
+from ..capture.watch import watching
 from ..control.custom import check_shared_calls
 from ..graph import Graph, Slot
 from ..limits import Unsupported
 from ..program import Program
 from .calls import around_users_code
-from .guard import Guard, GuardWriter
-from .numbers import Numbers, Varying
-from .paths import Path
-from .recorder import Condition, Recorder, Session
 from .scripts import scripts_interpreted
-from .stand_ins import Settled
-from .surroundings import Surroundings
-from .watch import watching
 
 
 class Settings(NamedTuple):

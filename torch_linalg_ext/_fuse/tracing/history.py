@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..arguments import Arguments
+from ..capture.kinds import same_value
 from ..limits import Unsupported
-from .kinds import same_value
 from .trace import Effort, Settings, Trace, Traced, trace
 
 _MOST_TRACES, _MOST_HISTORIES = 16, 512

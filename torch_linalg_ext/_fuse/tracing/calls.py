@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ..._dispatch import private
+from ..capture.numbers import Lifter, Numbers, pinned
+from ..capture.recorder import Recorder
+from ..capture.stand_ins import StandIn, described
 from ..control import custom, flow
 from ..graph import map_tensors, tensors_in
 from ..indices import has_scalar_index, with_tensor_indices
 from ..limits import Unsupported
 from ..routes import WithOurOps
-from .numbers import Lifter, Numbers, pinned
-from .recorder import Recorder
-from .stand_ins import StandIn, described
 
 _EXPOSERS = (
     Tensor.numpy,

@@ -1,0 +1,28 @@
+"""The user's line that has called an op."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..suspension import current
+
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/", contextlib.__file__)
+
+
+def from_here(function: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
+    """A call beyond which `users_line` does not look."""
+    return function(tensors)
+
+
+def users_line() -> str:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        if frame.f_code is from_here.__code__:
+            return current.place
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
