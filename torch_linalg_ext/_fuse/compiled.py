@@ -124,6 +124,7 @@ def _traced(function: Any, given: Arguments, device: torch.device) -> tuple[Trac
     if made.error is None:
         made.error = getattr(stages.split(made.program, made.shared, made.summed, device), "error", None)
     reason = made.unguarded or ("Python reads a tensor's values" if made.conditions else "")
+    reason = reason or ("what it does depends on the strides of a tensor" if made.contiguous else "")
     if not (made.error or reason) and _is_about_to_change(last):
         reason = "the compiled code changes something that it reads"
     if made.error or reason:

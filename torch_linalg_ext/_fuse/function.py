@@ -4,7 +4,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,14 +13,18 @@ from .._dispatch import private
 from . import arguments, compiled, execution, operator, stages
 from .form.listing import listing
 from .gpu.run import dense_source
-from .limits import Unsupported
+from .limits import DependsOnStrides, Unsupported
 from .repeat import Repeat
 from .suspension import current
 from .tracing.history import History, code_of, history_for
 from .tracing.trace import Settings, Trace, Traced
-from .unfused import by_vmap, for_debugging, switch
+from .unfused import by_torch, by_vmap, for_debugging, switch
 
 _Result = TypeVar("_Result", covariant=True)
+
+
+class _Refused(NamedTuple):
+    error: Exception
 
 
 class Fused(Generic[_Result]):
@@ -50,14 +54,16 @@ class Fused(Generic[_Result]):
                 result = compiled.call(self, given)
             else:  # inside another fused function, torch.vmap joins that trace
                 result = NotImplemented if current.recorder else self._call(given)
+            if type(result) is _Refused:
+                error = result.error
+                run = by_torch if isinstance(error, DependsOnStrides) else by_vmap
+                result = run(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
+                self._report(error)  # only now, since torch.vmap raises if the function is at fault
             if result is not NotImplemented:
                 return result
         if given is not None and not switch.is_on:
             return for_debugging(self._fn, in_dims, self._settings.out_dims, args, kwargs)
-        result = by_vmap(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
-        if not torch.compiler.is_dynamo_compiling() and (error := vars(self).pop("_unreported", None)):
-            self._report(error, stacklevel=2)  # only now, since torch.vmap raises if the function is at fault
-        return result
+        return by_vmap(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
 
     @private.never_compiled
     def _repeated(self, args: Sequence[Any]) -> Any:
@@ -66,14 +72,14 @@ class Fused(Generic[_Result]):
     @private.never_compiled
     def _call(self, given: arguments.Arguments) -> Any:
         trace, captured, undo, _ = self._find(given)
-        if trace.error:
-            if self._settings.strict and isinstance(trace.error, Unsupported):
-                self._report(trace.error)
+        operands = [*given.tensors, *captured]
+        if refusal := trace.refusal(operands):
+            if self._settings.strict and isinstance(refusal, Unsupported):
+                self._report(refusal)
             undo()
-            self._unreported = trace.error
-            return NotImplemented
+            return _Refused(refusal)
         try:
-            outputs = self._run(trace, given, [*given.tensors, *captured])
+            outputs = self._run(trace, given, operands)
         except Exception as error:
             if not (trace.handles_errors and (hasattr(error, "is_an_items") or hasattr(error, "place"))):
                 raise
@@ -85,7 +91,12 @@ class Fused(Generic[_Result]):
         program, summed, is_direct = trace.program, trace.summed, operator.is_direct(operands)
         split = stages.split(program, trace.shared, summed, operands[trace.shared.index(False)].device)
         if split is None:
-            if is_direct and given.is_as_passed and trace.guard and not trace.handles_errors:
+            if (
+                is_direct
+                and given.is_as_passed
+                and trace.guard
+                and not (trace.handles_errors or trace.contiguous)
+            ):
                 self._repeat = Repeat(trace, given.tensors, given.count)
             return operator.call(program, operands, summed, given.count)
         if not (is_direct or split.error):  # the op splits it, beneath the transforms and tracers
@@ -145,7 +156,7 @@ class Fused(Generic[_Result]):
         trace, captured, *_ = self._find(given)
         device = torch.device("cuda") if on_gpu else given.tensors[given.shared().index(False)].device
         split = trace.program and stages.split(trace.program, trace.shared, trace.summed, device)
-        if error := trace.error or (split and split.error):
+        if error := trace.refusal([*given.tensors, *captured]) or (split and split.error):
             execution.report(self._settings.name, True, error)
         if split:
             return split.forms(trace.summed)

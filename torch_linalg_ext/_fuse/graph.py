@@ -198,13 +198,8 @@ class Graph:
                 with torch.set_grad_enabled(records_grad and torch.is_grad_enabled()):
                     result = _call(name, args, kwargs, device, mapped)
                 for y in itertools.islice(tensors_in(result), count):
-                    if mapped and len(values) in self.edits:  # each item needs a temporary of its own
-                        y = (
-                            max(inputs, key=private.transform_level)
-                            .new_empty(y.shape, dtype=y.dtype)
-                            .copy_(y)
-                        )
-                    values.append(y)
+                    is_edited = len(values) in self.edits
+                    values.append(_editable(y, name, inputs, mapped) if is_edited else y)
                 if watch:
                     watch(index, values[self.nodes[index].makes.start :])
         except Exception as error:
@@ -274,6 +269,17 @@ class Graph:
                 wanted.update(reads)
                 touched.update(self.owners[value] for value in reads if value not in stops)
         return found[::-1]
+
+
+def _editable(y: Tensor, name: str, inputs: Sequence[Tensor], mapped: bool) -> Tensor:
+    """With the strides that its views count on (capture/layouts.py); under torch.vmap, one for each item."""
+    has_own_strides = "empty_strided" in name
+    if not mapped:
+        return y if has_own_strides else y.contiguous()
+    like = max(inputs, key=private.transform_level)
+    if has_own_strides:
+        return like.new_empty_strided(y.shape, y.stride(), dtype=y.dtype)
+    return like.new_empty(y.shape, dtype=y.dtype).copy_(y)
 
 
 def _call(name: str, args: list[Any], kwargs: dict[str, Any], device: torch.device, mapped: bool) -> Any:

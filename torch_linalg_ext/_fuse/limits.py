@@ -22,3 +22,12 @@ class Unsupported(Exception):
     def __init__(self, cause: str, remedy: str = "do that outside the fused function") -> None:
         super().__init__(cause)
         self.remedy = remedy
+
+
+class DependsOnStrides(Unsupported):
+    def __init__(self, place: str = "") -> None:
+        super().__init__(
+            "what it does depends on the strides of a tensor",
+            "start from clone(memory_format=torch.contiguous_format) of that tensor",
+        )
+        self.place = place

@@ -37,6 +37,10 @@ class set_fusing:
 class _AsInFused(WithOurOps):
     """What a fused function may do, and torch.vmap alone does not."""
 
+    def __init__(self, routes: bool) -> None:
+        super().__init__()
+        self._routes = routes
+
     @private.never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
@@ -47,6 +51,8 @@ class _AsInFused(WithOurOps):
         if name == "cond" and function is torch.ops.higher_order.cond:
             with self:
                 return flow.cond(*args)
+        if not self._routes:
+            return function(*args, **(kwargs or {}))
         return super().__torch_function__(function, types, args, kwargs)
 
 
@@ -63,13 +69,22 @@ class _Uncompiled(private.DispatchMode):
 
 
 def by_vmap(fn: Callable[..., Any], in_dims: Any, out_dims: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _mapped(fn, in_dims, out_dims, args, kwargs, routes=True)
+
+
+def by_torch(fn: Callable[..., Any], in_dims: Any, out_dims: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With torch's own linear algebra, whose results have other strides than ours."""
+    return _mapped(fn, in_dims, out_dims, args, kwargs, routes=False)
+
+
+def _mapped(fn: Callable[..., Any], in_dims: Any, out_dims: Any, args: Any, kwargs: Any, routes: bool) -> Any:
     leaves, structure = private.tree_flatten(out_dims)
     mapped = private.tree_unflatten([0 if dim == SUM else dim for dim in leaves], structure)
     if torch.compiler.is_dynamo_compiling():
         with WithOurOps():
             result = torch.vmap(fn, in_dims, mapped)(*args, **kwargs)
     else:
-        with _AsInFused(), _Uncompiled():
+        with _AsInFused(routes), _Uncompiled():
             result = torch.vmap(fn, in_dims, mapped)(*args, **kwargs)
     if SUM not in leaves:
         return result

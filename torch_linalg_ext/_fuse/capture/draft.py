@@ -13,6 +13,7 @@ from ..._dispatch.inspection import PLAIN_TYPES, has_tangent
 from ..graph import Graph, Slot, encode, renumbered, tensors_in
 from ..limits import Unsupported
 from ..suspension import current, suspended
+from . import layouts
 from .places import users_line
 from .stand_ins import StandIn, stand_in
 
@@ -68,6 +69,10 @@ class Draft:
         self._dependent: set[int] = set()  # the numbers of the values that follow from inputs
         self._outside: set[Any] = set()  # the storages of the real inputs
         self._count = 0
+        self.may_copy = False  # whether the call under way gives a view or a copy, as strides allow
+        self._forks: dict[int, bool] = {}  # as layouts.py takes them
+        self._asked: list[tuple[int, str]] = []
+        self._strides: dict[int, Sequence[int]] = {}
 
     # Inputs.
 
@@ -101,6 +106,7 @@ class Draft:
         self._inputs.append(own)
         number = -len(self._inputs)
         self._values[id(own)], self.slots[number] = (own, number), slot
+        self._strides[number] = own.stride()
         self._dependent.add(number)
         return own
 
@@ -163,6 +169,9 @@ class Draft:
         if x.untyped_storage() not in self._outside and not any(y.requires_grad for y in self._sharing(x)):
             self.session.borrowed.add(x.untyped_storage())
 
+    def read_strides(self, x: Tensor) -> None:
+        self._asked.append((self._values[id(self.own(x))][1], users_line()))
+
     def _sharing(self, x: Tensor) -> list[Tensor]:
         storage = x.untyped_storage()
         return [
@@ -194,6 +203,7 @@ class Draft:
             self._dependent.update(self._values[id(x)][1] for x in self._sharing(outputs[0]))
         for y in outputs:
             self._values[id(y)], self.slots[self._count] = (y, self._count), Slot(tuple(y.shape), y.dtype)
+            self._strides[self._count] = y.stride()
             if is_dependent:
                 self._dependent.add(self._count)
             self._count += 1
@@ -216,6 +226,19 @@ class Draft:
             "nodes": [renumbered(node, self.number) for node in self._nodes],
             "outputs": [[self.number(value), *encode(self.slots[value])] for value in returned],
         }
+
+    def contiguous_inputs(self, graph: Graph) -> dict[int, str]:
+        """Of the finished graph, as in layouts.py."""
+        if not (self._asked or (self._forks and graph.edits)):
+            return {}
+        values = sorted(self.slots, key=self.number)
+        return layouts.contiguous_inputs(
+            graph,
+            [layouts.Layout(self.slots[value].shape, self._strides[value]) for value in values],
+            self._forks,
+            [(self.number(value), place) for value, place in self._asked],
+            [(self.number(condition.value), condition.end) for condition in self.conditions],
+        )
 
     @property
     def places(self) -> tuple[str, ...]:

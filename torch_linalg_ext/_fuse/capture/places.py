@@ -12,6 +12,7 @@ from torch import Tensor
 from ..suspension import current
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/", contextlib.__file__)
+_RELAYS = ("torch.overrides", "torch._tensor")
 
 
 def from_here(function: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> Any:
@@ -26,3 +27,13 @@ def users_line() -> str:
             return current.place
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def is_called_by_library() -> bool:
+    """In a function mode: whether torch's code or ours has made the call."""
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name != "__torch_function__":
+        frame = frame.f_back
+    while frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__") in _RELAYS:
+        frame = frame.f_back
+    return bool(frame.f_code.co_filename.startswith(_LIBRARIES))

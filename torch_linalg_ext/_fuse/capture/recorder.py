@@ -16,12 +16,13 @@ from ..._dispatch import private
 from ..._dispatch.primitive import NAMESPACE
 from ..graph import CHECKS, Graph, Slot, is_view, map_tensors, tensors_in
 from ..indices import put_where
-from ..limits import MOST_OPS, SHORTEN, Unsupported
+from ..limits import MOST_OPS, SHORTEN, DependsOnStrides, Unsupported
 from ..rehearsal import METADATA, is_about_shapes, is_anomaly_check
 from ..sizes import check_growth
 from ..suspension import current, suspended
 from .aten_linalg import AS_OURS, UNKNOWN
 from .draft import BRANCHLESS, Draft, Session
+from .layouts import VIEW_OR_COPY, merges_dimensions
 from .places import from_here, users_line
 from .stand_ins import Geometry, StandIn, outcome, stand_in, stand_ins
 
@@ -66,6 +67,10 @@ class Recorder(Draft, private.DispatchMode):
                 return self._record(op, args, kwargs or {})
         except Unsupported as error:
             raise self.refuse(error) from None
+        except RuntimeError as error:
+            if op is torch.ops.aten.view.default and "size and stride" in str(error):
+                raise self.refuse(DependsOnStrides()) from None
+            raise
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "prim" or op.namespace.startswith(
@@ -123,9 +128,16 @@ class Recorder(Draft, private.DispatchMode):
             if facts.text in CHECKS and bool(result) != CHECKS[facts.text]:
                 return self._read_by(op, facts, args, kwargs, tensors)
         self._add_node(facts.text, *self._with_dtype(op, args, kwargs, tensors, result), result)
-        if facts.text in CHECKS:
+        if facts.name in VIEW_OR_COPY:
+            self._note_fork(facts, args[0], result)
+        elif facts.text in CHECKS:
             self._dependent.discard(self._count - 1)
         return result
+
+    def _note_fork(self, facts: _Facts, x: Tensor, result: Tensor) -> None:
+        is_reshape = facts.is_view and facts.name != "alias"
+        if merges_dimensions(x.shape, result.shape) if is_reshape else self.may_copy:
+            self._forks[len(self._nodes) - 1] = self.may_copy
 
     def _with_dtype(
         self, op: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor], result: Any
@@ -255,6 +267,11 @@ class Recorder(Draft, private.DispatchMode):
             raise self.refuse(
                 Unsupported("a loop or a branch edits a tensor from outside in place", "carry the tensor")
             )
+        try:
+            for place in inner.contiguous_inputs(graph).values():
+                raise DependsOnStrides(place)
+        except Unsupported as error:
+            raise self.refuse(error) from None
         return graph, inner.captured
 
 

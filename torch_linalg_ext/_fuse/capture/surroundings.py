@@ -31,6 +31,10 @@ _TENSOR_FACTS = (
     "is_cpu",
     "stride()",
     "is_contiguous()",
+    "dim_order()",
+    "storage_offset()",
+    "is_conj()",
+    "is_neg()",
     "grad_fn is None",
 )
 

@@ -62,7 +62,7 @@ class _Tree:
 
 def _clones(tensors: Sequence[Tensor]) -> list[Tensor]:
     """A body may edit its carries in place."""
-    return [x.clone() for x in tensors]
+    return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
 def _count(name: str, value: Any) -> int:

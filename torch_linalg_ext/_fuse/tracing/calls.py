@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ..._dispatch import private
 from ..capture.numbers import Lifter, Numbers, pinned
+from ..capture.places import is_called_by_library
 from ..capture.recorder import Recorder
 from ..capture.stand_ins import StandIn, described
 from ..control import custom, flow
 from ..graph import map_tensors, tensors_in
 from ..indices import has_scalar_index, with_tensor_indices
-from ..limits import Unsupported
+from ..limits import DependsOnStrides, Unsupported
 from ..routes import WithOurOps
 
 _EXPOSERS = (
@@ -47,6 +48,11 @@ _READERS = (
     Tensor.__complex__,
     Tensor.__bool__,
 )
+# These give a view or a copy, as the strides allow; and so may any that takes a memory format.
+_RESHAPERS = ("reshape", "reshape_as", "flatten", "ravel")
+_RESOLVERS = ("contiguous", "resolve_conj", "resolve_neg")
+_CONVERTERS = ("to", "type", "cpu", "cuda", "half", "bfloat16", "float", "double", "int", "long", "bool")
+_STRIDE_READERS = ("stride", "is_contiguous", "dim_order", "is_conj", "is_neg", "storage_offset", "is_set_to")
 _SPECIAL = frozenset((*_EXPOSERS, *_BUILDERS, *_AUTOGRAD, *_LAYOUTS, *_READERS))
 
 
@@ -126,6 +132,12 @@ class _Calls(WithOurOps):
             return with_tensor_indices(function, *args)
         elif name in ("__repr__", "__format__") and not recorder.has_values(_innermost(args[0])):
             return described(args[0])
+        elif args and (
+            name in _RESHAPERS or name in _RESOLVERS or (name in _CONVERTERS and "memory_format" in kwargs)
+        ):
+            return self._view_or_copy(function, name, args, kwargs)
+        elif name in _STRIDE_READERS and args and not is_called_by_library():
+            self._read_strides(name, _innermost(args[0]))
         elif name == "_set_grad_enabled":
             self._session.ignores_grad_mode = False
         elif function is private.custom_function_call:
@@ -139,6 +151,25 @@ class _Calls(WithOurOps):
             with self:
                 return flow.cond(*args)
         return super().__torch_function__(function, (), args, kwargs)
+
+    def _view_or_copy(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder, x = self._recorder, args[0]
+        recorder.may_copy = True
+        try:
+            y = function(*args, **kwargs)
+            if y is x and name not in _RESHAPERS and not (recorder.is_input(x) and recorder.has_values(x)):
+                return x[...]  # so that the graph tells the two sides apart
+            return y
+        finally:
+            recorder.may_copy = False
+
+    def _read_strides(self, name: str, x: Tensor) -> None:
+        recorder = self._recorder
+        if name != "is_set_to" and recorder.is_input(x) and recorder.has_values(x):
+            return  # the guard checks those of a tensor from outside
+        if name in ("storage_offset", "is_set_to"):
+            raise DependsOnStrides
+        recorder.read_strides(x)
 
     def _is_unknown(self, index: Tensor, base: Tensor) -> bool:
         """A shared index into an input is a load too, so that a new value needs no new trace."""

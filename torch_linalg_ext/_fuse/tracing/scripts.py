@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..._dispatch import private
+from ..limits import DependsOnStrides
 from ..suspension import current
 
 _ORIGINALS: dict[Any, Any] = {
@@ -30,7 +31,17 @@ def _call(script: Any, *args: Any, **kwargs: Any) -> Any:
     ]
     if kwargs:
         raise TypeError(f"{script.name} takes no argument {next(iter(kwargs))!r}")
-    return private.interpret_script(script.inlined_graph, (*args, *rest))
+    graph, recorder = script.inlined_graph, current.recorder
+    if any(graph.findNode(f"aten::{name}") for name in ("stride", "is_contiguous", "storage_offset")):
+        raise recorder.refuse(DependsOnStrides())
+    for node in graph.findAllNodes("aten::contiguous"):  # as for a call from Python
+        alias = graph.create("aten::alias", [node.output()]).insertAfter(node)
+        node.output().replaceAllUsesAfterNodeWith(alias, alias.output())
+    recorder.may_copy = True
+    try:
+        return private.interpret_script(graph, (*args, *rest))
+    finally:
+        recorder.may_copy = False
 
 
 def _swap() -> None:

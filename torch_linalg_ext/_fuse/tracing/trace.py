@@ -15,6 +15,7 @@ from ..._dispatch.inspection import is_plain
 from .. import arguments
 from ..capture.draft import Condition, Session
 from ..capture.guard import Guard, GuardWriter
+from ..capture.layouts import has_contiguous_items
 from ..capture.numbers import Numbers, Varying
 from ..capture.paths import Path
 from ..capture.recorder import Recorder
@@ -23,7 +24,7 @@ from ..capture.surroundings import Surroundings
 from ..capture.watch import watching
 from ..control.custom import check_shared_calls
 from ..graph import Graph, Slot
-from ..limits import Unsupported
+from ..limits import DependsOnStrides, Unsupported
 from ..program import Program
 from .calls import around_users_code
 from .scripts import scripts_interpreted
@@ -49,6 +50,7 @@ class Trace:
     program: Any = None
     shared: tuple[bool, ...] = ()
     summed: tuple[int, ...] = ()
+    contiguous: dict[int, str] = field(default_factory=dict)  # inputs that must be, and for which line
     structure: Any = None  # of the outputs
     dims: Sequence[Any] = ()
     packing: str = ""  # "tensor" or "tuple", if that is all there is to the outputs
@@ -77,6 +79,13 @@ class Trace:
                 if not is_readable or repr(graph.run(inputs)[0].tolist()) != condition.expected:
                     return f"the value that Python reads at {condition.place} has changed"
         return found
+
+    def refusal(self, operands: Sequence[Tensor]) -> Exception | None:
+        """Why the program cannot serve a call."""
+        for i, place in self.contiguous.items():
+            if not has_contiguous_items(operands[i], self.shared[i]):
+                return DependsOnStrides(place)
+        return self.error
 
     def packed(self, outputs: Sequence[Tensor]) -> Any:
         if self.packing:
@@ -164,6 +173,7 @@ def trace(
             program = Program.of(settings.name, settings.strict, stored, recorder.places)
             made.shared = given.shared() + (True,) * len(recorder.captured)
             check_shared_calls(program.graph, made.shared)
+            made.contiguous = recorder.contiguous_inputs(program.graph)
             made.program = program
         except Exception as error:
             made.error = _bare(session.failure or error)
