@@ -109,7 +109,8 @@ class Problem:
         code = getattr(fn, "__code__", None)
         name = f"{code.co_name}, line {code.co_firstlineno}" if code else type(fn).__name__
         item.__name__ = f"{op}({name}).{solver.__name__.lstrip('_')}"
-        return fuse(item, (self.in_dims, *[0] * len(operands)))(self.args, *operands)
+        with private.disable_autocast():  # a solver needs all its digits
+            return fuse(item, (self.in_dims, *[0] * len(operands)))(self.args, *operands)
 
     def constants(self, solver: Callable[..., Any], *operands: Tensor, **options: Any) -> tuple[Any, bool]:
         """`for_each` without derivatives, and whether autograd may be following anything that it has read."""
