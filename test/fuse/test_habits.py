@@ -229,11 +229,71 @@ def test_a_backward_that_is_not_linear(item):
     assert_agree(*(torch.autograd.grad(way(item, (0, None))(x, w).sum(), w) for way in (fuse, vmap)))
 
 
-def test_autocast_does_not_reach_work_that_runs_once():
-    W, A, x = torch.rand(300, 3), torch.rand(3, 3), torch.rand(2, 3)
-    with torch.autocast("cpu"):
-        actual = fuse(lambda x: W @ A - x, strict=True)(x)
-    assert_agree(actual, W @ A - x[:, None])
+@pytest.mark.parametrize(
+    "item",
+    [
+        lambda x, A: torch.ones(300, 3) @ A - x,  # which runs once
+        lambda x, A: nn.functional.linear(x, A).sin() * (1 + torch.is_autocast_enabled("cpu")),
+        lambda x, A: torch.linalg.solve(A + 3 * torch.eye(3), (A @ x).float()),
+        lambda x, A: scan(lambda y, _: (y.sin(), A @ y), x, None, length=2)[1],
+        lambda x, A: torch.autocast("cpu", enabled=False)(torch.mv)(A, x),
+    ],
+)
+def test_autocast(item):
+    x, A, fused = torch.rand(2, 3), torch.rand(3, 3).requires_grad_(), fuse(item, (0, None), strict=True)
+    for dtype in (None, torch.bfloat16, torch.float16, None):
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            results = fused(x, A), vmap(item, (0, None))(x, A)
+        assert_agree(*results, ulps=8)
+        actual, expected = (torch.autograd.grad(y.sum(), A)[0].to(dtype) for y in results)
+        assert_agree(actual, expected, ulps=64 if dtype is None else 4)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo would take any fused attribute for a method")
+def test_a_method_that_is_assigned_to_a_finished_class():
+    class Model:
+        gain = 3.0
+
+    Model.scaled, x = fuse(lambda self, x: self.gain * x, strict=True), randn(2)
+    assert_agree(Model().scaled(x), 3 * x)
+
+
+@pytest.mark.parametrize("transformed", [False, True])
+def test_inputs_that_are_edited_before_the_backward_pass(transformed):
+    def loss(x, way):
+        h = x * 1
+        for _ in range(3):
+            h += way(h)
+            offset.add_(1)
+        return h.square().sum()
+
+    def item(h):
+        return (h + offset).tanh()
+
+    x, offset, fused = randn(4, 3).requires_grad_(), randn(3), fuse(item, strict=True)
+    fused(x).sum().backward()  # from a line that edits nothing
+    for _ in range(3):
+        found = []
+        for way in (fused, vmap(item)):
+            offset.fill_(-1)
+            if transformed:
+                offset = offset.clone()
+                found.append(torch.func.grad(lambda x: (y := x * 1).add_(way(y)).square().sum())(x))  # noqa: B023
+            else:
+                found.append(torch.autograd.grad(loss(x, way), x))
+        assert_agree(*found)
+
+
+@pytest.mark.parametrize("runs_backward", [False, True])
+def test_a_line_that_edits_no_input_stops_copying_them(runs_backward):
+    x, fused, saved = randn(4, 3).requires_grad_(), fuse(torch.sin, strict=True), []
+    for _ in range(3):
+        y = fused(x)
+        saved.append(y.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr())
+        if runs_backward:
+            y.sum().backward()
+        del y
+    assert saved == [False, True, True]
 
 
 @contextlib.contextmanager

@@ -166,6 +166,11 @@ custom_function_call = _find_optional("torch._functorch.autograd_function", "cus
 _transforms = _find_optional("torch._functorch", "eager_transforms")
 
 
+def version(x: torch.Tensor) -> int:
+    """It grows with each edit in place."""
+    return int(x._version)
+
+
 def op_name(op: Any) -> tuple[str, str]:
     """Without the namespace; and the overload's."""
     return op.overloadpacket.__name__, op._overloadname

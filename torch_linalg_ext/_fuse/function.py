@@ -15,7 +15,7 @@ from .form.listing import listing
 from .gpu.run import dense_source
 from .limits import DependsOnStrides, Unsupported
 from .repeat import Repeat
-from .suspension import current
+from .suspension import autocasts, current
 from .tracing.history import History, code_of, history_for
 from .tracing.trace import Settings, Trace, Traced
 from .unfused import by_torch, by_vmap, for_debugging, switch
@@ -78,6 +78,8 @@ class Fused(Generic[_Result]):
                 self._report(refusal)
             undo()
             return _Refused(refusal)
+        if torch.is_grad_enabled() and private.any_requires_grad(*operands):
+            operands = trace.copies.of(operands)
         try:
             outputs = self._run(trace, given, operands)
         except Exception as error:
@@ -123,6 +125,7 @@ class Fused(Generic[_Result]):
             torch.compiler.is_exporting(),
             torch.get_default_dtype(),
             torch.is_grad_enabled(),
+            autocasts(),
             mode and mode.device,
         )
         history = self._histories.get(signature)
@@ -181,8 +184,20 @@ class Fused(Generic[_Result]):
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owners = (*self._owners, owner)
-        if hasattr(self._fn, "__get__") and not hasattr(self._fn, "__self__"):
+        if self._binds():
             setattr(owner, name, _Method(self))
+
+    def _binds(self) -> bool:
+        return hasattr(self._fn, "__get__") and not hasattr(self._fn, "__self__")
+
+    if torch.__version__ >= "2.13":  # for one that is assigned to a finished class; see _Method
+
+        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+            if instance is None or not self._binds():
+                return self
+            if not isinstance(instance, self._owners):
+                self._owners = (*self._owners, type(instance))
+            return _Bound(self, instance)
 
     def _dims_for(self, args: Sequence[Any]) -> Any:
         """All items share `self`, whether or not in_dims lists it."""

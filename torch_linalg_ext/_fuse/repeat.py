@@ -6,14 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import native, plan
+from .._dispatch import native, plan, private
 from . import operator
+from .suspension import autocasts
 from .tracing.trace import Trace
 
 
 def _circumstances(args: Sequence[Tensor]) -> list[Any]:
     described: list[Any] = [(x.shape, x.dtype, x.device) for x in args]
-    described += torch.get_default_dtype(), torch.is_grad_enabled(), native.for_cpu, plan.precompiler
+    described += (
+        torch.get_default_dtype(),
+        torch.is_grad_enabled(),
+        autocasts(),
+        native.for_cpu,
+        plan.precompiler,
+    )
     return described
 
 
@@ -33,4 +40,11 @@ class Repeat:
         captured = trace.tensors([fn, *map(args.__getitem__, self._shared)], args)
         if isinstance(captured, str) or (captured and not operator.is_direct(captured)):
             return NotImplemented
-        return trace.packed(operator.directly(trace.program, [*args, *captured], trace.summed, self._count))
+        operands = [*args, *captured]
+        if (
+            torch.is_grad_enabled()
+            and private.any_requires_grad(*operands)
+            and not trace.copies.are_needless()
+        ):
+            return NotImplemented
+        return trace.packed(operator.directly(trace.program, operands, trace.summed, self._count))

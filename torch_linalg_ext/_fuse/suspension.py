@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,3 +38,20 @@ def suspended() -> Iterator[None]:
         for state, before in states:
             vars(state).clear()
             vars(state).update(before)
+
+
+def autocasts() -> tuple[tuple[str, torch.dtype], ...]:
+    """The kinds of device for which autocast is on, and its dtypes."""
+    if not private.is_any_autocast_enabled():
+        return ()
+    kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu"))
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
+
+
+@contextlib.contextmanager
+def under_autocast(casts: Sequence[tuple[str, torch.dtype]]) -> Iterator[None]:
+    """Without its cache, which would hide casts from a trace."""
+    with contextlib.ExitStack() as stack:
+        for kind, dtype in casts:
+            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+        yield

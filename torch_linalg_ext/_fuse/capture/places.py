@@ -37,3 +37,11 @@ def is_called_by_library() -> bool:
     while frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__") in _RELAYS:
         frame = frame.f_back
     return bool(frame.f_code.co_filename.startswith(_LIBRARIES))
+
+
+def users_call() -> Any:
+    """As `users_line`, but a key, which is cheaper."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return id(frame.f_code), frame.f_lasti

@@ -19,7 +19,7 @@ from ..indices import put_where
 from ..limits import MOST_OPS, SHORTEN, DependsOnStrides, Unsupported
 from ..rehearsal import METADATA, is_about_shapes, is_anomaly_check
 from ..sizes import check_growth
-from ..suspension import current, suspended
+from ..suspension import autocasts, current, suspended, under_autocast
 from .aten_linalg import AS_OURS, UNKNOWN
 from .draft import BRANCHLESS, Draft, Session
 from .layouts import VIEW_OR_COPY, merges_dimensions
@@ -248,10 +248,11 @@ class Recorder(Draft, private.DispatchMode):
     def run(self, function: Callable[[list[Tensor]], Any], inputs: Sequence[Tensor | Slot]) -> Any:
         """What the function returns, with tensors that the graph knows."""
         place, grad_enabled = self._outer and users_line(), torch.is_grad_enabled() or self._outer is None
+        casts = autocasts() if self._outer else ()
         with suspended():
             given = list(map(self._argument, inputs))
             current.recorder, current.place = self, place or ""
-            with self, self.session.modes(self), torch.set_grad_enabled(grad_enabled):
+            with self, self.session.modes(self), torch.set_grad_enabled(grad_enabled), under_autocast(casts):
                 result = from_here(function, given)
             if self.session.failure:
                 raise self.session.failure

@@ -23,9 +23,11 @@ from ..capture.stand_ins import Settled
 from ..capture.surroundings import Surroundings
 from ..capture.watch import watching
 from ..control.custom import check_shared_calls
+from ..copies import Copies
 from ..graph import Graph, Slot
 from ..limits import DependsOnStrides, Unsupported
 from ..program import Program
+from ..suspension import autocasts, under_autocast
 from .calls import around_users_code
 from .scripts import scripts_interpreted
 
@@ -61,6 +63,7 @@ class Trace:
     conditions: Sequence[tuple[Graph, Condition]] = ()
     paths: Sequence[Path] = ()  # of the tensors that the guard returns
     numbers: dict[Any, tuple[Path, Any]] = field(default_factory=dict)
+    copies: Copies = field(default_factory=Copies)
     handles_errors: bool = False
     asks_types: bool = False
     is_opaque: bool = False  # whether it reaches something whose changes cannot be taken back
@@ -72,7 +75,7 @@ class Trace:
             return f"{self.subjects[found].text} has changed"
         for graph, condition in self.conditions:
             inputs = [*given, *found]
-            with torch.no_grad():
+            with torch.no_grad(), private.disable_autocast():
                 is_readable = all(
                     is_plain(x) for x, shared in zip(inputs, self.shared, strict=True) if shared
                 )
@@ -143,6 +146,7 @@ def trace(
         args, kwargs = given.rebuilt(tensors, roots[others])
         with (
             torch.set_grad_enabled(grad_enabled),
+            under_autocast(casts),
             watching(surroundings) if surroundings else contextlib.nullcontext(),
         ):
             result = roots[0](*args, **kwargs)
@@ -160,7 +164,7 @@ def trace(
             for i, y in enumerate(outputs)
         ]
 
-    grad_enabled = torch.is_grad_enabled()
+    grad_enabled, casts = torch.is_grad_enabled(), autocasts()
     with _varying(effort.varying, roots) as numbers, scripts_interpreted():
         modes = functools.partial(around_users_code, numbers=numbers, default_device=default_device)
         session = Session(device, modes, effort.lifts_constants, ignores_grad_mode=not grad_enabled)
@@ -265,6 +269,8 @@ def _settle(kept: Sequence[tuple[Any, int]], made: Trace, inputs: Sequence[Tenso
     wanted = [number for number in alive if number in shared]
     if wanted:
         part = graph.part(graph.needed_for(wanted, len(graph.nodes)), range(len(inputs)), wanted, graph.slots)
-        for number, value in zip(wanted, part.run(values), strict=True):
+        with private.disable_autocast():
+            values = part.run(values)
+        for number, value in zip(wanted, values, strict=True):
             alive[number].__class__ = Settled
             alive[number].value = value
