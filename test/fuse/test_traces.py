@@ -119,11 +119,10 @@ def test_a_fused_function_inside_another():
     assert_agree(outer(A), A.sum(1) * scale)
 
 
-def test_modes_around_the_first_call_do_not_reach_the_trace():
+def test_modes_around_the_first_call_do_not_reach_later_ones():
     fused, A = fuse(lambda A: A @ A, strict=True), randn(4, 3, 3, dtype=torch.float32)
     with torch.inference_mode(), torch.autocast("cpu"):
-        first = fused(A)
-    assert_agree(first, A @ A)
+        assert_agree(fused(A), A @ A, ulps=1)
     assert_agree(gradients(fused(A.requires_grad_()), [A]), gradients(A @ A, [A]))
 
 

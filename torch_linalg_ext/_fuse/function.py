@@ -16,6 +16,7 @@ from .gpu.run import dense_source
 from .limits import DependsOnStrides, Unsupported
 from .repeat import Repeat
 from .suspension import autocasts, current
+from .tracing.backward import kept_true
 from .tracing.history import History, code_of, history_for
 from .tracing.trace import Settings, Trace, Traced
 from .unfused import by_torch, by_vmap, for_debugging, switch
@@ -78,10 +79,11 @@ class Fused(Generic[_Result]):
                 self._report(refusal)
             undo()
             return _Refused(refusal)
-        if torch.is_grad_enabled() and private.any_requires_grad(*operands):
-            operands = trace.copies.of(operands)
         try:
-            outputs = self._run(trace, given, operands)
+            if trace.backwards and torch.is_grad_enabled():
+                outputs = kept_true(trace, operands, functools.partial(self._run, trace, given))
+            else:
+                outputs = self._run(trace, given, trace.to_save(operands))
         except Exception as error:
             if not (trace.handles_errors and (hasattr(error, "is_an_items") or hasattr(error, "place"))):
                 raise
@@ -97,7 +99,7 @@ class Fused(Generic[_Result]):
                 is_direct
                 and given.is_as_passed
                 and trace.guard
-                and not (trace.handles_errors or trace.contiguous)
+                and not (trace.handles_errors or trace.contiguous or trace.backwards)
             ):
                 self._repeat = Repeat(trace, given.tensors, given.count)
             return operator.call(program, operands, summed, given.count)

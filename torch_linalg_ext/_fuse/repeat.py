@@ -44,6 +44,7 @@ class Repeat:
         if (
             torch.is_grad_enabled()
             and private.any_requires_grad(*operands)
+            and trace.copies
             and not trace.copies.are_needless()
         ):
             return NotImplemented

@@ -75,7 +75,7 @@ class Split:
                     outputs = part.graph.run([x.to(device) for x in inputs], device=device)
             else:
                 dims = [None if value in self.shared else 0 for value in given]
-                outputs = _mapped(part, [x.to(device) for x in inputs], dims, summed if is_last else ())
+                outputs = mapped(part, [x.to(device) for x in inputs], dims, summed if is_last else ())
             values.update(zip(made, outputs, strict=True))
         return list(outputs)
 
@@ -92,7 +92,7 @@ class Split:
         return forms
 
 
-def _mapped(
+def mapped(
     part: Program, inputs: Sequence[Tensor], dims: Sequence[int | None], summed: Sequence[int]
 ) -> list[Tensor]:
     """Large sums are formed a few items at a time."""

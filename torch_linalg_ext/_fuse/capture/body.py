@@ -23,8 +23,9 @@ def repeated(
 ) -> tuple[Graph, list[Tensor]]:
     """As `Recorder.nested`. `functions` are the user's that the step calls. They must leave all that they can
     reach as it was, except in a first step that has the same graph as the second."""
-    runs = []
+    runs, backwards = [], len(recorder.session.backwards)
     for _ in range(2):
+        del recorder.session.backwards[backwards:]
         with private.disable_torch_function():
             seen = Surroundings(functions, ["the body"] * len(functions), GuardWriter(), guards=False)
         with watching(seen):

@@ -36,6 +36,8 @@ class Session:
     borrowed: set[Any] = field(default_factory=set)  # those that NumPy can change unseen
     undo: list[Callable[[], Any]] = field(default_factory=list)  # of the edits of the user's tensors
     has_opaque: bool = False  # whether a shared tensor has no values, under a transform or a tracer
+    backwards: list[Any] = field(default_factory=list)  # of the autograd.Functions (control/custom.py)
+    keeps_tensors: bool = False  # whether one of them holds a tensor whose edits torch would not check
 
     def constant(self, x: Tensor) -> Tensor:
         self.constants[id(x)] = x
@@ -134,6 +136,13 @@ class Draft:
         own = self.add_input(x)
         self.captured.append(x)
         return own
+
+    def replace(self, x: Tensor, own: Tensor) -> None:
+        self._replaced[id(x)] = x, own
+
+    def is_from_outside(self, x: Tensor) -> bool:
+        """Whether it is a tensor of the user's, and not one that the function has made."""
+        return self.is_input(x) and (self._outer.is_from_outside(x) if self._outer else self.has_values(x))
 
     def _can_see(self, x: Tensor) -> bool:
         return id(x) in self._values or bool(self._outer and self._outer._can_see(x))

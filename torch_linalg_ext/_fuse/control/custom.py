@@ -5,8 +5,10 @@ takes its own tensors; `backward` those, the outputs and their cotangents; and `
 the tangents. Each then takes what it closes over. The op's text is the JSON of those fields.
 """
 
+import contextlib
+import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +16,10 @@ import torch
 from torch import Tensor
 
 from ..._dispatch import private
-from ..graph import Graph, Slot, Texts, text_of
+from ..capture.early import EarlyReading
+from ..capture.kinds import is_torchs
+from ..capture.watch import watching
+from ..graph import Graph, Slot, Texts, map_tensors, tensors_in, text_of
 from ..limits import Unsupported
 from ..list_op import Call, Gradients, ListOp, spread
 from ..suspension import current, suspended
@@ -34,6 +39,7 @@ class Function:
     returned: dict[str, Sequence[int]]  # the places of the derivatives that `backward` and `jvp` return
     inert: Sequence[int]  # the outputs that have none
     mapped: int = 0  # how many dimensions of torch.vmap lead all operands
+    number: int = -1  # of its `Backward`, among those of the trace
 
     @functools.cached_property
     def text(self) -> str:
@@ -120,6 +126,11 @@ class _Context:
         self.inert: Sequence[Tensor] = ()
         self._method = method
 
+    def attributes(self) -> dict[str, Any]:
+        """Those that the user has set."""
+        saved = "saved_tensors", "to_save", "saved_for_forward", "inert"
+        return {name: x for name, x in vars(self).items() if name not in saved}
+
     def save_for_backward(self, *tensors: Any) -> None:
         self.to_save = tensors
         if self._method == "backward":
@@ -159,22 +170,58 @@ class _Mixed:
         return tuple(given.get(i, None if alone else x) for i, x in enumerate(self.members))
 
 
+def _picked(found: Sequence[Any], like: Sequence[Slot]) -> tuple[list[Tensor], list[int]]:
+    """The derivatives that count, as autograd would take them, and their places."""
+    places = [i for i, d in enumerate(found) if d is not None and like[i].is_differentiable]
+    pairs = ((found[i], like[i]) for i in places)
+    return [(d if x.dtype.is_complex else d.real).sum_to_size(x.shape).to(x.dtype) for d, x in pairs], places
+
+
+class Backward:
+    """A call's backward method and its `ctx`. Torch runs it in the backward pass, so it may have to be
+    recorded again then (tracing/backward.py)."""
+
+    slots: Sequence[Slot]  # of its graph's inputs, which end with those that it closes over
+    closed: Sequence[Tensor]
+    outside: set[int]  # the ids of those that are the user's
+
+    def __init__(self, kind: Any, arguments: _Mixed, results: _Mixed, context: _Context) -> None:
+        """While the method's graph is being recorded, once `setup_context` has run."""
+        self.name, self._arguments, self._results = kind.__name__, arguments, results
+        self._method = kind.backward if _overrides(kind, "backward") else kind.vjp
+        recorder, self._context = current.recorder, context
+        made = [x for x in tensors_in(vars(context)) if not recorder.is_from_outside(x)]
+        self._made, self._setup = made, recorder.graph(made)
+        self.reading = EarlyReading([self._method, kind, context], [self.name, self.name, "ctx"])
+
+    def run(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+        made = self._setup.run(tensors[: len(self._setup.inputs)])
+        return self.run_with(dict(zip(map(id, self._made), made, strict=True)), tensors)
+
+    def run_with(self, made: dict[int, Tensor], tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+        context = copy.copy(self._context)
+        for name, x in vars(self._context).items():
+            if any(id(y) in made for y in tensors_in(x)):
+                setattr(context, name, map_tensors(lambda y: made.get(id(y), y), x))
+        own, count = len(self._arguments.places), len(self._results.places)
+        cotangents = self._results.of(tensors[own + count : own + 2 * count], alone=True)
+        with private.disable_autocast():
+            found = _tuple(self._method(context, *cotangents))
+        return _picked(self._arguments.picked(found), list(map(Slot.of, tensors[:own])))
+
+
 def recorded_call(kind: Any, *args: Any) -> Any:
     """kind.apply(*args), as one op."""
     arguments, results = _Mixed(args), list[Any]()
-    operands, recorder = arguments.picked(args), current.recorder
-    if (
-        recorder.is_nested
-        and all(map(recorder.has_values, operands))
-        and private.any_requires_grad(*operands)
-    ):
+    given, recorder = arguments.picked(args), current.recorder
+    if recorder.is_nested and all(map(recorder.has_values, given)) and private.any_requires_grad(*given):
         raise Unsupported(_SHARED_CALL, "apply it before the loop or the branch")
-    operands = [x.clone() for x in operands]  # the op saves them and its outputs, which the user may edit
+    operands = [x.clone() for x in given]  # the op saves them and its outputs, which the user may edit
     own, function = list(map(Slot.of, operands)), Function(kind.__name__, len(operands), {}, {}, {}, ())
+    session, attempts = recorder.session, list[Backward]()
 
-    def add(method: str, run: Callable[[Sequence[Tensor]], Any], slots: Sequence[Slot]) -> None:
-        function.graphs[method], closed = recorder.nested(run, slots)
-        function.closed[method] = len(operands), len(operands) + len(closed)
+    def add(method: str, graph: Graph, closed: Sequence[Tensor]) -> None:
+        function.graphs[method], function.closed[method] = graph, (len(operands), len(operands) + len(closed))
         operands.extend(closed)
 
     def forward(tensors: Sequence[Tensor]) -> Any:
@@ -185,29 +232,57 @@ def recorded_call(kind: Any, *args: Any) -> Any:
     def returned(outputs: Sequence[Tensor]) -> Any:
         return mixed.of(outputs) if isinstance(results[0], tuple) else outputs[0]
 
-    def derivative(method: str, tensors: Sequence[Tensor]) -> list[Tensor]:
-        first, second, context = len(own), len(own) + len(made), _Context(args, method)
-        inputs, outputs, given = tensors[:first], tensors[first:second], tensors[second:]
-        kind.setup_context(context, arguments.of(inputs), returned(outputs))
+    def context_for(method: str, tensors: Sequence[Tensor]) -> _Context:
+        context, outputs = _Context(args, method), tensors[len(own) : len(own) + len(made)]
+        kind.setup_context(context, arguments.of(tensors[: len(own)]), returned(outputs))
         function.inert = [i for i, y in enumerate(outputs) if any(y is x for x in context.inert)]
-        if method == "jvp":
-            found, like = mixed.picked(_tuple(kind.jvp(context, *arguments.of(given, alone=True)))), outputs
-            found = [None if i in function.inert else d for i, d in enumerate(found)]
-        else:
-            backward = kind.backward if _overrides(kind, "backward") else kind.vjp
-            found, like = arguments.picked(_tuple(backward(context, *mixed.of(given, alone=True)))), inputs
-        function.returned[method] = [
-            i for i, d in enumerate(found) if d is not None and Slot.of(like[i]).is_differentiable
-        ]
-        pairs = ((found[i], like[i]) for i in function.returned[method])
-        return [(d if x.is_complex() else d.real).sum_to_size(x.shape).to(x.dtype) for d, x in pairs]
+        return context
 
-    add("forward", forward, own)
+    def backward(tensors: Sequence[Tensor]) -> list[Tensor]:
+        context = context_for("backward", tensors)
+        # Torch does not check a tensor that is kept as an attribute, so the method sees its later edits.
+        users = {id(x): y for x, y in zip(tensors, given, strict=False) if recorder.is_from_outside(y)}
+        for name, x in context.attributes().items():
+            setattr(context, name, x := users.get(id(x), x))
+            session.keeps_tensors |= not all(map(current.recorder.is_from_outside, tensors_in(x)))
+        attempts.append(Backward(kind, arguments, mixed, context))
+        with watching(attempts[-1].reading.seen):
+            gradients, function.returned["backward"] = attempts[-1].run_with({}, tensors)
+        return gradients
+
+    def jvp(tensors: Sequence[Tensor]) -> list[Tensor]:
+        tangents = arguments.of(tensors[len(own) + len(made) :], alone=True)
+        found = mixed.picked(_tuple(kind.jvp(context_for("jvp", tensors), *tangents)))
+        moved, function.returned["jvp"] = _picked(
+            [None if i in function.inert else d for i, d in enumerate(found)], made
+        )
+        return moved
+
+    def add_backward() -> None:
+        for _ in range(2):  # the first run may fill a cache
+            graph, closed = recorder.nested(backward, [*own, *made, *made])
+            last, seen = attempts[-1], attempts[-1].reading.seen
+            with suspended():
+                change = seen.changes.first()
+            if cause := seen.volatile or (change and f"it changes {change.text}"):
+                continue
+            last.slots, last.closed = graph.inputs, closed
+            last.outside = {id(x) for x in closed if recorder.is_from_outside(x)}
+            last.reading.close()
+            function.number = len(session.backwards)
+            session.backwards.append(last)
+            return add("backward", graph, closed)
+        raise Unsupported(f"the backward of {kind.__name__} must run in the backward pass, because {cause}")
+
+    add("forward", *recorder.nested(forward, own))
     made, mixed = function.graphs["forward"].outputs, _Mixed(_tuple(results[0]))
     if _overrides(kind, "backward") or _overrides(kind, "vjp"):
-        add("backward", functools.partial(derivative, "backward"), [*own, *made, *made])
+        add_backward()
     if _overrides(kind, "jvp"):
-        add("jvp", functools.partial(derivative, "jvp"), [*own, *made, *own])
+        # The class that an inner torch.vmap makes of the user's has a jvp, which fails if that one has none.
+        failures = (AssertionError, ValueError) if is_torchs(kind.__module__) else ()
+        with contextlib.suppress(NotImplementedError, *failures):
+            add("jvp", *recorder.nested(jvp, [*own, *made, *own]))
     return returned([y.clone() for y in function(*operands)])
 
 

@@ -22,7 +22,7 @@ from ..capture.recorder import Recorder
 from ..capture.stand_ins import Settled
 from ..capture.surroundings import Surroundings
 from ..capture.watch import watching
-from ..control.custom import check_shared_calls
+from ..control.custom import Backward, check_shared_calls
 from ..copies import Copies
 from ..graph import Graph, Slot
 from ..limits import DependsOnStrides, Unsupported
@@ -63,7 +63,8 @@ class Trace:
     conditions: Sequence[tuple[Graph, Condition]] = ()
     paths: Sequence[Path] = ()  # of the tensors that the guard returns
     numbers: dict[Any, tuple[Path, Any]] = field(default_factory=dict)
-    copies: Copies = field(default_factory=Copies)
+    copies: Copies | None = None  # None if a copy would hide an edit that a backward method should see
+    backwards: Sequence[Backward] = ()
     handles_errors: bool = False
     asks_types: bool = False
     is_opaque: bool = False  # whether it reaches something whose changes cannot be taken back
@@ -89,6 +90,10 @@ class Trace:
             if not has_contiguous_items(operands[i], self.shared[i]):
                 return DependsOnStrides(place)
         return self.error
+
+    def to_save(self, operands: list[Tensor]) -> list[Tensor]:
+        is_recorded = torch.is_grad_enabled() and private.any_requires_grad(*operands)
+        return self.copies.of(operands) if self.copies and is_recorded else operands
 
     def packed(self, outputs: Sequence[Tensor]) -> Any:
         if self.packing:
@@ -219,6 +224,10 @@ def _bare(error: Exception) -> Exception:
 def _describe(made: Trace, recorder: Recorder) -> None:
     plain = {"tensor": 0, "tuple": tuple(made.dims)} if set(made.dims) <= {0, arguments.SUM} else {}
     made.packing = next((k for k, x in plain.items() if private.tree_flatten(x)[1] == made.structure), "")
+    made.backwards, made.copies = (
+        recorder.session.backwards,
+        None if recorder.session.keeps_tensors else Copies(),
+    )
     graph = made.program.graph
     graph.slots = [recorder.slots[value] for value in sorted(recorder.slots, key=recorder.number)]
     for condition in recorder.conditions:
@@ -253,6 +262,8 @@ def _add_guard(
         paths.append(path)
     if not made.unguarded:
         surroundings.finish()
+        for backward in made.backwards:
+            backward.reading.pin(surroundings)
         guard = writer.compiled(sources)
         if isinstance(failed := guard(roots), int):
             made.unguarded = f"it changes {writer.subjects[failed].text}"

@@ -1,0 +1,157 @@
+"""Keeps a backward pass true if an autograd.Function's `backward` reads something that has changed since the
+forward pass. It is then recorded again, and that one backward pass runs in eager mode."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._dispatch import private
+from .. import stages
+from ..capture.draft import Session
+from ..capture.early import State
+from ..capture.recorder import Recorder
+from ..control.custom import CUSTOM, Backward
+from ..control.loop import LOOP
+from ..graph import Graph, encode, text_of
+from ..limits import Unsupported
+from ..list_op import spread
+from ..program import Program
+from ..suspension import suspended
+from .calls import around_users_code
+from .scripts import scripts_interpreted
+from .trace import Trace
+
+
+def _recorded_again(backward: Backward, before: State | None, device: torch.device) -> tuple[Any, Any]:
+    """Its graph, with the same inputs, and the places of its results. New tensors are constants in it."""
+    edited = before.edited() if before else set(map(id, backward.closed))
+    recorder = Recorder(
+        Session(device, functools.partial(around_users_code, numbers=None, default_device=None))
+    )
+
+    def run(tensors: list[Tensor]) -> Any:
+        for x, own in zip(backward.closed[::-1], tensors[::-1], strict=False):
+            if id(x) not in backward.outside or (x.requires_grad and id(x) not in edited):
+                recorder.replace(x, own)
+        return backward.run(tensors)
+
+    try:
+        with scripts_interpreted():
+            gradients, places = recorder.run(run, backward.slots)
+            stored = recorder.stored(gradients)
+        if torch.is_grad_enabled() and private.any_requires_grad(*recorder.captured):
+            raise Unsupported("a second derivative needs a tensor that it did not read then")
+    except Unsupported as error:
+        raise RuntimeError(
+            f"fuse: what the backward of {backward.name} reads has changed since the forward pass, "
+            f"and {error}. Apply that function outside the fused one."
+        ) from None
+    with suspended():
+        constants: list[Any] = [
+            ["tensor", encode((x.flatten().tolist(), x.shape, x.dtype)), {}, True, 1]
+            for x in recorder.captured
+        ]
+    inputs = stored["inputs"][: len(backward.slots)]
+    return stored | {"inputs": inputs, "nodes": [*constants, *stored["nodes"]]}, places
+
+
+def _with_backwards(stored: dict[str, Any], fresh: dict[int, tuple[Any, Any]]) -> dict[str, Any]:
+    """A stored graph, with other graphs for the backward methods of those numbers."""
+    nodes = list(stored["nodes"])
+    for index, (name, args, *rest) in enumerate(nodes):
+        if name not in (str(LOOP), str(CUSTOM)):
+            continue
+        held = json.loads(args[1])
+        if name == str(LOOP):
+            held["body"] = _with_backwards(held["body"], fresh)
+        else:
+            held["graphs"] = {key: _with_backwards(graph, fresh) for key, graph in held["graphs"].items()}
+            if held["number"] in fresh:
+                held["graphs"]["backward"], held["returned"]["backward"] = fresh[held["number"]]
+        nodes[index] = [name, [args[0], text_of(held)], *rest]
+    return stored | {"nodes": nodes}
+
+
+class _Call:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.moving = trace, list[int]()  # the outputs that have gradients
+        self.states = [x.reading.state() if trace.guard else x.reading.first for x in trace.backwards]
+
+    def changed(self) -> list[int]:
+        return [i for i, x in enumerate(self.trace.backwards) if not x.reading.is_as(self.states[i])]
+
+    def gradients(
+        self,
+        changed: Sequence[int],
+        operands: Sequence[Tensor],
+        needed: Sequence[bool],
+        cotangents: Sequence[Any],
+    ) -> list[Any]:
+        trace, device = self.trace, operands[self.trace.shared.index(False)].device
+        fresh = {i: _recorded_again(trace.backwards[i], self.states[i], device) for i in changed}
+        graph = Graph(_with_backwards(trace.program.graph.stored, fresh), trace.program.graph.places)
+        program = Program(trace.program.name, trace.program.strict, graph).for_backward
+        given = {i: g for i, g in zip(self.moving, cotangents, strict=True) if g is not None}
+        wrt = [i for i in range(len(operands)) if needed[i] and any(i in graph.sources[y] for y in given)]
+
+        def function(*some: Tensor) -> list[Tensor]:
+            replaced = dict(zip(wrt, some, strict=True))
+            inputs = [replaced.get(i, x).to(device) for i, x in enumerate(operands)]
+            outputs = stages.mapped(program, inputs, [None if x else 0 for x in trace.shared], trace.summed)
+            return [outputs[i] for i in given]
+
+        found = private.pulled_back(function, [operands[i] for i in wrt], list(given.values())) if wrt else ()
+        return spread(found, wrt, len(operands))
+
+
+class _Diverted(torch.autograd.Function):
+    """Of a call, its moving outputs and its operands. It returns the outputs, and hands their gradients
+    either to the fused backward pass or past it."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(y.detach() for y in tensors[: len(call.moving)])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call = inputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[1 + len(output) :])
+        ctx.save_for_forward(*inputs[1 + len(output) :])
+
+    @staticmethod
+    @private.never_compiled
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        count = len(cotangents)
+        if not (changed := ctx.call.changed()):
+            return None, *cotangents, *[None] * len(ctx.call.trace.shared)
+        needed = ctx.needs_input_grad[1 + count :]
+        return None, *[None] * count, *ctx.call.gradients(changed, ctx.saved_tensors, needed, cotangents)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+        return tangents[: len(ctx.call.moving)]
+
+
+def kept_true(
+    trace: Trace, operands: Sequence[Tensor], run: Callable[[list[Tensor]], Sequence[Tensor]]
+) -> Sequence[Tensor]:
+    """The outputs of `run`."""
+    if torch.compiler.is_compiling() or private.is_jit_tracing():  # a stored program reads no Python
+        return run(list(operands))
+    call = _Call(trace)
+    read = {id(x) for state in call.states if state for x in state.tensors}
+    operands = trace.to_save([x.clone() if id(x) in read or x.is_inference() else x for x in operands])
+    outputs = list(run(operands))
+    call.moving = [i for i, y in enumerate(outputs) if private.requires_grad_at_any_level(y)]
+    if call.moving:
+        diverted = _Diverted.apply(call, *(outputs[i] for i in call.moving), *operands)
+        for i, y in zip(call.moving, diverted, strict=True):
+            outputs[i] = y
+    return outputs
