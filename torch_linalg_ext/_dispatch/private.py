@@ -155,6 +155,7 @@ tree_unflatten = _find_optional("torch.utils._pytree", "tree_unflatten")
 broadcast_to_structure = _find_optional("torch.utils._pytree", "_broadcast_to_and_flatten")
 is_zero_tensor = _find_optional("torch", "_is_zerotensor")
 wrapper_subclass = _find_optional("torch", "Tensor._make_wrapper_subclass")
+dict_version = _find_optional("torch._C", "_dynamo.guards.dict_version")  # which no other dict or state has
 no_torch_function = _find_optional("torch._C", "_disabled_torch_function_impl")
 transform_level = _find_optional("torch._C._functorch", "maybe_get_level")  # of a tensor; -1 if it is plain
 current_level = _find_optional("torch._C._functorch", "maybe_current_level")
@@ -169,6 +170,16 @@ _transforms = _find_optional("torch._functorch", "eager_transforms")
 def version(x: torch.Tensor) -> int:
     """It grows with each edit in place."""
     return int(x._version)
+
+
+def tensor_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that others have these ones' types, shapes and dtypes. It also fails for other strides,
+    devices or `requires_grad`, and under other dispatch keys."""
+    return _find("torch._C", "_dynamo.guards.TensorGuards")(
+        *tensors,
+        dynamic_dims_sizes=[list(x.shape) for x in tensors],
+        dynamic_dims_strides=[list(x.stride()) for x in tensors],
+    ).check
 
 
 def op_name(op: Any) -> tuple[str, str]:

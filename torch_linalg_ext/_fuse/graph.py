@@ -11,9 +11,8 @@ in a backward pass has one more entry, true. The ops of control/ hold graphs of 
 
 import collections
 import functools
-import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -28,6 +27,7 @@ HALVES = (torch.float16, torch.bfloat16)
 # How torch checks arguments, and the answer that a graph counts on.
 CHECKS = {"aten._is_all_true.default": True, "aten._is_any_true.default": False}
 
+_PLAIN = frozenset((type(None), bool, int, float, str))
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 # Their outputs do not depend on the values of their operands, as far as autograd knows.
@@ -60,19 +60,21 @@ def word_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def map_tensors(function: Callable[[Tensor], Any], x: Any) -> Any:
-    if isinstance(x, Tensor):
-        return function(x)
-    if type(x) in (list, tuple):
-        return type(x)([map_tensors(function, y) for y in x])
-    return {key: map_tensors(function, y) for key, y in x.items()} if type(x) is dict else x
+    if (kind := type(x)) is tuple or kind is list:
+        return kind([y if type(y) in _PLAIN else map_tensors(function, y) for y in x])
+    if kind is dict:
+        return {key: map_tensors(function, y) for key, y in x.items()} if x else {}
+    return function(x) if isinstance(x, Tensor) else x
 
 
-def tensors_in(x: Any) -> Iterator[Tensor]:
+def tensors_in(x: Any) -> list[Tensor]:
     if isinstance(x, Tensor):
-        yield x
-    elif isinstance(x, (list, tuple, dict)):
-        for y in x.values() if isinstance(x, dict) else x:
-            yield from tensors_in(y)
+        return [x]
+    found = []
+    for y in x if isinstance(x, (list, tuple)) else x.values() if isinstance(x, dict) else ():
+        if type(y) not in _PLAIN:
+            found += [y] if isinstance(y, Tensor) else tensors_in(y)
+    return found
 
 
 @functools.cache
@@ -81,10 +83,10 @@ def is_view(op: Any) -> bool:
 
 
 def encode(x: Any, number_of: Callable[[Tensor], int] = id) -> Any:
+    if isinstance(x, (list, tuple)):
+        return [y if type(y) in _PLAIN else encode(y, number_of) for y in x]
     if isinstance(x, Tensor):
         return {"value": number_of(x)}
-    if isinstance(x, (list, tuple)):
-        return [encode(y, number_of) for y in x]
     if x is None or isinstance(x, (int, float, str)):
         return x
     if isinstance(x, complex):
@@ -197,7 +199,7 @@ class Graph:
                 kwargs = {key: _decode(x, values, device) for key, x in kwargs.items()}
                 with torch.set_grad_enabled(records_grad and torch.is_grad_enabled()):
                     result = _call(name, args, kwargs, device, mapped)
-                for y in itertools.islice(tensors_in(result), count):
+                for y in tensors_in(result)[:count]:
                     is_edited = len(values) in self.edits
                     values.append(_editable(y, name, inputs, mapped) if is_edited else y)
                 if watch:

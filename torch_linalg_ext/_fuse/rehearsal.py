@@ -21,7 +21,9 @@ _INDEXING = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss
 
 def is_about_shapes(args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the call is on meta tensors, with which autograd works out shapes."""
-    return str(kwargs.get("device")) == "meta" or any(x.is_meta for x in tensors_in(args))
+    return any([x.is_meta for x in tensors_in(args)]) or (
+        "device" in kwargs and str(kwargs["device"]) == "meta"
+    )
 
 
 def is_anomaly_check(op: Any) -> bool:

@@ -39,7 +39,7 @@ def _broadcast_entries(tensors: Sequence[torch.Tensor]) -> int:
 
 def _entries(op: Any, args: Any, kwargs: dict[str, Any]) -> float:
     """Of the result, for the ops whose results can be much larger than their operands."""
-    name, tensors = private.op_name(op)[0], list(tensors_in(args))
+    name, tensors = private.op_name(op)[0], tensors_in(args)
     if torch.Tag.pointwise in op.tags:
         return _broadcast_entries(tensors)
     if name in ("mm", "bmm", "addmm", "baddbmm", "_linalg_matmul"):

@@ -85,6 +85,8 @@ class Draft:
     def is_plain(self, x: Tensor) -> bool:
         if type(x) not in PLAIN_TYPES or private.transform_level(x) != -1 or x.is_meta:
             return False
+        if not (self.session.tainted or private.in_dual_level()):
+            return True
         # Asking for a tangent makes a view, by a kernel that is switched off under a dispatch mode.
         with (
             private.no_dispatch_modes(),
@@ -201,8 +203,10 @@ class Draft:
             reads.append(self._values[id(x)][1])
             return reads[-1]
 
-        outputs = list(tensors_in(result))
-        node = [name, encode(args, number_of), {key: encode(x, number_of) for key, x in kwargs.items()}]
+        outputs = tensors_in(result)
+        node: list[Any] = [name, encode(args, number_of), {}]
+        for key, x in kwargs.items():
+            node[2][key] = encode(x, number_of)
         node += torch.is_grad_enabled() or self.session.ignores_grad_mode, len(outputs)
         node += [True] * (current.is_backward or private.current_backward() != self.outer_backward)
         self._nodes.append(node)

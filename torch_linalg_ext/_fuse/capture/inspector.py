@@ -26,6 +26,7 @@ from .reach import CACHE, Found, Reach, functions_in
 _MOST_OBJECTS, _MOST_VALUES, _MOST_BYTES = 5000, 100_000, 1 << 20
 _MOST_SEPARATE = 64  # plain values of a container that are checked one by one
 _CONTAINERS = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
+_HOOKS = ("ward_hooks", "ward_pre_hooks", "_hooks_with_kwargs", "_hooks_always_called")
 _PARTS = {
     functools.partial: ("func", "args", "keywords"),
     property: ("fget", "fset"),
@@ -52,6 +53,10 @@ def cached_by(wrapper: Any) -> list[Any]:
 
 def _value_of_variable(variable: contextvars.ContextVar[Any]) -> Any:
     return variable.get(MISSING)
+
+
+def _are_hooks(path: Path, parent: Found | None) -> bool:
+    return parent is not None and isinstance(parent.x, torch.nn.Module) and path.text.endswith(_HOOKS)
 
 
 class Inspector(Reach):
@@ -81,6 +86,9 @@ class Inspector(Reach):
         elif id(x) in self.found:
             writer.require(f"{source} is {self.found[id(x)].source}", path)
             self._adopt(parent, self.found[id(x)])
+        elif kind is collections.OrderedDict and not x and _are_hooks(path, parent):
+            writer.require(f"not {source}", path)  # a module has many, and their type does not matter
+            self.changes.container(path, x, kind)
         elif len(self.found) >= _MOST_OBJECTS:
             self._give_up(f"it can reach more than {_MOST_OBJECTS:,} objects, by way of {path.text}")
         else:
@@ -101,7 +109,9 @@ class Inspector(Reach):
             found = self.found[id(x)] = Found(
                 x, writer.constant(x) if is_fixed else writer.variable(source), path
             )
-            if not is_fixed:
+            if isinstance(x, Tensor):
+                writer.require_like(found.source, x, path)
+            elif not is_fixed:
                 writer.require(f"type({found.source}) is {writer.constant(kind)}", path)
             self._inspect(found, is_fixed)
             self._adopt(parent, found)
@@ -133,7 +143,7 @@ class Inspector(Reach):
         x, source, writer = found.x, found.source, self.writer
         kind: Any = type(x)
         if isinstance(x, Tensor):
-            self._inspect_tensor(found)
+            self._add_space(found, None, "", ("grad", *vars(x)))
         elif kind is types.FunctionType:
             self._inspect_function(found, is_fixed)
         elif kind is types.MethodType:
@@ -168,15 +178,6 @@ class Inspector(Reach):
             self._inspect_instance(found)
         else:
             self._give_up(f"it reads {found.path.text}, a {kind.__name__} that it cannot watch")
-
-    def _inspect_tensor(self, found: Found) -> None:
-        x, source, writer = found.x, found.source, self.writer
-        if x.layout == torch.strided and not x.is_nested:
-            shape = writer.constant(tuple(map(int, x.shape)))
-            writer.require(
-                f"{source}.shape == {shape} and {source}.dtype is {writer.constant(x.dtype)}", found.path
-            )
-        self._add_space(found, None, "", ("grad", *vars(x)))
 
     def _inspect_function(self, found: Found, is_fixed: bool) -> None:
         x, module = found.x, found.x.__globals__.get("__name__")
@@ -263,7 +264,7 @@ class Inspector(Reach):
             classmethod,
         ):
             own = writer.variable(f"{source}.__dict__")
-            writer.require(f"tuple({own}) == {writer.constant(tuple(vars(x)))}", found.path)
+            writer.require_keys(own, vars(x), found.path)
             self.changes.keys(found.path, vars(x))
             self._add_space(found, vars(x), own)
         slots = [
@@ -301,6 +302,9 @@ class Inspector(Reach):
             return writer.require(
                 f"not {source if is_exact else f'{writer.constant(base)}.__len__({source})'}", path
             )
+        if type(x) is dict and all(type(key) is str for key in keys):
+            writer.require_keys(source, x, path)
+            return self._listed(found, writer.variable(f"[*{source}.values()]"), members, keys)
         listed = (
             source
             if is_exact and base in (list, tuple)

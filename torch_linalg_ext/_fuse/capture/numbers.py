@@ -208,8 +208,10 @@ class Lifter:
         name = getattr(function, "__name__", "").strip("_")
         if name in ("tensor", "as_tensor", "new_tensor", "full", "full_like", "new_full"):
             return self._filled(function, name, args, kwargs)
+        if name not in _PLACES:
+            return NotImplemented
         given = dict(enumerate(args)) | kwargs
-        places = [place for place in _PLACES.get(name, ()) if self._is_lifted(given.get(place))]
+        places = [place for place in _PLACES[name] if place in given and self._is_lifted(given[place])]
         if "pow" in name:
             places = [
                 place
@@ -230,7 +232,8 @@ class Lifter:
             or (dtype == torch.int64 and name not in _INTO_FIRST and "pow" not in name)
         ):
             return NotImplemented
-        given = pinned(given | {place: self._tensor(given[place], dtype) for place in numbers})
+        given |= {place: self._tensor(given[place], dtype) for place in numbers}
+        given = pinned(given)
         args, kwargs = [given[i] for i in range(len(args))], {key: given[key] for key in kwargs}
         return torch.pow(*args[::-1]) if name == "rpow" else function(*args, **kwargs)
 

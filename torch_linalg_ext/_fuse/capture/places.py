@@ -21,12 +21,12 @@ def from_here(function: Callable[[list[Tensor]], Any], tensors: list[Tensor]) ->
 
 
 def users_line() -> str:
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
-        if frame.f_code is from_here.__code__:
+    frame: Any = sys._getframe(1)
+    while frame and (code := frame.f_code).co_filename.startswith(_LIBRARIES):
+        if code is from_here.__code__:
             return current.place
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+    return f"{code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
 def is_called_by_library() -> bool:

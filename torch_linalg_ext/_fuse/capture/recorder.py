@@ -27,6 +27,7 @@ from .places import from_here, users_line
 from .stand_ins import Geometry, StandIn, outcome, stand_in, stand_ins
 
 _MASKED = ("index", "index_put", "index_put_", "_index_put_impl_")
+_NATIVE = f"_{NAMESPACE}_"  # how the namespaces of our libraries start
 _VALUE_TAGS = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
@@ -73,11 +74,10 @@ class Recorder(Draft, private.DispatchMode):
             raise
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op.namespace == "prim" or op.namespace.startswith(
-            f"_{NAMESPACE}_"
-        ):  # a question, such as for the plan
+        if op.namespace == "prim" or op.namespace.startswith(_NATIVE):  # a question, such as for the plan
             return op(*args, **kwargs)
-        if is_about_shapes(args, kwargs):
+        tensors = tensors_in((args, kwargs) if kwargs else args)
+        if is_about_shapes(tensors, kwargs):
             return op(*map_tensors(_on_meta, args), **kwargs)
         facts, session = _facts(op), self.session
         if facts.name in METADATA:
@@ -108,7 +108,9 @@ class Recorder(Draft, private.DispatchMode):
             if is_borrowed:
                 return op(*args, **kwargs)
 
-        args, kwargs = map_tensors(self.own, (args, kwargs))
+        if session.borrowed or not all(map(self.knows, tensors)):
+            args, kwargs = map_tensors(self.own, (args, kwargs))
+            tensors = tensors_in((args, kwargs))
         masks: dict[int, Tensor] = {}
         if facts.name in _MASKED and any(
             x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1]
@@ -116,10 +118,10 @@ class Recorder(Draft, private.DispatchMode):
             if (result := self._with_masks(facts, args, masks)) is not None:
                 return result
             args = args[0], [masks.get(id(x), x) for x in args[1]], *args[2:]
-        tensors = list(tensors_in((args, kwargs)))
+            tensors = tensors_in((args, kwargs))
         if not all(map(self.has_values, tensors)):
             result = self._without_values(
-                op, facts, args, kwargs, tensors, {id(x): x.cpu() for x in masks.values()}
+                op, facts, args, kwargs, tensors, masks and {id(x): x.cpu() for x in masks.values()}
             )
         elif facts.reads_values:
             return self._read_by(op, facts, args, kwargs, tensors)
@@ -143,11 +145,14 @@ class Recorder(Draft, private.DispatchMode):
         self, op: Any, args: Any, kwargs: dict[str, Any], tensors: Sequence[Tensor], result: Any
     ) -> tuple[Any, dict[str, Any]]:
         """The same call, in a form that does not depend on the default dtype, which may change."""
-        if not isinstance(result, Tensor) or not Slot.of(result).is_differentiable:
+        if not isinstance(result, Tensor) or not (result.is_floating_point() or result.is_complex()):
             return args, kwargs
         if not tensors and any(x.name == "dtype" and x.kwarg_only for x in private.schema_arguments(op)):
             return args, kwargs | {"dtype": result.dtype}
-        if torch.Tag.pointwise not in op.tags or any(Slot.of(x).is_differentiable for x in tensors):
+        if (
+            any([x.is_floating_point() or x.is_complex() for x in tensors])
+            or torch.Tag.pointwise not in op.tags
+        ):
             return args, kwargs
         to = torch.ops.aten._to_copy.default
         return map_tensors(lambda x: self._record(to, (x,), {"dtype": result.dtype}), args), kwargs
@@ -208,8 +213,8 @@ class Recorder(Draft, private.DispatchMode):
             raise Unsupported("Python reads a value that depends on the item or on a transform", BRANCHLESS)
         if facts.text in CHECKS:
             return torch.tensor(CHECKS[facts.text])
-        device = kwargs.get("device") or self.device
-        if device.type != self.device.type or device.index not in (None, self.device.index):
+        device = kwargs.get("device")
+        if device and (device.type != self.device.type or device.index not in (None, self.device.index)):
             raise Unsupported(f"it moves a tensor to {device}")
         made = outcome(op, args, kwargs, masks)
         if not facts.mutates:

@@ -75,9 +75,11 @@ def stand_in(geometry: Geometry | Slot, device: torch.device) -> Any:
 
 
 def _key(x: Any) -> Any:
-    if isinstance(x, Tensor):
-        return Geometry.of(x)
-    return tuple(map(_key, x)) if isinstance(x, (list, tuple)) else (type(x), x)
+    if isinstance(x, (list, tuple)):
+        return tuple(map(_key, x))
+    if isinstance(x, Tensor):  # a Geometry, which takes longer to make
+        return x.shape, x.stride(), x.storage_offset(), x.dtype, x.is_conj(), x.is_neg()
+    return type(x), x
 
 
 _outcomes: dict[Any, Any] = {}
@@ -85,7 +87,7 @@ _outcomes: dict[Any, Any] = {}
 
 def outcome(op: Any, args: Any, kwargs: dict[str, Any], masks: dict[int, Tensor]) -> Any:
     """What the op returns, with a Geometry for each tensor. `masks` has the values that decide its shapes."""
-    key = op, _key(args), _key(list(kwargs.items())), torch.get_default_dtype()
+    key = op, _key(args), _key(list(kwargs.items())) if kwargs else (), torch.get_default_dtype()
     if masks or (found := _outcomes.get(key, _outcomes)) is _outcomes:
         check_growth(op, args, kwargs)
         found = map_tensors(Geometry.of, rehearsed(op, args, kwargs, lambda x: masks.get(id(x))))

@@ -143,7 +143,7 @@ class _Lowering(private.DispatchMode):
         if rule is None:
             return self._decomposed(op, name, args, kwargs)
         result = self._rehearsed(op, args, kwargs)
-        rule(Call(op, memory, list(tensors_in(result)), args), *args, **kwargs)
+        rule(Call(op, memory, tensors_in(result), args), *args, **kwargs)
         if name == "all" and result.numel() == 1:
             self._likely.update(memory.read(result).words)
         return result

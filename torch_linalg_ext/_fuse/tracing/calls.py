@@ -74,17 +74,21 @@ class _Calls(WithOurOps):
     def __init__(self, recorder: Recorder, numbers: Numbers | None) -> None:
         super().__init__()
         self._recorder, self._session = recorder, recorder.session
-        lifts = self._session.lifts_constants
+        lifts, self._has_numbers = self._session.lifts_constants, numbers is not None
         self._lifter = Lifter(numbers or Numbers(), lifts, self._constant) if numbers or lifts else None
 
     def _constant(self, data: Any, dtype: Any) -> Tensor:
         with private.no_dispatch_modes(), private.no_transforms():
-            return self._session.constant(torch.tensor(data, dtype=dtype, device="cpu"))
+            make: Any = (
+                torch.scalar_tensor if type(data) is float and dtype and abs(data) < 1e30 else torch.tensor
+            )
+            return self._session.constant(make(data, dtype=dtype, device="cpu"))
 
     @private.never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            return self._call(function, *map_tensors(self._own, (args, kwargs or {})))
+            kwargs = map_tensors(self._own, kwargs) if kwargs else {}
+            return self._call(function, map_tensors(self._own, args), kwargs)
         except Unsupported as error:
             raise self._recorder.refuse(error) from None
 
@@ -115,7 +119,7 @@ class _Calls(WithOurOps):
         if self._lifter:
             if (result := self._lifter.call(function, args, kwargs)) is not NotImplemented:
                 return result
-            args, kwargs = pinned((args, kwargs))
+            args, kwargs = pinned((args, kwargs)) if self._has_numbers else (args, kwargs)
         if name in ("__getitem__", "__setitem__") and type(args[1]) is tuple:
             self._read_listed(args[1])
         if (
