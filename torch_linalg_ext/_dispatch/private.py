@@ -40,6 +40,10 @@ any_requires_grad = _find("torch._C", "_any_requires_grad")
 are_transforms_active = _find("torch._C", "_are_functorch_transforms_active")
 below_autograd = _find("torch._C", "_AutoDispatchBelowAutograd")
 disable_autocast = _find("torch._C", "_DisableAutocast")
+# A capsule with a new handle of the stable ABI; and a list of tensors for capsules, whose handles it deletes.
+handle_of = _find("torch._C", "_aoti.unsafe_alloc_void_ptr_from_tensor")
+tensors_of = _find("torch._C", "_aoti.alloc_tensors_by_stealing_from_void_ptrs")
+is_profiling = _find("torch._C", "_autograd._profiler_enabled")
 is_forward_grad_enabled = _find("torch._C", "_is_fwd_grad_enabled")
 is_function_mode_enabled = _find("torch._C", "_is_torch_function_mode_enabled")
 is_jit_tracing = _find("torch._C", "_is_tracing")
@@ -70,7 +74,8 @@ _add_legacy_batch, _remove_legacy_batch = (
 )
 _is_wrapper = _find("torch._C._functorch", "is_functorch_wrapped_tensor")
 unwrapped_once = _find("torch._C._functorch", "get_unwrapped")
-_find("torch.autograd.forward_ad", "_current_level")
+DUAL_LEVEL = "_current_level"
+_find("torch.autograd.forward_ad", DUAL_LEVEL)
 _forward_ad: Any = torch.autograd.forward_ad
 
 
