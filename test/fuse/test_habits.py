@@ -2,8 +2,11 @@
 
 import contextlib
 import itertools
+import random
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, vmap
@@ -158,11 +161,74 @@ def test_a_body_that_counts_its_calls():
 
 
 @pytest.mark.filterwarnings("ignore:fuse")
-def test_a_function_that_cannot_be_fused_or_undone_is_tried_once():
-    steps = itertools.count()
-    fused = fuse(lambda x: x * next(steps) + torch.fft.fft(x).real * 0)
-    first, *others = (fused(torch.ones(1, 1)).item() for _ in range(3))
-    assert others == [first + 1, first + 2]
+@pytest.mark.parametrize("cause", ["a refusal", "its own except"])
+def test_draws_are_not_repeated_when_torch_vmap_takes_over(cause):
+    def run(way):
+        random.seed(1), np.random.seed(1)
+        steps, rng = itertools.count(), np.random.default_rng(1)
+        held, given = SimpleNamespace(squares=(k * k for k in range(99)), calls=0), iter(range(99))
+
+        def count():
+            held.calls += 1
+            return held.calls
+
+        def item(A, given):
+            drawn = next(steps), next(steps), random.uniform(0, 1), np.random.rand(), rng.normal()
+            y = A[0, 0] * torch.tensor([*drawn, next(held.squares), next(given), count()])
+            try:
+                return y * (A.as_strided((), ()) if cause == "a refusal" else torch.linalg.cholesky(A)[0])
+            except torch.linalg.LinAlgError:
+                return y
+
+        function = way(item, (0, None))
+        results = [function(sign * torch.ones(2, 1, 1), given) for sign in (1, -1, 1, -1, -1)]
+        assert type(steps) is itertools.count and type(held.squares).__name__ == "generator"
+        return results
+
+    assert_agree(run(fuse), run(vmap))
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+@pytest.mark.parametrize("holder", [torch.ones(1), lambda: None])
+def test_a_counter_that_it_adds_to_a_tensor_or_a_function(holder):
+    def item(x):
+        holder.calls = getattr(holder, "calls", 0) + 1
+        return x * holder.calls
+
+    fused = fuse(item)
+    assert [fused(torch.ones(1)).item() for _ in range(3)] == [1, 2, 3]
+
+
+class SineAsCosine(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return (torch.cos if function is torch.sin else function)(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+@pytest.mark.parametrize(
+    ("item", "setting"),
+    [
+        (lambda x: x + torch.is_inference_mode_enabled(), torch.inference_mode),
+        (lambda x: x + torch.are_deterministic_algorithms_enabled(), deterministic),
+        (lambda x: x + torch.backends.cudnn.benchmark, lambda: torch.backends.cudnn.flags(benchmark=True)),
+        (nn.GELU(), lambda: mock.patch.object(nn.functional, "gelu", lambda x, **_: x)),
+        (lambda x: x.norm(), lambda: mock.patch.object(torch.Tensor, "norm", lambda x: x.sum())),
+        (lambda x: x.sin(), lambda: mock.patch.object(torch.Tensor, "sin", lambda x: x.cos())),
+        (lambda x: torch.sin(x), SineAsCosine),
+    ],
+)
+def test_torchs_own_state(item, setting):
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        agrees_after(lambda: stack.enter_context(setting()), item, randn(3, 2))
 
 
 def test_one_shared_tensor_as_two_arguments():

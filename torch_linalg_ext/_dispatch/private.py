@@ -161,6 +161,7 @@ broadcast_to_structure = _find_optional("torch.utils._pytree", "_broadcast_to_an
 is_zero_tensor = _find_optional("torch", "_is_zerotensor")
 wrapper_subclass = _find_optional("torch", "Tensor._make_wrapper_subclass")
 dict_version = _find_optional("torch._C", "_dynamo.guards.dict_version")  # which no other dict or state has
+function_modes = _find_optional("torch.overrides", "_get_current_function_mode_stack")
 no_torch_function = _find_optional("torch._C", "_disabled_torch_function_impl")
 transform_level = _find_optional("torch._C._functorch", "maybe_get_level")  # of a tensor; -1 if it is plain
 current_level = _find_optional("torch._C._functorch", "maybe_current_level")
@@ -257,8 +258,7 @@ def outside_transforms() -> Iterator[None]:
 def default_device_mode() -> Any:
     """The mode of `torch.set_default_device`, if there is one."""
     kind = _find("torch.utils._device", "DeviceContext")
-    modes = _find("torch.overrides", "_get_current_function_mode_stack")()
-    return next((mode for mode in reversed(modes) if isinstance(mode, kind)), None)
+    return next((mode for mode in reversed(function_modes()) if isinstance(mode, kind)), None)
 
 
 @contextlib.contextmanager

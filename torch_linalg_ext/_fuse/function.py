@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._dispatch import private
 from . import arguments, compiled, execution, operator, stages
+from .capture.kinds import is_trusted
 from .form.listing import listing
 from .gpu.run import dense_source
 from .limits import DependsOnStrides, Unsupported
@@ -25,7 +26,16 @@ _Result = TypeVar("_Result", covariant=True)
 
 
 class _Refused(NamedTuple):
-    error: Exception
+    """A call that torch.vmap must make."""
+
+    error: Exception | None  # to report
+    replaced: dict[int, Any]  # by id, what stands for the arguments that a trace has drawn from
+
+
+def _users_mode() -> str:
+    """The name of a function mode that is neither torch's nor ours, if one is active."""
+    kinds = map(type, private.function_modes())
+    return next((kind.__name__ for kind in kinds if not is_trusted(kind.__module__)), "")
 
 
 class Fused(Generic[_Result]):
@@ -56,15 +66,24 @@ class Fused(Generic[_Result]):
             else:  # inside another fused function, torch.vmap joins that trace
                 result = NotImplemented if current.recorder else self._call(given)
             if type(result) is _Refused:
-                error = result.error
-                run = by_torch if isinstance(error, DependsOnStrides) else by_vmap
-                result = run(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
-                self._report(error)  # only now, since torch.vmap raises if the function is at fault
+                return self._unfused(result, in_dims, args, kwargs)
             if result is not NotImplemented:
                 return result
         if given is not None and not switch.is_on:
             return for_debugging(self._fn, in_dims, self._settings.out_dims, args, kwargs)
         return by_vmap(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
+
+    def _unfused(self, refused: _Refused, in_dims: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        error, replaced = refused
+        if replaced:
+            leaves, structure = private.tree_flatten(args)
+            args = private.tree_unflatten([replaced.get(id(x), x) for x in leaves], structure)
+            kwargs = {name: replaced.get(id(x), x) for name, x in kwargs.items()}
+        run = by_torch if isinstance(error, DependsOnStrides) else by_vmap
+        result = run(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
+        if error:  # only now, since torch.vmap raises if the function is at fault
+            self._report(error, stacklevel=3)
+        return result
 
     @private.never_compiled
     def _repeated(self, args: Sequence[Any]) -> Any:
@@ -72,13 +91,15 @@ class Fused(Generic[_Result]):
 
     @private.never_compiled
     def _call(self, given: arguments.Arguments) -> Any:
+        if private.is_function_mode_enabled() and (mode := _users_mode()):
+            cause = Unsupported(f"the mode {mode} may change the calls in it", "call it outside that mode")
+            return _Refused(cause, {})
         trace, captured, undo, _ = self._find(given)
         operands = [*given.tensors, *captured]
         if refusal := trace.refusal(operands):
             if self._settings.strict and isinstance(refusal, Unsupported):
                 self._report(refusal)
-            undo()
-            return _Refused(refusal)
+            return _Refused(refusal, undo())
         try:
             if trace.backwards and torch.is_grad_enabled():
                 outputs = kept_true(trace, operands, functools.partial(self._run, trace, given))
@@ -87,8 +108,7 @@ class Fused(Generic[_Result]):
         except Exception as error:
             if not (trace.handles_errors and (hasattr(error, "is_an_items") or hasattr(error, "place"))):
                 raise
-            undo()
-            return NotImplemented  # so that the function's own `except` sees it
+            return _Refused(None, undo())  # so that the function's own `except` sees it
         return trace.packed(outputs)
 
     def _run(self, trace: Trace, given: arguments.Arguments, operands: list[Tensor]) -> Sequence[Tensor]:

@@ -27,7 +27,7 @@ def repeated(
     for _ in range(2):
         del recorder.session.backwards[backwards:]
         with private.disable_torch_function():
-            seen = Surroundings(functions, ["the body"] * len(functions), GuardWriter(), guards=False)
+            seen = Surroundings(functions, ["the body"] * len(functions), GuardWriter())
         with watching(seen):
             graph, closed = recorder.nested(step, slots)
         with suspended():

@@ -35,7 +35,7 @@ class EarlyReading:
         """The code is to run while `seen` watches."""
         self._roots = roots
         with private.disable_torch_function():
-            self.seen = Surroundings(roots, names, GuardWriter(), guards=False)
+            self.seen = Surroundings(roots, names, GuardWriter())
 
     def close(self) -> None:
         seen = self.seen

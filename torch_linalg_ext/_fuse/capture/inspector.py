@@ -6,6 +6,7 @@ import contextvars
 import enum
 import functools
 import gc
+import sys
 import threading
 import types
 import weakref
@@ -22,6 +23,7 @@ from .guard import GuardWriter
 from .numbers import Varying
 from .paths import ATTRIBUTE, ITEM, Path
 from .reach import CACHE, Found, Reach, functions_in
+from .streams import Relay, Streams
 
 _MOST_OBJECTS, _MOST_VALUES, _MOST_BYTES = 5000, 100_000, 1 << 20
 _MOST_SEPARATE = 64  # plain values of a container that are checked one by one
@@ -60,9 +62,9 @@ def _are_hooks(path: Path, parent: Found | None) -> bool:
 
 
 class Inspector(Reach):
-    def __init__(self, writer: GuardWriter, guards: bool) -> None:
+    def __init__(self, writer: GuardWriter, streams: Streams | None) -> None:
         super().__init__(writer)
-        self._guards = guards
+        self._streams = streams
         self.numbers: dict[Any, tuple[Path, Any]] = {}  # by the key of its path
         self._functions: dict[int, list[Found]] = collections.defaultdict(list)  # by code, until that runs
         self._ran: dict[int, types.CodeType] = {}
@@ -70,13 +72,13 @@ class Inspector(Reach):
         self._values = 0
 
     def _drain(self) -> None:
-        while self._queue and not self.volatile:
+        while self._queue and not self.is_over:
             self._visit(*self._queue.popleft())
 
     def _visit(self, x: Any, source: str, path: Path, parent: Found | None) -> None:
         writer, kind = self.writer, type(x)
         if kind is Varying:
-            if self._guards and not x.claim(writer, source, path):
+            if self._streams and not x.claim(writer, source, path):
                 self._give_up(f"another thread is tracing with {path.text}")
             self.numbers[path.key] = path, x.value
         elif kinds.is_value(x):
@@ -90,7 +92,7 @@ class Inspector(Reach):
             writer.require(f"not {source}", path)  # a module has many, and their type does not matter
             self.changes.container(path, x, kind)
         elif len(self.found) >= _MOST_OBJECTS:
-            self._give_up(f"it can reach more than {_MOST_OBJECTS:,} objects, by way of {path.text}")
+            self._stop(f"it can reach more than {_MOST_OBJECTS:,} objects, by way of {path.text}")
         else:
             is_fixed = isinstance(x, (type, types.ModuleType, enum.Enum, CACHE)) or kinds.is_inert(x)
             is_fixed |= kind is types.FunctionType and x.__closure__ is None and kinds.is_torchs(x.__module__)
@@ -144,6 +146,7 @@ class Inspector(Reach):
         kind: Any = type(x)
         if isinstance(x, Tensor):
             self._add_space(found, None, "", ("grad", *vars(x)))
+            self.changes.keys(found.path, vars(x))
         elif kind is types.FunctionType:
             self._inspect_function(found, is_fixed)
         elif kind is types.MethodType:
@@ -174,9 +177,11 @@ class Inspector(Reach):
             self._through(found, weakref.ReferenceType.__call__)
         elif kind is types.MappingProxyType:
             self._through(found, dict)
-        elif kinds.is_transparent(kind):
+        elif kinds.is_transparent(kind) and kind is not Relay and x is not sys.modules:
             self._inspect_instance(found)
         else:
+            if self._streams:
+                self._streams.add(x, found.path)
             self._give_up(f"it reads {found.path.text}, a {kind.__name__} that it cannot watch")
 
     def _inspect_function(self, found: Found, is_fixed: bool) -> None:
@@ -295,7 +300,7 @@ class Inspector(Reach):
         members = [dict.__getitem__(x, key) for key in keys] if is_dict else keys
         self._values += len(keys)
         if self._values > _MOST_VALUES:
-            return self._give_up(f"it can reach more than {_MOST_VALUES:,} values, by way of {path.text}")
+            return self._stop(f"it can reach more than {_MOST_VALUES:,} values, by way of {path.text}")
         if base not in (tuple, frozenset):
             self.changes.container(path, x, base)
         if not keys:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import kinds
@@ -38,6 +39,9 @@ class Space:
     source: str  # of the dict; empty for slots
     unvisited: set[str]
 
+    def __post_init__(self) -> None:
+        self.names = frozenset(self.unvisited)  # that it had when it was reached
+
 
 def functions_in(x: Any) -> Iterable[Any]:
     for _ in range(8):
@@ -54,6 +58,7 @@ class Reach:
     def __init__(self, writer: GuardWriter) -> None:
         self.writer = writer
         self.volatile = ""  # why no guard can vouch for the trace
+        self.is_over = False  # whether the walk has stopped
         self.found: dict[int, Found] = {}
         self.changes = Changes()
         self._compares = self._is_reflective = False
@@ -63,8 +68,13 @@ class Reach:
         self._queue: collections.deque[tuple[Any, str, Path, Found | None]] = collections.deque()
 
     def _give_up(self, reason: str) -> None:
+        """The walk goes on, to find what must be taken back if the function runs again."""
         self.volatile = self.volatile or reason
+
+    def _stop(self, reason: str) -> None:
+        self._give_up(reason)
         self._queue.clear()
+        self.is_over = True
 
     def _store(self, holder: Any, name: str, x: Any, source: str, path: Path, parent: Found | None) -> None:
         self.changes.entry(path, holder, name)
@@ -77,9 +87,15 @@ class Reach:
             self._make_whole(found)
 
     def _names_for(self, found: Found) -> set[str]:
-        is_librarys = isinstance(found.x, Tensor) or (
-            isinstance(found.x, types.ModuleType)
-            and (kinds.is_trusted(found.x.__name__) or found.path.text in ("sys", "os"))
+        if found.x is torch.nn.functional:  # which torch's own layers call, and users patch
+            return self._names
+        is_librarys = (
+            found.x is Tensor
+            or isinstance(found.x, Tensor)
+            or (
+                isinstance(found.x, types.ModuleType)
+                and (kinds.is_trusted(found.x.__name__) or found.path.text in ("sys", "os"))
+            )
         )
         return self._users_names if is_librarys else self._names
 
@@ -87,7 +103,8 @@ class Reach:
         space = Space(found, entries, source, {name for name in entries or names if isinstance(name, str)})
         found.spaces.append(space)
         self._spaces.append(space)
-        for name in space.unvisited if isinstance(found.x, type) else space.unvisited & {"__getattr__"}:
+        has_methods = isinstance(found.x, type) and found.x is not Tensor
+        for name in space.unvisited if has_methods else space.unvisited & {"__getattr__"}:
             for function in functions_in(entries.get(name)):
                 self._methods[id(function.__code__)].append((space, name))
         self._open(space, space.unvisited & self._names_for(found))

@@ -6,7 +6,9 @@ is checked by its type and contents rather than its identity, so a new one like 
 the walk cannot see into makes the trace volatile.
 """
 
+import contextlib
 import importlib.util
+import re
 import sys
 import types
 from collections.abc import Sequence
@@ -20,9 +22,13 @@ from .bytecode import reading_of
 from .guard import GuardWriter
 from .inspector import Inspector
 from .paths import ATTRIBUTE, ITEM, Path
+from .reach import Found
+from .streams import Streams
 
 _MEMBERS = ("_parameters", "_buffers", "_modules")  # where a module's __getattr__ looks
 _GET_MEMBER, _SET_MEMBER = torch.nn.Module.__getattr__.__code__, torch.nn.Module.__setattr__.__code__
+# Grad mode and autocast are not among these, since each of their states has its own traces.
+_GETTER = re.compile(r"(is|are)_(?!grad|autocast).*_enabled$|get_(num_|float32_|deterministic_)")
 _TENSOR_FACTS = (
     "requires_grad",
     "is_leaf",
@@ -41,10 +47,10 @@ _TENSOR_FACTS = (
 
 class Surroundings(Inspector):
     def __init__(
-        self, roots: Sequence[Any], names: Sequence[str], writer: GuardWriter, *, guards: bool = True
+        self, roots: Sequence[Any], names: Sequence[str], writer: GuardWriter, streams: Streams | None = None
     ) -> None:
-        """Without `guards` it only looks for changes."""
-        super().__init__(writer, guards)
+        """`streams` is for the walk of a whole function, whose guard takes the varying numbers."""
+        super().__init__(writer, streams)
         self.handles_errors = self.asks_types = False
         self._nested: set[int] = set()  # the code of functions that followed code may define
         self._packages: set[str] = set()
@@ -52,6 +58,9 @@ class Surroundings(Inspector):
             (x, f"roots[{i}]", Path(i, (), name), None)
             for i, (x, name) in enumerate(zip(roots, names, strict=True))
         )
+        # Users add methods to Tensor, and code reaches those by way of the items.
+        found = self.found[id(Tensor)] = Found(Tensor, writer.constant(Tensor), Path.fixed(Tensor, "Tensor"))
+        self._add_space(found, vars(Tensor), writer.constant(vars(Tensor)))
         self._drain()
 
     # Code that starts.
@@ -154,6 +163,15 @@ class Surroundings(Inspector):
         """The names of the globals that were read, among others."""
         return {name for _, name in self._variables}
 
+    def _settings_of(self, found: Found) -> list[str]:
+        """How to read the settings of torch's that an object gives, which no walk can see."""
+        x = found.x
+        if isinstance(x, (types.FunctionType, types.BuiltinFunctionType)):
+            return ["()"] if kinds.is_torchs(x.__module__) and _GETTER.match(x.__name__) else []
+        if not type(x).__module__.startswith("torch.backends"):
+            return []
+        return [f".{name}" for name in sorted(self._users_names) if name.isidentifier()]
+
     def finish(self) -> None:
         """Adds the checks that depend on all the code that has run."""
         writer, facts = (
@@ -168,15 +186,19 @@ class Surroundings(Inspector):
                     f"({found.source}.{fact}) == {writer.constant(eval(f'x.{fact}', {'x': found.x}))}",
                     found.path,
                 )
+            for setting in self._settings_of(found):
+                with contextlib.suppress(AttributeError, RuntimeError, SyntaxError, TypeError):
+                    if kinds.is_value(value := eval(f"x{setting}", {"x": found.x})):
+                        writer.require_value(f"{found.source}{setting}", value, found.path)
         for space in self._spaces:
-            if (
+            if space.owner.x is Tensor or (
                 isinstance(space.owner.x, (types.ModuleType, types.FunctionType))
                 and not kinds.is_trusted(getattr(space.owner.x, "__name__", ""))
                 and space.entries is not None
             ):
-                absent = frozenset(self._users_names - {name for name in space.entries})
+                absent = frozenset(self._users_names - space.names)
                 keys = (
-                    f"len({space.source}) == {len(space.entries)}"
+                    f"len({space.source}) == {len(space.names)}"
                     if space.owner.is_whole
                     else f"{space.source}.keys().isdisjoint({writer.constant(absent)})"
                 )

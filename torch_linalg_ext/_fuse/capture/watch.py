@@ -26,7 +26,7 @@ def _hook(frame: types.FrameType, event: str, _: Any) -> None:
         return
     module: Any = frame.f_globals.get("__name__")
     for walk in _current.walks:
-        if walk.volatile:
+        if walk.is_over or (walk.volatile and str(module).partition(".")[0] in sys.stdlib_module_names):
             continue
         if not kinds.is_trusted(module):
             walk.enter(frame)

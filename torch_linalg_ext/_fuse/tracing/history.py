@@ -32,7 +32,7 @@ class History:
 
     def find(self, roots: Sequence[Any], given: Arguments, device: torch.device) -> Traced:
         if self._watched and self._watched.is_opaque and isinstance(self._watched.error, Unsupported):
-            return Traced(self._watched, (), _nothing)  # another attempt would repeat its side effects
+            return Traced(self._watched, (), dict)  # another attempt would repeat its side effects
         cause = self._watched.unguarded if self._watched else ""
         for place, kept in enumerate(self.traces):
             tensors = kept.tensors(roots, given.tensors)
@@ -40,7 +40,7 @@ class History:
                 self.streak = 0
                 if place:
                     self.traces = [kept, *(other for other in self.traces if other is not kept)]
-                return Traced(kept, tensors, _nothing)
+                return Traced(kept, tensors, dict)
             cause = cause or tensors
         self.cause, self.streak = cause, (self.streak if cause == self.cause else 0) + bool(cause)
         effort = self._effort(roots) if given.tensors else Effort()
@@ -80,10 +80,6 @@ class History:
         )
         is_impure = bool(last.unguarded) and not last.unguarded.startswith("it changes")
         return Effort(is_watched, is_impure or is_stubborn or streak > _LIFTING, varying)
-
-
-def _nothing() -> None:
-    pass
 
 
 def code_of(fn: Any) -> Any:

@@ -20,6 +20,7 @@ from ..capture.numbers import Numbers, Varying
 from ..capture.paths import Path
 from ..capture.recorder import Recorder
 from ..capture.stand_ins import Settled
+from ..capture.streams import Streams
 from ..capture.surroundings import Surroundings
 from ..capture.watch import watching
 from ..control.custom import Backward, check_shared_calls
@@ -107,7 +108,8 @@ class Trace:
 class Traced(NamedTuple):
     trace: Trace
     tensors: Sequence[Tensor]  # that it closes over
-    undo: Callable[[], None]  # takes back the run's side effects, as far as they were seen
+    # It takes back the run's side effects, as far as they were seen, and returns what `Streams.undo` does.
+    undo: Callable[[], dict[int, Any]]
     surroundings: Any = None  # of a new trace
 
 
@@ -170,15 +172,20 @@ def trace(
         ]
 
     grad_enabled, casts = torch.is_grad_enabled(), autocasts()
-    with _varying(effort.varying, roots) as numbers, scripts_interpreted():
+    streams, is_inference = Streams(roots), torch.is_inference_mode_enabled()
+    with _varying(effort.varying, roots) as numbers, scripts_interpreted(), contextlib.closing(streams):
         modes = functools.partial(around_users_code, numbers=numbers, default_device=default_device)
         session = Session(device, modes, effort.lifts_constants, ignores_grad_mode=not grad_enabled)
         recorder = Recorder(session)
         names = [settings.name, *["an argument"] * (len(roots) - 1)]
         with private.disable_torch_function():
-            surroundings = Surroundings(roots, names, writer) if effort.is_watched else None
+            surroundings = Surroundings(roots, names, writer, streams) if effort.is_watched else None
         try:
             stored = recorder.stored(recorder.run(on_item, inputs))
+            if is_inference and surroundings and id(torch.is_inference_mode_enabled) in surroundings.found:
+                raise Unsupported(
+                    "it asks whether inference mode is on", "ask outside, and pass the answer in"
+                )
             program = Program.of(settings.name, settings.strict, stored, recorder.places)
             made.shared = given.shared() + (True,) * len(recorder.captured)
             check_shared_calls(program.graph, made.shared)
@@ -195,11 +202,12 @@ def trace(
         with private.disable_torch_function():
             _add_guard(made, surroundings, recorder, numbers, roots)
 
-    def undo() -> None:
+    def undo() -> dict[int, Any]:
         for action in reversed(session.undo):
             action()
         if surroundings:
             surroundings.changes.undo()
+        return streams.undo()
 
     tensors = recorder.captured
     if session.has_opaque and made.program and made.unguarded and given.tensors:
