@@ -1,7 +1,9 @@
 """Habits of ordinary programs that a trace could miss, each beside torch.vmap."""
 
 import contextlib
+import functools
 import itertools
+import math
 import random
 from types import SimpleNamespace
 from unittest import mock
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn, vmap
+from torch.utils.checkpoint import checkpoint
 
 from torch_linalg_ext import fuse, scan, set_fusing, while_loop
 
@@ -186,6 +189,40 @@ def test_draws_are_not_repeated_when_torch_vmap_takes_over(cause):
         return results
 
     assert_agree(run(fuse), run(vmap))
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+def test_a_late_failure_repeats_no_side_effect():
+    def run(way):
+        state, results = SimpleNamespace(calls=0, gains=(1 / k for k in range(14, -1, -1))), []
+
+        def item(x):
+            state.calls += 1
+            return x * state.calls * next(state.gains, 1) * (1 / (state.calls - 13))
+
+        function = way(item)
+        for _ in range(17):
+            try:
+                results.append(function(torch.ones(1)))
+            except ZeroDivisionError:
+                results.append(torch.zeros(1))
+        return results
+
+    assert_agree(run(fuse), run(vmap))
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+@pytest.mark.parametrize("of_time", [lambda t: t, math.cos])
+def test_a_checkpoint_whose_second_run_takes_another_trace(of_time):
+    def derivatives(way):
+        grid = functools.cache(lambda: torch.arange(3.0))
+        step, y = way(lambda x, t: (x * w * of_time(t) + grid()).sin(), (0, None)), x
+        for k in range(1, 8):
+            y = checkpoint(lambda y, t: step(y, t).cos(), y, k / 9, use_reentrant=False)
+        return gradients(y, [x, w])
+
+    x, w = randn(2, 3).requires_grad_(), randn(3).requires_grad_()
+    assert_agree(derivatives(fuse), derivatives(vmap))
 
 
 @pytest.mark.filterwarnings("ignore:fuse")

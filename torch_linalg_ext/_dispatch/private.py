@@ -127,6 +127,12 @@ def saved_tensors_hook() -> Any:
     return hooks and hooks[0]
 
 
+def checkpoint_hooks() -> Any:
+    """The innermost pair, to pack and to unpack saved tensors, if it is a checkpoint's."""
+    hooks = _top_hooks(False)
+    return hooks if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
+
+
 def example_size(size: Any, default: int) -> int:
     """The value that a size had when tracing began. Asking for it adds no guard."""
     hint = size.node.hint if isinstance(size, torch.SymInt) else size

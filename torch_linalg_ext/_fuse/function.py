@@ -16,6 +16,7 @@ from .form.listing import listing
 from .gpu.run import dense_source
 from .limits import DependsOnStrides, Unsupported
 from .repeat import Repeat
+from .saving import past_checkpoint
 from .suspension import autocasts, current
 from .tracing.backward import kept_true
 from .tracing.history import History, code_of, history_for
@@ -101,10 +102,12 @@ class Fused(Generic[_Result]):
                 self._report(refusal)
             return _Refused(refusal, undo())
         try:
-            if trace.backwards and torch.is_grad_enabled():
-                outputs = kept_true(trace, operands, functools.partial(self._run, trace, given))
+            if torch.is_grad_enabled():
+                operands, run = trace.to_save(operands), functools.partial(self._run, trace, given)
+                with past_checkpoint(captured, operands[len(given.tensors) :]):
+                    outputs = kept_true(trace, operands, run) if trace.backwards else run(operands)
             else:
-                outputs = self._run(trace, given, trace.to_save(operands))
+                outputs = self._run(trace, given, operands)
         except Exception as error:
             if not (trace.handles_errors and (hasattr(error, "is_an_items") or hasattr(error, "place"))):
                 raise

@@ -41,11 +41,6 @@ class Repeat:
         if isinstance(captured, str) or (captured and not operator.is_direct(captured)):
             return NotImplemented
         operands = [*args, *captured]
-        if (
-            torch.is_grad_enabled()
-            and private.any_requires_grad(*operands)
-            and trace.copies
-            and not trace.copies.are_needless()
-        ):
+        if torch.is_grad_enabled() and private.any_requires_grad(*operands) and not trace.saves_plainly():
             return NotImplemented
         return trace.packed(operator.directly(trace.program, operands, trace.summed, self._count))

@@ -20,9 +20,18 @@ class Changes:
     def __init__(self) -> None:
         self._places: list[tuple[Path, Callable[[], bool], Callable[[], Any]]] = []  # has it changed; undo
         self._holders: dict[int, dict[Any, Any]] = {}
+        self._notes: list[tuple[Any, ...]] = []  # the calls that have added the places
+
+    def anew(self) -> "Changes":
+        """Of the same places, from now on."""
+        changes = Changes()
+        for method, *args in self._notes:
+            method(changes, *args)
+        return changes
 
     def entry(self, path: Path, holder: Any, name: str) -> None:
         """Of a dict, or an attribute of anything else."""
+        self._notes.append((Changes.entry, path, holder, name))
         is_dict = isinstance(holder, dict)
 
         def get() -> Any:
@@ -48,6 +57,7 @@ class Changes:
         self._places.append((path, lambda: _differs(get(), before), undo))
 
     def keys(self, path: Path, entries: dict[str, Any]) -> None:
+        self._notes.append((Changes.keys, path, entries))
         before = set(entries)
         self._places.append(
             (
@@ -68,6 +78,7 @@ class Changes:
             fill = base.extend if hasattr(base, "extend") else base.update
             fill(x, zip(before[::2], before[1::2], strict=True) if isinstance(x, dict) else before)
 
+        self._notes.append((Changes.container, path, x, base))
         before = members()
         self._holders.setdefault(id(x), {}).update(
             dict.items(x) if isinstance(x, dict) and x else {None: None}
@@ -77,6 +88,7 @@ class Changes:
         )
 
     def array(self, path: Path, x: Any) -> None:
+        self._notes.append((Changes.array, path, x))
         before, self._holders[id(x)] = x.copy(), {None: None}
         self._places.append(
             (path, lambda: x.tobytes() != before.tobytes(), lambda: x.__setitem__(..., before))

@@ -4,12 +4,16 @@ import contextlib
 import functools
 import io
 import random
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from .paths import Path
 
 _UNREACHABLE = (AttributeError, LookupError, TypeError, ValueError)
+
+
+class _Raised(NamedTuple):
+    error: Exception
 
 
 class Relay:
@@ -26,11 +30,17 @@ class Relay:
 
     def __next__(self) -> Any:
         if not self._first:
-            self.taken.append(next(self.source))
+            try:
+                self.taken.append(next(self.source))
+            except Exception as error:
+                self.taken.append(_Raised(error))
+                raise
             return self.taken[-1]
         if len(self._first) == 1:
             self._when_spent()
-        return self._first.pop(0)
+        if type(item := self._first.pop(0)) is _Raised:
+            raise item.error
+        return item
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.source, name)
@@ -50,6 +60,7 @@ def _rewinder(x: Any) -> Callable[[], Any] | None:
 class Streams:
     def __init__(self, roots: list[Any]) -> None:
         self._roots = roots
+        self.paths: list[Path] = []  # of all that it has taken on
         self._rewinders: list[Callable[[], Any]] = []
         self._relays: list[tuple[Path, Relay]] = []
 
@@ -65,6 +76,14 @@ class Streams:
         elif isinstance(x, Iterator) and not isinstance(x, io.IOBase):
             self._relays.append((path, Relay(x, [])))
             self._swap(path, x, self._relays[-1][1])
+        else:
+            return
+        self.paths.append(path)
+
+    def add_at(self, paths: Sequence[Path]) -> None:
+        for path in paths:
+            with contextlib.suppress(*_UNREACHABLE):
+                self.add(path.follow(self._roots), path)
 
     def close(self) -> None:
         for path, relay in self._relays:

@@ -146,8 +146,7 @@ def kept_true(
     if torch.compiler.is_compiling() or private.is_jit_tracing():  # a stored program reads no Python
         return run(list(operands))
     call = _Call(trace)
-    read = {id(x) for state in call.states if state for x in state.tensors}
-    operands = trace.to_save([x.clone() if id(x) in read or x.is_inference() else x for x in operands])
+    operands = [x.clone() if x.is_inference() else x for x in operands]
     outputs = list(run(operands))
     call.moving = [i for i, y in enumerate(outputs) if private.requires_grad_at_any_level(y)]
     if call.moving:

@@ -79,7 +79,7 @@ class History:
             any(count > _CHANGES for count in self._changes.values()) and "has changed" in self.cause
         )
         is_impure = bool(last.unguarded) and not last.unguarded.startswith("it changes")
-        return Effort(is_watched, is_impure or is_stubborn or streak > _LIFTING, varying)
+        return Effort(is_watched, is_impure or is_stubborn or streak > _LIFTING, varying, last)
 
 
 def code_of(fn: Any) -> Any:

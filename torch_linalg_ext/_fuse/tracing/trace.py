@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._dispatch import private
 from ..._dispatch.inspection import is_plain
 from .. import arguments
+from ..capture.changes import Changes
 from ..capture.draft import Condition, Session
 from ..capture.guard import Guard, GuardWriter
 from ..capture.layouts import has_contiguous_items
@@ -24,10 +25,10 @@ from ..capture.streams import Streams
 from ..capture.surroundings import Surroundings
 from ..capture.watch import watching
 from ..control.custom import Backward, check_shared_calls
-from ..copies import Copies
 from ..graph import Graph, Slot
 from ..limits import DependsOnStrides, Unsupported
 from ..program import Program
+from ..saving import Copies
 from ..suspension import autocasts, under_autocast
 from .calls import around_users_code
 from .scripts import scripts_interpreted
@@ -45,6 +46,7 @@ class Effort(NamedTuple):
     is_watched: bool = True
     lifts_constants: bool = False
     varying: Sequence[Path] = ()  # the numbers that are to become inputs
+    like: "Trace | None" = None  # if it is not watched: one that was, whose side effects it may have too
 
 
 @dataclass(eq=False)
@@ -68,7 +70,9 @@ class Trace:
     backwards: Sequence[Backward] = ()
     handles_errors: bool = False
     asks_types: bool = False
-    is_opaque: bool = False  # whether it reaches something whose changes cannot be taken back
+    is_opaque: bool = False  # whether it reaches something whose changes may not all be taken back
+    changes: Changes | None = None  # if it has made any
+    streams: Sequence[Path] = ()
 
     def tensors(self, roots: Sequence[Any], given: Sequence[Tensor]) -> tuple[Tensor, ...] | str:
         """Those that it closes over, as they are now; or what has changed."""
@@ -93,8 +97,14 @@ class Trace:
         return self.error
 
     def to_save(self, operands: list[Tensor]) -> list[Tensor]:
-        is_recorded = torch.is_grad_enabled() and private.any_requires_grad(*operands)
-        return self.copies.of(operands) if self.copies and is_recorded else operands
+        """For a call in grad mode."""
+        if read := {id(x) for y in self.backwards if y.reading.first for x in y.reading.first.tensors}:
+            operands = [x.clone() if id(x) in read else x for x in operands]
+        return self.copies.of(operands) if self.copies and private.any_requires_grad(*operands) else operands
+
+    def saves_plainly(self) -> bool:
+        """Whether a call that autograd records needs nothing of saving.py."""
+        return not private.checkpoint_hooks() and (self.copies is None or self.copies.are_needless())
 
     def packed(self, outputs: Sequence[Tensor]) -> Any:
         if self.packing:
@@ -180,6 +190,10 @@ def trace(
         names = [settings.name, *["an argument"] * (len(roots) - 1)]
         with private.disable_torch_function():
             surroundings = Surroundings(roots, names, writer, streams) if effort.is_watched else None
+            changes = surroundings.changes if surroundings else None
+            if effort.like and not surroundings:
+                changes = effort.like.changes and effort.like.changes.anew()
+                streams.add_at(effort.like.streams)
         try:
             stored = recorder.stored(recorder.run(on_item, inputs))
             if is_inference and surroundings and id(torch.is_inference_mode_enabled) in surroundings.found:
@@ -201,12 +215,13 @@ def trace(
     if surroundings:
         with private.disable_torch_function():
             _add_guard(made, surroundings, recorder, numbers, roots)
+        made.streams = streams.paths
 
     def undo() -> dict[int, Any]:
         for action in reversed(session.undo):
             action()
-        if surroundings:
-            surroundings.changes.undo()
+        if changes:
+            changes.undo()
         return streams.undo()
 
     tensors = recorder.captured
@@ -255,8 +270,8 @@ def _add_guard(
         surroundings.asks_types,
     )
     made.is_opaque = bool(surroundings.volatile)
-    if not made.unguarded and (path := surroundings.changes.first()):
-        made.unguarded = f"it changes {path.text}"
+    if path := surroundings.changes.first():
+        made.changes, made.unguarded = surroundings.changes, made.unguarded or f"it changes {path.text}"
     writer, sources, paths = surroundings.writer, [], []
     for x in recorder.captured if made.program and not made.unguarded else ():
         if found := surroundings.found.get(id(x)):

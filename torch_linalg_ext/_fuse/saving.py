@@ -1,10 +1,11 @@
-"""Copies of the inputs that a program edits before its backward pass, as in `h += fused(h)`.
+"""What a call saves for its backward pass, which needs every input, where torch's ops may need none.
 
-A fused backward pass needs every input, where torch's ops may need none. Nothing tells of an edit before it
-happens, and copying always would cost time and memory. So each calling line copies all its inputs until one
-backward pass has shown which of them it edits, and only those from then on.
+A program may edit an input before then, as in `h += fused(h)`. Nothing tells of an edit before it happens,
+and copying always would cost time and memory. So each calling line copies all its inputs until one backward
+pass has shown which of them it edits, and only those from then on.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,3 +68,18 @@ class Copies:
             for x in filter(lambda x: x.requires_grad, copies.values()):
                 x.register_hook(witness.in_backward)
         return [copies.get(i, x) for i, x in enumerate(operands)]
+
+
+def past_checkpoint(captured: Sequence[Tensor], saved: Sequence[Tensor]) -> Any:
+    """A context in which the constants and parameters that a function closes over are saved as they are.
+
+    A checkpoint needs its second run to save the same tensors as its first. But the second may use another
+    trace, in which a number has become an input, say."""
+    hooks = private.checkpoint_hooks()
+    if not (hooks and captured) or private.are_transforms_active():
+        return contextlib.nullcontext()
+    (pack, unpack), kept = hooks, {id(y) for x, y in zip(captured, saved, strict=True) if x.grad_fn is None}
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda x: (x, None) if id(x) in kept else (None, pack(x)),
+        lambda pair: unpack(pair[1]) if pair[0] is None else pair[0],
+    )
