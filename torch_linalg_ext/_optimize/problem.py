@@ -109,7 +109,7 @@ class Problem:
         code = getattr(fn, "__code__", None)
         name = f"{code.co_name}, line {code.co_firstlineno}" if code else type(fn).__name__
         item.__name__ = f"{op}({name}).{solver.__name__.lstrip('_')}"
-        with private.disable_autocast():  # a solver needs all its digits
+        with torch.autocast("cuda" if self.x0.is_cuda else "cpu", enabled=False):  # it needs all its digits
             return fuse(item, (self.in_dims, *[0] * len(operands)))(self.args, *operands)
 
     def constants(self, solver: Callable[..., Any], *operands: Tensor, **options: Any) -> tuple[Any, bool]:
