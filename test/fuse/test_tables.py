@@ -233,7 +233,7 @@ def test_lstsq_of_a_tall_matrix(rank, dtype):
 def test_a_long_fit_finds_its_rank_in_any_units(dtype):
     t = torch.arange(30_000, dtype=dtype)
     A = torch.stack([torch.stack([t**0, t, last], 1) for last in (1e-20 * t.sin(), 0.1 * t, 0 * t, t / 0)])
-    fused = fuse(lambda A: torch.linalg.lstsq(A, 500 + 0.25 * t)[::2], strict=True)
+    fused = fuse(lambda A: linalg.lstsq(A, 500 + 0.25 * t)[::2], strict=True)
     solution, rank = fused(A)
     assert rank.tolist() == [3, 2, 2, 0]
     expected = torch.tensor([[500, 0.25], [500, 0.25 / 1.01], [500, 0.25], [torch.nan] * 2], dtype=dtype)

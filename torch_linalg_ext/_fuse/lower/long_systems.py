@@ -12,11 +12,11 @@ _Reflector = tuple[Tensor, Tensor]  # v and w, for I - w v v^H
 
 
 def is_long_system(name: str, args: Any) -> bool:
-    if name not in ("_linalg_lstsq", "_linalg_lstsq_in_any_units"):
+    if name not in ("_linalg_lstsq", "_linalg_lstsq_in_any_units", "_linalg_lstsq_routed"):
         return False
     (m, n), by_rows = args[0].shape[-2:], args[-3]
     # A reflector must not mix entries whose units may differ.
-    keeps_units = name == "_linalg_lstsq" or by_rows == (m < n)
+    keeps_units = name != "_linalg_lstsq_in_any_units" or by_rows == (m < n)
     return bool(keeps_units and m * n > MOST_KERNEL_ENTRIES >= min(m, n) ** 2)
 
 
@@ -48,6 +48,9 @@ def _qr(A: Tensor) -> tuple[list[_Reflector], Tensor]:
 
 def long_lstsq(op: Any, A: Tensor, B: Tensor, *others: Any) -> Any:
     (m, n), (*rcond, _, caller, mode), dtype = A.shape[-2:], others, A.dtype
+    if op is torch.ops.torch_linalg_ext._linalg_lstsq_routed.default:  # whose cut-off counts the rows
+        op = torch.ops.torch_linalg_ext._linalg_lstsq.default
+        rcond = [torch.full((), max(m, n) * torch.finfo(dtype).eps, dtype=dtype.to_real())]
     wide = torch.promote_types(dtype, torch.float64)
     reflectors, R = _qr((A if m > n else A.mH).to(wide))
     if m > n:
