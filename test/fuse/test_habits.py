@@ -387,6 +387,22 @@ def test_inputs_that_are_edited_before_the_backward_pass(transformed):
         assert_agree(*found)
 
 
+@pytest.mark.filterwarnings("ignore:fuse")
+def test_a_copy_does_not_hide_its_edit_of_an_argument():
+    h = randn(4, 3).requires_grad_() * 1
+    expected = 2 * h
+    fuse(lambda h: h.mul_(2))(h)
+    assert_agree(h, expected)
+
+
+def test_an_input_whose_data_is_edited_before_the_backward_pass():
+    x, fused = randn(4, 3).requires_grad_(), fuse(torch.exp, strict=True)
+    for _ in range(3):
+        y = fused(x)
+        x.data.sub_(1)
+        assert_agree(torch.autograd.grad(y.sum(), x)[0], y)
+
+
 @pytest.mark.parametrize("runs_backward", [False, True])
 def test_a_line_that_edits_no_input_stops_copying_them(runs_backward):
     x, fused, saved = randn(4, 3).requires_grad_(), fuse(torch.sin, strict=True), []

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from torch import vmap
+from torch import nn, vmap
 
 from torch_linalg_ext import fuse, scan
 
@@ -115,6 +115,11 @@ def test_ordinary_edits_need_one_trace_for_all_layouts(counts):
     for laid_out in LAYOUTS.values():
         assert_agree(fused(laid_out(A)), vmap(item)(laid_out(A)))
     assert counts.traces == 1
+
+
+def test_a_layer_in_place_after_flatten_stays_fused():
+    model = nn.Sequential(nn.Linear(3, 2), nn.Flatten(0), nn.ReLU(inplace=True)).double()
+    check(model, randn(4, 3, 3).mT)
 
 
 STEPS = """a.clone(); a.mT; a + b; a @ b; W @ a; W.mT * a; a.flip(0); a.contiguous(); torch.zeros_like(a)

@@ -211,6 +211,10 @@ class Graph:
             current.place, current.is_backward = outer
         return [values[value] for value in self.returned]
 
+    @property
+    def edits_inputs(self) -> bool:
+        return any(value < len(self.inputs) for value in self.edits)
+
     @functools.cached_property
     def sources(self) -> list[set[int]]:
         """For each output, the inputs that its gradient may reach."""

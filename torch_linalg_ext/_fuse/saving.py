@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch import private
-from .._dispatch.inspection import PLAIN_TYPES
+from .._dispatch.inspection import PLAIN_TYPES, is_free_to_read
 from .capture.places import users_call
 
 
@@ -29,16 +29,26 @@ def _may_copy(x: Tensor) -> bool:
 class _Witness:
     """Of one call. It lives as long as that call's part of autograd's graph."""
 
-    def __init__(self, edited: dict[Any, set[int]], line: Any, operands: dict[int, Tensor]) -> None:
+    def __init__(
+        self, edited: dict[Any, set[int]], line: Any, operands: dict[int, Tensor], copies: dict[int, Tensor]
+    ) -> None:
         self._edited, self._line = edited, line
+        self._copies = {i: x.detach() for i, x in copies.items()}
         self._versions = {i: (x.detach(), private.version(x)) for i, x in operands.items()}
 
     def _changed(self) -> set[int]:
         return {i for i, (x, version) in self._versions.items() if private.version(x) != version}
 
-    def in_backward(self, _: Tensor) -> None:
-        self._edited[self._line] = self._edited.get(self._line, set()) | self._changed()
-        self._versions = {}
+    def in_backward(self, gradient: Tensor) -> None:
+        changed = self._changed()
+        for i, (
+            x,
+            _,
+        ) in self._versions.items():  # an edit through `data` or NumPy leaves the version as it was
+            if is_free_to_read(x) and not torch.equal(x, self._copies[i]):
+                changed.add(i)
+        self._edited[self._line] = self._edited.get(self._line, set()) | changed
+        self._versions, self._copies = {}, {}
 
     def __del__(self) -> None:
         if not self._changed():
@@ -63,7 +73,7 @@ class Copies:
         copies = {i: x.clone() for i, x in originals.items()}
         if edited is None:
             # Autograd calls a hook only if it needs that tensor's gradient, so each has one.
-            witness = _Witness(self._edited, line, originals)
+            witness = _Witness(self._edited, line, originals, copies)
             copies |= {i: x.view_as(x) for i, x in enumerate(operands) if i not in copies and x.requires_grad}
             for x in filter(lambda x: x.requires_grad, copies.values()):
                 x.register_hook(witness.in_backward)

@@ -66,7 +66,7 @@ def _felt(graph: Graph, forks: Sequence[int], read_at: Sequence[tuple[int, int]]
         return found
 
     for index, (op, reads, makes) in enumerate(graph.nodes):
-        felt |= missed([*reads, *extra.get(index, ())])
+        felt |= missed([*(() if op and is_view(op) else reads), *extra.get(index, ())])
         if op is None or not (index in bits or is_view(op) or private.mutates(op)):
             continue
         root, own = roots[reads[0]], beyond[reads[0]]

@@ -269,7 +269,7 @@ class Recorder(Draft, private.DispatchMode):
         """The graph of a loop's body or a branch, and the tensors that it closes over."""
         inner = Recorder(self.session, self)
         graph = inner.graph(inner.run(function, slots))
-        if not graph.edits.keys().isdisjoint(range(len(graph.inputs))):
+        if graph.edits_inputs:
             raise self.refuse(
                 Unsupported("a loop or a branch edits a tensor from outside in place", "carry the tensor")
             )

@@ -66,7 +66,9 @@ class Trace:
     conditions: Sequence[tuple[Graph, Condition]] = ()
     paths: Sequence[Path] = ()  # of the tensors that the guard returns
     numbers: dict[Any, tuple[Path, Any]] = field(default_factory=dict)
-    copies: Copies | None = None  # None if a copy would hide an edit that a backward method should see
+    copies: Copies | None = (
+        None  # None if a copy would hide an edit from the caller or from a backward method
+    )
     backwards: Sequence[Backward] = ()
     handles_errors: bool = False
     asks_types: bool = False
@@ -203,6 +205,8 @@ def trace(
             program = Program.of(settings.name, settings.strict, stored, recorder.places)
             made.shared = given.shared() + (True,) * len(recorder.captured)
             check_shared_calls(program.graph, made.shared)
+            if session.backwards and program.graph.edits_inputs:
+                raise Unsupported("it edits an argument in place", "return the new value instead")
             made.contiguous = recorder.contiguous_inputs(program.graph)
             made.program = program
         except Exception as error:
@@ -247,11 +251,9 @@ def _bare(error: Exception) -> Exception:
 def _describe(made: Trace, recorder: Recorder) -> None:
     plain = {"tensor": 0, "tuple": tuple(made.dims)} if set(made.dims) <= {0, arguments.SUM} else {}
     made.packing = next((k for k, x in plain.items() if private.tree_flatten(x)[1] == made.structure), "")
-    made.backwards, made.copies = (
-        recorder.session.backwards,
-        None if recorder.session.keeps_tensors else Copies(),
-    )
-    graph = made.program.graph
+    graph, session = made.program.graph, recorder.session
+    made.backwards = session.backwards
+    made.copies = None if session.keeps_tensors or graph.edits_inputs else Copies()
     graph.slots = [recorder.slots[value] for value in sorted(recorder.slots, key=recorder.number)]
     for condition in recorder.conditions:
         value, inputs = recorder.number(condition.value), range(len(graph.inputs))
