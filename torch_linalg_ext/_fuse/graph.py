@@ -123,7 +123,7 @@ def renumbered(node: Sequence[Any], number_of: Callable[[int], int]) -> list[Any
     return [
         name,
         args if name == "tensor" else changed(args),
-        {k: changed(x) for k, x in kwargs.items()},
+        {k: changed(x) for k, x in kwargs.items()} if kwargs else {},
         *rest,
     ]
 
@@ -306,7 +306,7 @@ def _call(name: str, args: list[Any], kwargs: dict[str, Any], device: torch.devi
 
 
 def text_of(stored: Any) -> str:
-    return json.dumps(stored, separators=(",", ":"))
+    return json.dumps(stored, separators=(",", ":"), check_circular=False)
 
 
 _Parsed = TypeVar("_Parsed")

@@ -1,5 +1,6 @@
 """What a traced function has done to the objects that it can reach, and how to take that back."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -69,9 +70,8 @@ class Changes:
 
     def container(self, path: Path, x: Any, base: Any) -> None:
         def members() -> list[Any]:
-            return (
-                [y for pair in base.items(x) for y in pair] if isinstance(x, dict) else list(base.__iter__(x))
-            )
+            # Each in one step of the interpreter, since another thread may be changing it.
+            return list(itertools.chain(*base.items(x)) if isinstance(x, dict) else base.__iter__(x))
 
         def undo() -> None:
             base.clear(x)

@@ -223,7 +223,7 @@ class Lifter:
             return NotImplemented
         numbers = [place for place in _PLACES[name] if isinstance(given.get(place), (int, float))]
         dtype = tensors[0].dtype
-        for place in numbers if name not in _INTO_FIRST else ():
+        for place in numbers if name not in _INTO_FIRST and not dtype.is_floating_point else ():
             if (own := torch.result_type(tensors[0], _values(given[place]))) != dtype:
                 dtype = torch.promote_types(dtype, own)
         if dtype in HALVES or not (
@@ -233,7 +233,7 @@ class Lifter:
         ):
             return NotImplemented
         given |= {place: self._tensor(given[place], dtype) for place in numbers}
-        given = pinned(given)
+        given = pinned(given) if len(given) > len(numbers) + len(tensors) else given
         args, kwargs = [given[i] for i in range(len(args))], {key: given[key] for key in kwargs}
         return torch.pow(*args[::-1]) if name == "rpow" else function(*args, **kwargs)
 

@@ -37,6 +37,7 @@ class _Facts(NamedTuple):
     mutates: bool
     is_view: bool
     reads_values: bool
+    is_linalg: bool  # whether an op of ours takes its place
 
 
 @functools.cache
@@ -49,7 +50,7 @@ def _facts(op: Any) -> _Facts:
     if op.namespace not in ("aten", NAMESPACE) or name == "from_file":
         raise Unsupported(f"{op} is not an op of torch's or ours")
     reads = name not in _MASKED and any(tag in op.tags for tag in _VALUE_TAGS)
-    return _Facts(str(op), name, private.mutates(op), is_view(op), reads)
+    return _Facts(str(op), name, private.mutates(op), is_view(op), reads, op in AS_OURS)
 
 
 def _on_meta(x: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ class Recorder(Draft, private.DispatchMode):
             raise
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if op.namespace == "prim" or op.namespace.startswith(_NATIVE):  # a question, such as for the plan
+        if (space := op.namespace) == "prim" or space.startswith(_NATIVE):  # a question, such as for the plan
             return op(*args, **kwargs)
         tensors = tensors_in((args, kwargs) if kwargs else args)
         if is_about_shapes(tensors, kwargs):
@@ -82,7 +83,11 @@ class Recorder(Draft, private.DispatchMode):
         facts, session = _facts(op), self.session
         if facts.name in METADATA:
             return outcome(op, args, kwargs, {})
-        if is_anomaly_check(op) and private.current_backward() != self.outer_backward:
+        if (
+            facts.text in CHECKS
+            and is_anomaly_check(op)
+            and private.current_backward() != self.outer_backward
+        ):
             return torch.tensor(False)
         if len(self._nodes) >= MOST_OPS:
             raise Unsupported(f"it calls more than {MOST_OPS:,} ops", SHORTEN)
@@ -93,7 +98,7 @@ class Recorder(Draft, private.DispatchMode):
             return args[0]
         if facts.name.endswith("batch_norm") and args[3] is not None and args[5]:
             raise Unsupported("a batch norm updates its running statistics", "put it in eval mode")
-        if op in AS_OURS and not all(map(self.has_values, tensors_in(args))):
+        if facts.is_linalg and not all(map(self.has_values, tensors_in(args))):
             return self._as_ours(op, args, kwargs)
         if facts.name == "detach" and type(args[0]) is StandIn and not self._can_see(args[0]):
             return stand_in(Slot.of(args[0]), self.device)  # autograd is saving what may never be read
@@ -108,7 +113,7 @@ class Recorder(Draft, private.DispatchMode):
             if is_borrowed:
                 return op(*args, **kwargs)
 
-        if session.borrowed or not all(map(self.knows, tensors)):
+        if session.borrowed or any([self.own(x) is not x for x in tensors]):
             args, kwargs = map_tensors(self.own, (args, kwargs))
             tensors = tensors_in((args, kwargs))
         masks: dict[int, Tensor] = {}

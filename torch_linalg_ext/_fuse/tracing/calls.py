@@ -115,7 +115,6 @@ class _Calls(WithOurOps):
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         recorder, name = self._recorder, getattr(function, "__name__", "")
-        is_innermost = private.current_level() == recorder.level
         if self._lifter:
             if (result := self._lifter.call(function, args, kwargs)) is not NotImplemented:
                 return result
@@ -129,7 +128,7 @@ class _Calls(WithOurOps):
         ):
             return bool(torch.ops.aten._is_all_true(args[0]))  # so an item that fails it raises
         if function in _SPECIAL:
-            self._check(function, [*args, *kwargs.values()], is_innermost)
+            self._check(function, [*args, *kwargs.values()], private.current_level() == recorder.level)
         elif name in ("__getitem__", "__setitem__") and has_scalar_index(
             args[1], lambda i: self._is_unknown(i, args[0])
         ):
@@ -148,7 +147,7 @@ class _Calls(WithOurOps):
             with self:
                 return (
                     custom.recorded_call(*args)
-                    if is_innermost
+                    if private.current_level() == recorder.level
                     else private.through_transform(function, *args)
                 )
         elif name == "cond" and function is torch.ops.higher_order.cond:
