@@ -128,6 +128,12 @@ def saved_tensors_hook() -> Any:
     return hooks and hooks[0]
 
 
+def checkpoint_hooks() -> Any:
+    """The innermost pair, to pack and to unpack saved tensors, if it is a checkpoint's."""
+    hooks = _top_hooks(False)
+    return hooks if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
+
+
 def example_size(size: Any, default: int) -> int:
     """The value that a size had when tracing began. Asking for it adds no guard."""
     hint = size.node.hint if isinstance(size, torch.SymInt) else size
@@ -161,6 +167,8 @@ tree_unflatten = _find_optional("torch.utils._pytree", "tree_unflatten")
 broadcast_to_structure = _find_optional("torch.utils._pytree", "_broadcast_to_and_flatten")
 is_zero_tensor = _find_optional("torch", "_is_zerotensor")
 wrapper_subclass = _find_optional("torch", "Tensor._make_wrapper_subclass")
+dict_version = _find_optional("torch._C", "_dynamo.guards.dict_version")  # which no other dict or state has
+function_modes = _find_optional("torch.overrides", "_get_current_function_mode_stack")
 no_torch_function = _find_optional("torch._C", "_disabled_torch_function_impl")
 transform_level = _find_optional("torch._C._functorch", "maybe_get_level")  # of a tensor; -1 if it is plain
 current_level = _find_optional("torch._C._functorch", "maybe_current_level")
@@ -170,6 +178,21 @@ is_batched = _find_optional("torch._C._functorch", "is_batchedtensor")
 vmap_level = _find_optional("torch._functorch.vmap", "vmap_increment_nesting")
 custom_function_call = _find_optional("torch._functorch.autograd_function", "custom_function_call")
 _transforms = _find_optional("torch._functorch", "eager_transforms")
+
+
+def version(x: torch.Tensor) -> int:
+    """It grows with each edit in place."""
+    return int(x._version)
+
+
+def tensor_check(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that others have these ones' types, shapes and dtypes. It also fails for other strides,
+    devices or `requires_grad`, and under other dispatch keys."""
+    return _find("torch._C", "_dynamo.guards.TensorGuards")(
+        *tensors,
+        dynamic_dims_sizes=[list(x.shape) for x in tensors],
+        dynamic_dims_strides=[list(x.stride()) for x in tensors],
+    ).check
 
 
 def op_name(op: Any) -> tuple[str, str]:
@@ -242,8 +265,7 @@ def outside_transforms() -> Iterator[None]:
 def default_device_mode() -> Any:
     """The mode of `torch.set_default_device`, if there is one."""
     kind = _find("torch.utils._device", "DeviceContext")
-    modes = _find("torch.overrides", "_get_current_function_mode_stack")()
-    return next((mode for mode in reversed(modes) if isinstance(mode, kind)), None)
+    return next((mode for mode in reversed(function_modes()) if isinstance(mode, kind)), None)
 
 
 @contextlib.contextmanager

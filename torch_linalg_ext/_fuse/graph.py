@@ -11,9 +11,8 @@ in a backward pass has one more entry, true. The ops of control/ hold graphs of 
 
 import collections
 import functools
-import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -28,6 +27,7 @@ HALVES = (torch.float16, torch.bfloat16)
 # How torch checks arguments, and the answer that a graph counts on.
 CHECKS = {"aten._is_all_true.default": True, "aten._is_any_true.default": False}
 
+_PLAIN = frozenset((type(None), bool, int, float, str))
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 _UNMARKED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 # Their outputs do not depend on the values of their operands, as far as autograd knows.
@@ -60,19 +60,21 @@ def word_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def map_tensors(function: Callable[[Tensor], Any], x: Any) -> Any:
-    if isinstance(x, Tensor):
-        return function(x)
-    if type(x) in (list, tuple):
-        return type(x)([map_tensors(function, y) for y in x])
-    return {key: map_tensors(function, y) for key, y in x.items()} if type(x) is dict else x
+    if (kind := type(x)) is tuple or kind is list:
+        return kind([y if type(y) in _PLAIN else map_tensors(function, y) for y in x])
+    if kind is dict:
+        return {key: map_tensors(function, y) for key, y in x.items()} if x else {}
+    return function(x) if isinstance(x, Tensor) else x
 
 
-def tensors_in(x: Any) -> Iterator[Tensor]:
+def tensors_in(x: Any) -> list[Tensor]:
     if isinstance(x, Tensor):
-        yield x
-    elif isinstance(x, (list, tuple, dict)):
-        for y in x.values() if isinstance(x, dict) else x:
-            yield from tensors_in(y)
+        return [x]
+    found = []
+    for y in x if isinstance(x, (list, tuple)) else x.values() if isinstance(x, dict) else ():
+        if type(y) not in _PLAIN:
+            found += [y] if isinstance(y, Tensor) else tensors_in(y)
+    return found
 
 
 @functools.cache
@@ -81,10 +83,10 @@ def is_view(op: Any) -> bool:
 
 
 def encode(x: Any, number_of: Callable[[Tensor], int] = id) -> Any:
+    if isinstance(x, (list, tuple)):
+        return [y if type(y) in _PLAIN else encode(y, number_of) for y in x]
     if isinstance(x, Tensor):
         return {"value": number_of(x)}
-    if isinstance(x, (list, tuple)):
-        return [encode(y, number_of) for y in x]
     if x is None or isinstance(x, (int, float, str)):
         return x
     if isinstance(x, complex):
@@ -121,7 +123,7 @@ def renumbered(node: Sequence[Any], number_of: Callable[[int], int]) -> list[Any
     return [
         name,
         args if name == "tensor" else changed(args),
-        {k: changed(x) for k, x in kwargs.items()},
+        {k: changed(x) for k, x in kwargs.items()} if kwargs else {},
         *rest,
     ]
 
@@ -197,14 +199,9 @@ class Graph:
                 kwargs = {key: _decode(x, values, device) for key, x in kwargs.items()}
                 with torch.set_grad_enabled(records_grad and torch.is_grad_enabled()):
                     result = _call(name, args, kwargs, device, mapped)
-                for y in itertools.islice(tensors_in(result), count):
-                    if mapped and len(values) in self.edits:  # each item needs a temporary of its own
-                        y = (
-                            max(inputs, key=private.transform_level)
-                            .new_empty(y.shape, dtype=y.dtype)
-                            .copy_(y)
-                        )
-                    values.append(y)
+                for y in tensors_in(result)[:count]:
+                    is_edited = len(values) in self.edits
+                    values.append(_editable(y, name, inputs, mapped) if is_edited else y)
                 if watch:
                     watch(index, values[self.nodes[index].makes.start :])
         except Exception as error:
@@ -213,6 +210,10 @@ class Graph:
         finally:
             current.place, current.is_backward = outer
         return [values[value] for value in self.returned]
+
+    @property
+    def edits_inputs(self) -> bool:
+        return any(value < len(self.inputs) for value in self.edits)
 
     @functools.cached_property
     def sources(self) -> list[set[int]]:
@@ -276,6 +277,17 @@ class Graph:
         return found[::-1]
 
 
+def _editable(y: Tensor, name: str, inputs: Sequence[Tensor], mapped: bool) -> Tensor:
+    """With the strides that its views count on (capture/layouts.py); under torch.vmap, one for each item."""
+    has_own_strides = "empty_strided" in name
+    if not mapped:
+        return y if has_own_strides else y.contiguous()
+    like = max(inputs, key=private.transform_level)
+    if has_own_strides:
+        return like.new_empty_strided(y.shape, y.stride(), dtype=y.dtype)
+    return like.new_empty(y.shape, dtype=y.dtype).copy_(y)
+
+
 def _call(name: str, args: list[Any], kwargs: dict[str, Any], device: torch.device, mapped: bool) -> Any:
     if name == "tensor":
         return torch.tensor(args[0], dtype=args[2], device=device).reshape(args[1])
@@ -294,7 +306,7 @@ def _call(name: str, args: list[Any], kwargs: dict[str, Any], device: torch.devi
 
 
 def text_of(stored: Any) -> str:
-    return json.dumps(stored, separators=(",", ":"))
+    return json.dumps(stored, separators=(",", ":"), check_circular=False)
 
 
 _Parsed = TypeVar("_Parsed")

@@ -13,19 +13,25 @@ from torch import Tensor
 from ..._dispatch import private
 from ..._dispatch.inspection import is_plain
 from .. import arguments
-from ..control.custom import check_shared_calls
+from ..capture.changes import Changes
+from ..capture.draft import Condition, Session
+from ..capture.guard import Guard, GuardWriter
+from ..capture.layouts import has_contiguous_items
+from ..capture.numbers import Numbers, Varying
+from ..capture.paths import Path
+from ..capture.recorder import Recorder
+from ..capture.stand_ins import Settled
+from ..capture.streams import Streams
+from ..capture.surroundings import Surroundings
+from ..capture.watch import watching
+from ..control.custom import Backward, check_shared_calls
 from ..graph import Graph, Slot
-from ..limits import Unsupported
+from ..limits import DependsOnStrides, Unsupported
 from ..program import Program
+from ..saving import Copies
+from ..suspension import autocasts, under_autocast
 from .calls import around_users_code
-from .guard import Guard, GuardWriter
-from .numbers import Numbers, Varying
-from .paths import Path
-from .recorder import Condition, Recorder, Session
 from .scripts import scripts_interpreted
-from .stand_ins import Settled
-from .surroundings import Surroundings
-from .watch import watching
 
 
 class Settings(NamedTuple):
@@ -40,6 +46,7 @@ class Effort(NamedTuple):
     is_watched: bool = True
     lifts_constants: bool = False
     varying: Sequence[Path] = ()  # the numbers that are to become inputs
+    like: "Trace | None" = None  # if it is not watched: one that was, whose side effects it may have too
 
 
 @dataclass(eq=False)
@@ -48,6 +55,7 @@ class Trace:
     program: Any = None
     shared: tuple[bool, ...] = ()
     summed: tuple[int, ...] = ()
+    contiguous: dict[int, str] = field(default_factory=dict)  # inputs that must be, and for which line
     structure: Any = None  # of the outputs
     dims: Sequence[Any] = ()
     packing: str = ""  # "tensor" or "tuple", if that is all there is to the outputs
@@ -58,9 +66,15 @@ class Trace:
     conditions: Sequence[tuple[Graph, Condition]] = ()
     paths: Sequence[Path] = ()  # of the tensors that the guard returns
     numbers: dict[Any, tuple[Path, Any]] = field(default_factory=dict)
+    copies: Copies | None = (
+        None  # None if a copy would hide an edit from the caller or from a backward method
+    )
+    backwards: Sequence[Backward] = ()
     handles_errors: bool = False
     asks_types: bool = False
-    is_opaque: bool = False  # whether it reaches something whose changes cannot be taken back
+    is_opaque: bool = False  # whether it reaches something whose changes may not all be taken back
+    changes: Changes | None = None  # if it has made any
+    streams: Sequence[Path] = ()
 
     def tensors(self, roots: Sequence[Any], given: Sequence[Tensor]) -> tuple[Tensor, ...] | str:
         """Those that it closes over, as they are now; or what has changed."""
@@ -69,13 +83,30 @@ class Trace:
             return f"{self.subjects[found].text} has changed"
         for graph, condition in self.conditions:
             inputs = [*given, *found]
-            with torch.no_grad():
+            with torch.no_grad(), private.disable_autocast():
                 is_readable = all(
                     is_plain(x) for x, shared in zip(inputs, self.shared, strict=True) if shared
                 )
                 if not is_readable or repr(graph.run(inputs)[0].tolist()) != condition.expected:
                     return f"the value that Python reads at {condition.place} has changed"
         return found
+
+    def refusal(self, operands: Sequence[Tensor]) -> Exception | None:
+        """Why the program cannot serve a call."""
+        for i, place in self.contiguous.items():
+            if not has_contiguous_items(operands[i], self.shared[i]):
+                return DependsOnStrides(place)
+        return self.error
+
+    def to_save(self, operands: list[Tensor]) -> list[Tensor]:
+        """For a call in grad mode."""
+        if read := {id(x) for y in self.backwards if y.reading.first for x in y.reading.first.tensors}:
+            operands = [x.clone() if id(x) in read else x for x in operands]
+        return self.copies.of(operands) if self.copies and private.any_requires_grad(*operands) else operands
+
+    def saves_plainly(self) -> bool:
+        """Whether a call that autograd records needs nothing of saving.py."""
+        return not private.checkpoint_hooks() and (self.copies is None or self.copies.are_needless())
 
     def packed(self, outputs: Sequence[Tensor]) -> Any:
         if self.packing:
@@ -89,7 +120,8 @@ class Trace:
 class Traced(NamedTuple):
     trace: Trace
     tensors: Sequence[Tensor]  # that it closes over
-    undo: Callable[[], None]  # takes back the run's side effects, as far as they were seen
+    # It takes back the run's side effects, as far as they were seen, and returns what `Streams.undo` does.
+    undo: Callable[[], dict[int, Any]]
     surroundings: Any = None  # of a new trace
 
 
@@ -133,6 +165,7 @@ def trace(
         args, kwargs = given.rebuilt(tensors, roots[others])
         with (
             torch.set_grad_enabled(grad_enabled),
+            under_autocast(casts),
             watching(surroundings) if surroundings else contextlib.nullcontext(),
         ):
             result = roots[0](*args, **kwargs)
@@ -150,19 +183,31 @@ def trace(
             for i, y in enumerate(outputs)
         ]
 
-    grad_enabled = torch.is_grad_enabled()
-    with _varying(effort.varying, roots) as numbers, scripts_interpreted():
+    grad_enabled, casts = torch.is_grad_enabled(), autocasts()
+    streams, is_inference = Streams(roots), torch.is_inference_mode_enabled()
+    with _varying(effort.varying, roots) as numbers, scripts_interpreted(), contextlib.closing(streams):
         modes = functools.partial(around_users_code, numbers=numbers, default_device=default_device)
         session = Session(device, modes, effort.lifts_constants, ignores_grad_mode=not grad_enabled)
         recorder = Recorder(session)
         names = [settings.name, *["an argument"] * (len(roots) - 1)]
         with private.disable_torch_function():
-            surroundings = Surroundings(roots, names, writer) if effort.is_watched else None
+            surroundings = Surroundings(roots, names, writer, streams) if effort.is_watched else None
+            changes = surroundings.changes if surroundings else None
+            if effort.like and not surroundings:
+                changes = effort.like.changes and effort.like.changes.anew()
+                streams.add_at(effort.like.streams)
         try:
             stored = recorder.stored(recorder.run(on_item, inputs))
+            if is_inference and surroundings and id(torch.is_inference_mode_enabled) in surroundings.found:
+                raise Unsupported(
+                    "it asks whether inference mode is on", "ask outside, and pass the answer in"
+                )
             program = Program.of(settings.name, settings.strict, stored, recorder.places)
             made.shared = given.shared() + (True,) * len(recorder.captured)
             check_shared_calls(program.graph, made.shared)
+            if session.backwards and program.graph.edits_inputs:
+                raise Unsupported("it edits an argument in place", "return the new value instead")
+            made.contiguous = recorder.contiguous_inputs(program.graph)
             made.program = program
         except Exception as error:
             made.error = _bare(session.failure or error)
@@ -174,12 +219,14 @@ def trace(
     if surroundings:
         with private.disable_torch_function():
             _add_guard(made, surroundings, recorder, numbers, roots)
+        made.streams = streams.paths
 
-    def undo() -> None:
+    def undo() -> dict[int, Any]:
         for action in reversed(session.undo):
             action()
-        if surroundings:
-            surroundings.changes.undo()
+        if changes:
+            changes.undo()
+        return streams.undo()
 
     tensors = recorder.captured
     if session.has_opaque and made.program and made.unguarded and given.tensors:
@@ -204,7 +251,9 @@ def _bare(error: Exception) -> Exception:
 def _describe(made: Trace, recorder: Recorder) -> None:
     plain = {"tensor": 0, "tuple": tuple(made.dims)} if set(made.dims) <= {0, arguments.SUM} else {}
     made.packing = next((k for k, x in plain.items() if private.tree_flatten(x)[1] == made.structure), "")
-    graph = made.program.graph
+    graph, session = made.program.graph, recorder.session
+    made.backwards = session.backwards
+    made.copies = None if session.keeps_tensors or graph.edits_inputs else Copies()
     graph.slots = [recorder.slots[value] for value in sorted(recorder.slots, key=recorder.number)]
     for condition in recorder.conditions:
         value, inputs = recorder.number(condition.value), range(len(graph.inputs))
@@ -223,8 +272,8 @@ def _add_guard(
         surroundings.asks_types,
     )
     made.is_opaque = bool(surroundings.volatile)
-    if not made.unguarded and (path := surroundings.changes.first()):
-        made.unguarded = f"it changes {path.text}"
+    if path := surroundings.changes.first():
+        made.changes, made.unguarded = surroundings.changes, made.unguarded or f"it changes {path.text}"
     writer, sources, paths = surroundings.writer, [], []
     for x in recorder.captured if made.program and not made.unguarded else ():
         if found := surroundings.found.get(id(x)):
@@ -238,6 +287,8 @@ def _add_guard(
         paths.append(path)
     if not made.unguarded:
         surroundings.finish()
+        for backward in made.backwards:
+            backward.reading.pin(surroundings)
         guard = writer.compiled(sources)
         if isinstance(failed := guard(roots), int):
             made.unguarded = f"it changes {writer.subjects[failed].text}"
@@ -254,6 +305,8 @@ def _settle(kept: Sequence[tuple[Any, int]], made: Trace, inputs: Sequence[Tenso
     wanted = [number for number in alive if number in shared]
     if wanted:
         part = graph.part(graph.needed_for(wanted, len(graph.nodes)), range(len(inputs)), wanted, graph.slots)
-        for number, value in zip(wanted, part.run(values), strict=True):
+        with private.disable_autocast():
+            values = part.run(values)
+        for number, value in zip(wanted, values, strict=True):
             alive[number].__class__ = Settled
             alive[number].value = value
