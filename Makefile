@@ -10,8 +10,8 @@ GPU = $$($(PY) -c "import torch; print('cuda' * torch.cuda.is_available())")
 # The tests run in one process for each core, where torch's own threads would only wait for each other.
 PYTEST = -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-.PHONY: demo test-build test test-long test-others build lint benchmark cuda-compile gpu-build gpu sanitize test-clang test-arm \
-  wheel install-check test-libraries test-torch clean
+.PHONY: demo test-build test test-all test-long test-others build lint benchmark cuda-compile gpu-build gpu sanitize \
+  test-clang test-arm wheel install-check test-libraries test-torch clean
 
 # It leaves out the unrolled code for the smallest sizes, unless another target has compiled that.
 demo: $(if $(VENV),$(VENV)/demo-ready)
@@ -21,8 +21,13 @@ demo: $(if $(VENV),$(VENV)/demo-ready)
 test-build: $(READY)
 	TORCH_LINALG_EXT_EMULATOR=1 $(PY) tools/build_kernels.py native emulator
 
+# A fixed sample of the tests. test/sampling.py says what is in it.
 test: test-build
-	OMP_NUM_THREADS=1 $(PY) $(PYTEST)
+	OMP_NUM_THREADS=1 $(PY) $(PYTEST) --sample
+
+# All of them; or, with a SEED, a part of what `make test` leaves out.
+test-all: test-build
+	OMP_NUM_THREADS=1 $(PY) $(PYTEST) $(if $(SEED),--rest=$(SEED))
 
 test-long: test-build
 	TORCH_LINALG_EXT_LONG=1 OMP_NUM_THREADS=1 $(PY) $(PYTEST) test/fuse/test_random.py test/fuse/test_state.py test/backend

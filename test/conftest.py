@@ -8,6 +8,8 @@ import torch
 
 from torch_linalg_ext._dispatch import native, plan
 
+pytest_plugins = ["sampling"]
+
 os.environ.setdefault("TORCH_LINALG_EXT_CACHE", str(Path(__file__).parents[1] / "build/cache"))
 
 

@@ -51,6 +51,7 @@ def compiled(source, architecture):
 
 
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.costly(1)
 def test_a_step_is_one_kernel_for_each_pass_and_needs_no_stack(name, monkeypatch):
     step = STEPS[name]
     fused = fuse(functools.partial(step.function, torch), step.in_dims, strict=True)
@@ -84,6 +85,7 @@ def sample_programs():
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.costly(1)
 def test_nvrtc_compiles_a_sample_of_programs(architecture, monkeypatch):
     sources = sources_of(sample_programs, monkeypatch)
     assert len(sources) >= 10

@@ -16,6 +16,7 @@ from .oracle import assert_agree, check
 @pytest.mark.filterwarnings("ignore:.*tie")
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
 @pytest.mark.parametrize("op", DISTINCT, ids=lambda op: op.full_name)
+@pytest.mark.costly(15)
 def test_our_op(op, dtype, device):
     dtype = next(x for x in (dtype, dtype.to_real(), dtype.to_complex()) if x in op.dtypes)
     for sample in samples(op, device, dtype, op.supports_autograd, small=True):
@@ -61,6 +62,7 @@ def agrees_or_is_refused(op, sample):
 
 
 @pytest.mark.parametrize("op", ENTRIES, ids=lambda op: op.full_name)
+@pytest.mark.costly(30)
 def test_aten_op(op):
     fused = 0
     for dtype in (torch.float32, torch.complex128, torch.int64, torch.bool):

@@ -44,6 +44,7 @@ def test_gradcheck(op, device, dtype):
 
 
 @over(DIFFERENTIABLE, DOUBLE)
+@pytest.mark.costly(15)
 def test_gradgradcheck(op, device, dtype):
     for sample in samples(op, device, dtype, requires_grad=True, small=True):
         with note(sample.name):
