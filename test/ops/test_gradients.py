@@ -73,6 +73,7 @@ def test_directional_derivative_of_every_sample(op, device, dtype):
 
 
 @over(DIFFERENTIABLE, (torch.complex128, torch.float64), first_only=True)
+@pytest.mark.costly(8)
 def test_empty_inputs_are_differentiable_twice(op, device, dtype):
     for sample in filter(is_empty, samples(op, device, dtype, requires_grad=True)):
         with note(sample.name):

@@ -64,6 +64,7 @@ def check_vmap(f, examples, mix, dim=0):
 
 
 @over(DISTINCT, DOUBLE)
+@pytest.mark.costly(15)
 def test_vmap(op, device, dtype):
     for versions in variants(op, device, dtype):
         sample = versions[0]
