@@ -44,6 +44,7 @@ def test_gradcheck(op, device, dtype):
 
 
 @over(DIFFERENTIABLE, DOUBLE)
+@pytest.mark.costly(15)
 def test_gradgradcheck(op, device, dtype):
     for sample in samples(op, device, dtype, requires_grad=True, small=True):
         with note(sample.name):
@@ -72,6 +73,7 @@ def test_directional_derivative_of_every_sample(op, device, dtype):
 
 
 @over(DIFFERENTIABLE, (torch.complex128, torch.float64), first_only=True)
+@pytest.mark.costly(8)
 def test_empty_inputs_are_differentiable_twice(op, device, dtype):
     for sample in filter(is_empty, samples(op, device, dtype, requires_grad=True)):
         with note(sample.name):
