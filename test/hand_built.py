@@ -48,6 +48,12 @@ def plus_sum(loss, f):
     return lambda U, L, W, G: loss(U, L, W, G) + f(L).real.sum(-1)
 
 
+def hencky(U, L, W, G):
+    """The stress of a logarithmic strain, with its trace."""
+    strain = L.log()
+    return inner(U * (2 * strain + 1.5 * strain.sum(-1, keepdim=True)).unsqueeze(-2) @ W, G[0])
+
+
 def last_vector(U, L, W, G):
     return inner(U[..., -1:] @ W[..., -1:, :], G[0])
 
@@ -73,8 +79,9 @@ class Problem(NamedTuple):
         total = self.loss(module, loss, *operands).sum()
         return [g.detach().cpu() for g in torch.autograd.grad(total, operands, create_graph=create_graph)]
 
-    def judge(self, loss, step=1e-5):
-        """A function of gradients that gives each matrix's error, along eight directions."""
+    def judge(self, loss, step=1e-5, floor=0):
+        """A function of gradients that gives each matrix's error, along eight directions. It is relative to
+        the true slopes, or to `floor` if they are less."""
         wide = [x.to(widened(x.dtype)) for x in self.operands]
         directions = [torch.randn(8, *x.shape, dtype=x.dtype) for x in wide]
         ahead, behind = (
@@ -85,7 +92,7 @@ class Problem(NamedTuple):
 
         def errors(gradients):
             slopes = sum(inner(g.conj(), E) for g, E in zip(gradients, directions, strict=True))
-            return (slopes - truth).norm(dim=0) / truth.norm(dim=0)
+            return (slopes - truth).norm(dim=0) / truth.norm(dim=0).clamp(min=floor)
 
         return errors
 
@@ -124,13 +131,17 @@ def shares(errors):
     return Shares(*(x.double().mean().item() for x in (right, nan, ~(right | nan))))
 
 
-def check_a_checkpoint(op, translate):
+def reentrant(function, A):
+    return checkpoint(function, A, use_reentrant=True)
+
+
+def check_a_checkpoint(op, translate, run=reentrant):
     """The factors leave a reentrant checkpoint, for a function that vanishes at their exact tie."""
     decompose = translate(lambda A: factors(linalg, op, A * 1))
     for value, f in ((1, torch.log), (2, lambda L: L - 2)):
         problem = with_values(op, [value, value, 5], 9, rotated=False)
         problem = problem._replace(operands=problem.operands[:1])
         A = problem.operands[0].clone().requires_grad_()
-        of(f)(*checkpoint(decompose, A, use_reentrant=True), problem.G).sum().backward()
+        of(f)(*run(decompose, A), problem.G).sum().backward()
         errors = problem.judge(of(f))([A.grad])
         assert not (errors > 0.01).any() if op == "eig" else errors.max() < 1e-3

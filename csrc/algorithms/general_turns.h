@@ -40,8 +40,9 @@ struct GeneralPair : NearPair<T> {
     const R moved =
         ulp * this->larger * select(is_bare, torque / gap, this->likely_slope(torque, gap));
     const auto is_small = is_dense && on > R(0) && on < moved * R(1. / 256);
-    const R error = size * ulp * R(1. / 16) + R(2) * select(on < R(16) * moved, on, seen) +
-                    select(is_small, R(0), R(0.75) * moved);
+    const R shown = R(2) * select(on < R(16) * moved, on, seen);
+    const R error =
+        max(max(size * ulp * R(1. / 16), shown), select(is_small, R(0), R(0.75) * moved));
     const auto divides = this->resolves(torque, gap, error, scales) && (is_function || !this->tied);
 
     // The loss is symmetric in the two values, or does not use both.
@@ -50,7 +51,8 @@ struct GeneralPair : NearPair<T> {
         modulus(this->g_i - this->g_j) <= slack || is_zero(this->g_i) || is_zero(this->g_j);
     const auto is_slight = torque <= root_ulp<R>() * size, is_unused = size == R(0);
     const auto is_held = (is_slight && is_even) || (!is_slight && this->tied && !is_function);
-    const auto is_hidden = is_unused && is_close && this->pulls_differ(scales);
+    const auto is_hidden =
+        (is_unused || this->larger == R(0)) && is_close && this->pulls_differ(scales);
 
     const T nan = T(R(Limits<R>::nan));
     const T used = select(divides, quotient, select(is_held, zero<T>(), nan));
@@ -82,8 +84,7 @@ TLE_RARE Real<T> judge_general_turns(Team team, Turns<T, T> turns, bool with_val
     if (!with_values) return select(pair.near && (pair.tied || pair.is_noise), zero<T>(), quotient);
     const T turn = pair.settled(quotient, scales);
     const auto is_unknown = real(turn) != real(turn) && is_finite(pair.torque + pair.pull);
-    const auto is_unseen = pair.size == R(0) && pair.tied && pair.is_close;
-    due = select(pair.near && (is_unknown || is_unseen), R(1), due);
+    due = select(pair.near && is_unknown, R(1), due);
     return select(pair.near, turn, quotient);
   });
   return team.largest(due);

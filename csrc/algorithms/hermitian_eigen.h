@@ -4,6 +4,7 @@
 #include "algorithms/grading.h"
 #include "algorithms/hermitian_jacobi.h"
 #include "algorithms/order.h"
+#include "algorithms/parting.h"
 #include "algorithms/registers.h"
 #include "algorithms/tridiagonal.h"
 #include "core/kernel.h"
@@ -34,7 +35,8 @@ struct HermitianEigen {
 
   // Reads the lower triangle of a, at any scale, and overwrites a. Returns `info`.
   template <class Team>
-  TLE_FN R solve(Team team, bool vectors, Effort effort = Effort::kFull) const {
+  TLE_FN R solve(Team team, bool vectors, Effort effort = Effort::kFull,
+                 bool parted = false) const {
     mirror_lower(team, a);
     const Normalized<R> input = normalize(team, a, kModerate<R>);
     Mask<R> open;
@@ -48,6 +50,10 @@ struct HermitianEigen {
       if (vectors) permute_rows(team, v.transposed(), swaps);
     }
     assign(team, values.as_column(), [&](int i, int) { return values[i] * input.scale.up; });
+    if (parted) {
+      part_equal(team, values, true);
+      stir_hermitian(team, values, v);
+    }
     if (vectors) {
       TLE_UNROLL for (int j : team.share(0, n)) orient(v.col(j));
       team.sync();

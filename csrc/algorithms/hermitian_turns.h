@@ -13,9 +13,9 @@ namespace tle {
 template <class T>
 struct HermitianPair : NearPair<Real<T>> {
   using R = Real<T>;
-  T a, b;  // 2 G[i, j] times f[j], and times f[i]
-  R d_i, d_j, torque, off, on;
-  R size, noise;  // of the terms of the torque, and a bound on its rounding
+  T a, b;                             // 2 G[i, j] times f[j], and times f[i]
+  R d_i, d_j, rise, torque, off, on;  // `rise` is the gap with its sign
+  R size, noise;                      // of the terms of the torque, and a bound on its rounding
 
   // A sparse vector meets few entries of G, which may be small by cancellation. The diagonal then
   // says more of their rounding.
@@ -25,6 +25,7 @@ struct HermitianPair : NearPair<Real<T>> {
         b(conj(turns.x(j, i))),
         d_i(real(turns.x(i, i))),
         d_j(real(turns.x(j, j))),
+        rise(turns.values[j] - turns.values[i]),
         torque(modulus(a - b)),
         off(modulus(a) + modulus(b)),
         on(abs(d_i) + abs(d_j)),
@@ -48,8 +49,16 @@ struct HermitianPair : NearPair<Real<T>> {
     return wants_fit() && modulus(a) > size * root_ulp<R>() * R(1. / 16);
   }
 
+  // f[i] / f[j].
+  TLE_OP R ratio() const { return select(torque > noise, real(b / Divisor<T>(a)), R(1)); }
+
   // 2 G[j, j] f[i].
-  TLE_OP R abscissa() const { return d_j * select(torque > noise, real(b / Divisor<T>(a)), R(1)); }
+  TLE_OP R abscissa() const { return d_j * ratio(); }
+
+  // Whether the quotient is this entry, to within its rounding.
+  TLE_OP Mask<R> agrees(T entry) const {
+    return modulus(entry * (rise + rise) - (a - b)) <= noise + R(16) * moved();
+  }
 
   // Whether the torque has kept its digits, and one column alone gives the quotient too. That is
   // the only check where f is zero in the other.
@@ -61,37 +70,95 @@ struct HermitianPair : NearPair<Real<T>> {
            (is_close(a / d_j * this->g_j) || is_close(b / d_i * this->g_i));
   }
 
-  // Zero, unless the cotangents are a function's but for the rounding of 16-bit products.
-  TLE_OP T roughly() const {
-    const R w_i = d_i / on, w_j = d_j / on;
-    const auto fits = abs(this->g_i * w_j - this->g_j * w_i) < this->pull * R(1. / 32) &&
-                      torque < min(off * R(0.25), (off + on) * R(1. / 32)) && on > off * R(1. / 32);
-    const R slope = flip_sign(this->g_i, w_i) + flip_sign(this->g_j, w_j);
-    return select(fits, (a + b) / (R(2) * on) * slope, zero<T>());
+  // The entry of one function, from this pair alone.
+  TLE_OP T by_its_diagonal() const {
+    return (a + b) / (R(2) * on) * (flip_sign(this->g_i, d_i) + flip_sign(this->g_j, d_j));
+  }
+
+  // Whether the pair's cotangents are those of one function, to within a share.
+  TLE_OP Mask<R> fits_within(R share) const {
+    return abs(this->g_i * (d_j / on) - this->g_j * (d_i / on)) < this->pull * share &&
+           torque < min(off * R(0.25), (off + on) * R(1. / 32)) && on > off * R(1. / 32);
+  }
+};
+
+// What the other values say of value i and its nearer neighbour j. If the vectors' cotangent is
+// that of one function, conj x(k, i) x(j, k) over conj x(k, j) x(i, k) is f[i] / f[j] for every k.
+template <class R>
+struct Witness {
+  Mask<R> is_next;  // whether j is i + 1
+  R ratio;
+  R defect = 0;    // the share by which the others disagree
+  R contrast = 0;  // the share by which f differs at them
+  R rest;          // the share of all but the weightiest of them
+  R row = 0;       // the largest x(i, k), as a share of x's largest entry
+
+  template <class T>
+  TLE_FN Witness(Turns<T, R> turns, GradientScales<R> scales, int i) {
+    const Matrix<T> x = turns.x;
+    const int before = i > 0 ? i - 1 : i + 1, after = i + 1 < x.rows ? i + 1 : i - 1;
+    is_next = before == after ? R(after) > R(i) : turns.gap(i, after) < turns.gap(i, before);
+    const auto for_others = [&](R weight, auto body) {
+      TLE_UNROLL for (int k = 0; k < x.rows; ++k) {
+        if (k == i) continue;
+        const R used = select(select(is_next, R(after), R(before)) == R(k), R(0), R(1));
+        const T a = x(i, k) / scales.entry * used, b = conj(x(k, i)) / scales.entry * used;
+        const T row_j = select(is_next, x(after, k), x(before, k)) / scales.entry;
+        const T column_j = conj(select(is_next, x(k, after), x(k, before))) / scales.entry;
+        body(b * row_j / weight, column_j * a / weight, a, b);
+      }
+    };
+    R weight = 0, heaviest = 0, cross = 0, square = 0;
+    for_others(R(1), [&](T p, T, T a, T) {
+      weight = weight + modulus(p), heaviest = max(heaviest, modulus(p));
+      row = max(row, modulus(a));
+    });
+    for_others(weight, [&](T p, T q, T a, T b) {
+      cross = cross + real(p * conj(q)), square = square + abs2(q);
+      contrast = contrast + modulus(p) * modulus(a - b) / nonzero(modulus(a) + modulus(b));
+    });
+    ratio = cross / square, rest = R(1) - heaviest / weight;
+    for_others(weight, [&](T p, T q, T, T) { defect = defect + modulus(p - q * ratio); });
+  }
+
+  // Whether they vouch for one function, so that the pair's two equations need no check.
+  TLE_OP Mask<R> vouches_for(R own_ratio) const {
+    return defect + abs(own_ratio / ratio - R(1)) < root_ulp<R>() * contrast;
+  }
+
+  // Whether they show no second function. One value alone shows it only in the ratio.
+  TLE_OP Mask<R> sees_no_other() const {
+    return row < R(256 * Limits<R>::ulp) ||
+           (defect < R(kToleratedError / 4) && abs(ratio - R(1)) < R(1. / 32) + R(4) * rest);
   }
 };
 
 // For each value i, g = slope * abscissa / unit + c on its cluster. The unit is 0 if nothing fits.
+// `single` is 1 where the other values show no second function.
 template <class R>
 struct ClusterFits {
-  Vector<R> slope, unit;
+  Vector<R> slope, unit, single;
 
-  constexpr ClusterFits(Workspace<R>& memory, int n) : slope(memory, n), unit(memory, n) {}
+  constexpr ClusterFits(Workspace<R>& memory, int n)
+      : slope(memory, n), unit(memory, n), single(memory, n) {}
 
   // The loss may be a symmetric function of the values beside a projector (no slope), one matrix
-  // function (no c) or, if a third value is there to check that, the sum of both.
+  // function (no c) or the sum of both. It takes a third value to check that: a member, or a
+  // witness.
   template <class T>
   TLE_FN void fit(Turns<T, R> turns, GradientScales<R> scales, int i) const {
     const auto for_others = [&](auto body) {
       TLE_UNROLL for (int j = 0; j < turns.x.rows; ++j) {
         if (j == i || !any(turns.gap(i, j) <= turns.reach)) continue;
         const HermitianPair<T> pair(turns, i, j);
-        body(pair.joins_fit(), pair);
+        body(pair.joins_fit(), pair, j);
       }
     };
     const R own_x = real(turns.x(i, i)), own_g = turns.g[i];
     R count = 1, low = own_x, high = own_x, top = abs(own_g), change = 0, blur = 0;
-    for_others([&](Mask<R> joins, const HermitianPair<T>& pair) {
+    bool any_near = false;
+    for_others([&](Mask<R> joins, const HermitianPair<T>& pair, int) {
+      any_near = true;
       const R x = select(joins, pair.abscissa(), own_x), a = modulus(pair.a), b = modulus(pair.b);
       // The torque shows how f changes well before it passes the bound on its rounding.
       const auto is_gentle =
@@ -103,13 +170,16 @@ struct ClusterFits {
       change = max(change, select(joins, its_change, R(0)));
       blur = max(blur, select(joins, pair.size * (b / max(a, b)), R(0)));
     });
-    slope[i] = unit[i] = R(0);
+    slope[i] = unit[i] = single[i] = R(0);
+    if (!any_near) return;
+    const Witness<R> witness(turns, scales, i);
+    single[i] = select(turns.x.rows > 2 ? witness.sees_no_other() : R(0) > R(0), R(1), R(0));
     if (!any(count > R(1))) return;
 
     const R x_unit = max(-low, high), g_unit = nonzero(top), slack = slack_for(change);
     const auto for_members = [&](auto body) {
       body(R(0) == R(0), own_x / x_unit, own_g / g_unit);
-      for_others([&](Mask<R> joins, const HermitianPair<T>& pair) {
+      for_others([&](Mask<R> joins, const HermitianPair<T>& pair, int) {
         body(joins, pair.abscissa() / x_unit, pair.g_j / g_unit);
       });
     };
@@ -126,6 +196,12 @@ struct ClusterFits {
     const R through_zero = (covariance + x_mean * g_mean) / (variance + x_mean * x_mean);
     const R affine = covariance / variance;
 
+    for_others([&](Mask<R> joins, const HermitianPair<T>& pair, int j) {
+      const auto is_partner = joins && select(witness.is_next, R(i + 1), R(i - 1)) == R(j);
+      const auto is_vouched = is_partner && count == R(2) && witness.vouches_for(pair.ratio()) &&
+                              pair.agrees(pair.b / x_unit * (affine * top));
+      inmost = select(is_vouched, high - low, inmost);
+    });
     Mask<R> is_even = R(0) == R(0), is_function = is_even;
     Mask<R> is_sum = inmost > R(16) * (slack + blur);
     for_members([&](Mask<R> joins, R x, R g) {
@@ -156,8 +232,8 @@ TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> 
   const R torque = pair.torque, gap = pair.gap, pull = pair.pull, on = pair.on, off = pair.off;
   const R count = select(fits.unit[i] > R(0), R(1), R(0)) + select(fits.unit[j] > R(0), R(1), R(0));
   const T fitted = (fits.estimate(i, pair.b) + fits.estimate(j, pair.a)) / count;
-  const auto agrees = modulus(fitted - quotient) * (gap + gap) <= pair.noise + R(16) * pair.moved();
-  const auto is_fitted = pair.wants_fit() && count > R(0) && (pair.tied || agrees);
+  const auto is_fitted = pair.wants_fit() && count > R(0) && (pair.tied || pair.agrees(fitted));
+  const auto is_single = min(fits.single[i], fits.single[j]) > R(0);
 
   // A function that vanishes on the cluster leaves the block blank, as an unused cluster does. It
   // cannot vanish at two different values but by cancellation, which is usual only at 1. There
@@ -167,9 +243,12 @@ TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> 
                       abs(pair.g_i * from_j - pair.g_j * from_i) > pull * gap * root_ulp<R>();
   // The block is blank too if G's is, as when data are whitened by their own deficient covariance.
   // Then g is its rounding times f' / f, and f changes no faster than the values can be resolved.
+  // A second function could hide beneath that, unless it would be negligible.
   const R span = pair.larger + R(8) * max(turns.tolerance[i], turns.tolerance[j]);
-  const auto is_rounding = pull * span < pair.noise;
-  const auto is_hidden = off + on <= pair.noise && pair.pulls_differ(scales) && !is_rounding &&
+  const auto is_negligible = abs(pair.g_i - pair.g_j) < R(kToleratedError) * scales.typical;
+  const auto is_rounding = pull * span < pair.noise && (is_single || is_negligible);
+  const auto is_blank = off <= pair.noise && on <= max(pair.noise, R(64) * off);
+  const auto is_hidden = is_blank && pair.pulls_differ(scales) && !is_rounding &&
                          (pair.size > R(0) || gap == R(0) || at_one);
 
   // With nothing on the diagonal there is no telling, and the quotient is never wrong.
@@ -179,16 +258,22 @@ TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> 
       pair.confirms(quotient) || (pair.resolves(torque, gap + gap, pair.likely_error(), scales) &&
                                   (!pair.tied || (is_function && !is_hidden)));
 
-  // The loss changes as tied vectors turn, so it has no derivative.
+  // The loss changes as tied vectors turn, so it has no derivative, unless that is the rounding of
+  // 16-bit products.
   const auto has_none =
       pair.tied && torque > pair.noise && (!is_function || (torque > off * R(0.25) && on > limit));
   const auto is_nothing =
       !is_hidden &&
       (off <= pair.noise || pull * (off / on) < root_ulp<R>() * max(pull, scales.typical));
 
-  const T otherwise = select(is_nothing, zero<T>(), T(R(Limits<R>::nan)));
-  return select(is_fitted, fitted,
-                select(divides, quotient, select(has_none, pair.roughly(), otherwise)));
+  // A function may be too steep for one fit over its cluster.
+  const auto is_local = is_single && !is_blank && abs(pair.d_i - pair.d_j) > on * R(1. / 256) &&
+                        pair.fits_within(R(4) * root_ulp<R>());
+
+  const T local = pair.by_its_diagonal();
+  const T held = select(pair.fits_within(R(1. / 32)), local, zero<T>());
+  const T otherwise = select(is_nothing, zero<T>(), select(is_local, local, T(R(Limits<R>::nan))));
+  return select(is_fitted, fitted, select(divides, quotient, select(has_none, held, otherwise)));
 }
 
 // Replaces the entries off the diagonal by entry(i, j, their quotient), and the diagonal by g.
@@ -217,8 +302,7 @@ TLE_RARE R infer_hermitian_turns(Team team, Turns<T, R> turns, ClusterFits<R> fi
     const HermitianPair<T> pair(turns, i, j);
     const T turn = settled_turn(turns, fits, scales, pair, i, j, quotient);
     const auto is_unknown = real(turn) != real(turn) && is_finite(pair.torque + pair.pull);
-    const auto is_unseen = pair.size == R(0) && pair.on == R(0) && pair.larger == R(0);
-    due = select(pair.near && (is_unknown || is_unseen), R(1), due);
+    due = select(pair.near && is_unknown, R(1), due);
     return select(pair.near, turn, quotient);
   });
   return team.largest(due);

@@ -57,13 +57,15 @@ struct Turns {
 template <class R>
 struct GradientScales {
   R largest;    // of the values
+  R entry;      // the largest of x
   R typical;    // of a quotient by a wide gap
   R strongest;  // of those and of the values' cotangents
 
   template <class Team, class T, class Value>
   TLE_FN GradientScales(Team team, Turns<T, Value> turns)
       : largest(largest_modulus(turns.values)),
-        typical(select(largest > R(0), largest_entry(team, turns.x) / largest, R(0))),
+        entry(largest_entry(team, turns.x)),
+        typical(select(largest > R(0), entry / largest, R(0))),
         strongest(max(typical, largest_modulus(turns.g))) {}
 };
 
@@ -104,10 +106,11 @@ struct NearPair {
     return select(gap > R(0), min(max(torque / divisor, pull), R(kSteepest) * pull), pull);
   }
 
-  // Whether the loss uses both values, and not symmetrically.
+  // Whether the loss uses both values, and not symmetrically. The stirring of zeros shows only
+  // in the last digits of their cotangents.
   TLE_OP Mask<R> pulls_differ(GradientScales<R> scales) const {
-    return modulus(g_i - g_j) > slack_for(change(scales)) * scales.strongest && !is_zero(g_i) &&
-           !is_zero(g_j);
+    const R slack = slack_for(change(scales)) * select(larger == R(0), R(0.25), R(1));
+    return modulus(g_i - g_j) > slack * scales.strongest && !is_zero(g_i) && !is_zero(g_j);
   }
 
   // Whether torque / divisor has a small error, beside itself or beside the rest of the gradient.

@@ -1,7 +1,8 @@
-// Equal values are parted by rounding when a backward pass may follow.
-// torch_linalg_ext/_formulas/parting.py is the same rule, and gives the reason for it.
+// When a backward pass may follow, equal values are parted by rounding, and the vectors of zeros
+// are stirred. torch_linalg_ext/_formulas/parting.py is the same rule, and gives the reason for it.
 #pragma once
 
+#include "algorithms/ties.h"
 #include "core/team.h"
 
 namespace tle {
@@ -36,6 +37,104 @@ TLE_FN void part_equal(Team team, Vector<Complex<R>> values) {
         steps = select(equal, select(steps == R(2), R(0), steps + R(1)), steps);
       }
       values[i] = values[i] * (R(1) - steps * R(2 * Limits<R>::ulp));
+    }
+  }
+  team.sync();
+}
+
+// Weights with no pattern that a cotangent is likely to share. Neighbours have opposite signs.
+template <class T>
+TLE_OP T stirring_weight(int j, int salt) {
+  using R = Real<T>;
+  const auto part = [&](int step) {
+    return R(Scalar<R>((j % 2 ? 1 : -1) * (251 + (j % 251 + 1) * (157 * (j % 251) + step) % 251)) /
+             251);
+  };
+  if constexpr (is_complex<T>) {
+    return T(part(salt), part(salt + 53));
+  } else {
+    return part(salt);
+  }
+}
+
+template <class T>
+TLE_FN Real<T> count_zeros(Vector<T> values) {
+  using R = Real<T>;
+  R count = 0;
+  TLE_UNROLL for (int j = 0; j < values.size; ++j) {
+    count = count + select(is_zero(values[j]), R(1), R(0));
+  }
+  return count;
+}
+
+// Turns the orthonormal vectors of zeros, and any extra ones, a little into each other. They also
+// turn towards the vector outside(i), which is orthogonal to all.
+template <class Team, class T, class R, class Outside>
+TLE_FN void stir_null_space(Team team, Vector<R> values, Matrix<T> v, int salt, Mask<R> wanted,
+                            Outside outside) {
+  const auto is_null = [&](int j) {
+    return j < values.size ? wanted && values[j] == R(0) : wanted;
+  };
+  const R angle = root_ulp<R>() / (count_zeros(values) + R(v.cols - values.size));
+  TLE_UNROLL for (int i : team.share(0, v.rows)) {
+    T plain = zero<T>(), weighted = outside(i);
+    TLE_UNROLL for (int j = 0; j < v.cols; ++j) {
+      const T entry = select(is_null(j), v(i, j), zero<T>());
+      plain = plain + entry, weighted = weighted + entry * stirring_weight<T>(j, salt);
+    }
+    TLE_UNROLL for (int j = 0; j < v.cols; ++j) {
+      const T turn = weighted - plain * conj(stirring_weight<T>(j, salt));
+      v(i, j) = select(is_null(j), v(i, j) + turn * angle, v(i, j));
+    }
+  }
+  team.sync();
+}
+
+inline constexpr int kSalt = 29, kOtherSalt = 101;
+
+template <class Team, class T, class R>
+TLE_FN void stir_hermitian(Team team, Vector<R> values, Matrix<T> v) {
+  const Mask<R> wanted = count_zeros(values) > R(1);
+  if (!anywhere(team, wanted)) return;
+  stir_null_space(team, values, v, kSalt, wanted, [](int) { return zero<T>(); });
+}
+
+// The two sides turn differently, and u is the longer. `along` is scratch.
+template <class Team, class T, class R>
+TLE_FN void stir_singular(Team team, Vector<R> s, Matrix<T> u, Matrix<T> w, Vector<T> along) {
+  const Mask<R> wanted = count_zeros(s) > R(0);
+  if (!anywhere(team, wanted)) return;
+  const bool is_thin = u.rows > u.cols;
+  const auto target = [&](int i) { return stirring_weight<T>(i, kSalt) / sqrt(R(u.rows)); };
+  if (is_thin) {
+    assign(team, along.as_column(), [&](int j, int) {
+      T sum = zero<T>();
+      TLE_UNROLL for (int i = 0; i < u.rows; ++i) sum = sum + conj(u(i, j)) * target(i);
+      return sum;
+    });
+  }
+  stir_null_space(team, s, u, kOtherSalt, wanted, [&](int i) {
+    if (!is_thin) return zero<T>();
+    T rest = target(i);
+    TLE_UNROLL for (int j = 0; j < u.cols; ++j) rest = minus_product(rest, u(i, j), along[j]);
+    return rest;
+  });
+  stir_null_space(team, s, w, kSalt, wanted, [](int) { return zero<T>(); });
+}
+
+// Vectors that need not be orthogonal, of a matrix of type T. Their lengths change.
+template <class T, class Team, class R>
+TLE_FN void stir_general(Team team, Vector<Complex<R>> values, Matrix<Complex<R>> v) {
+  using C = Complex<R>;
+  const R count = count_zeros(values);
+  if (!anywhere(team, count > R(1))) return;
+  const auto is_null = [&](int j) { return count > R(1) && is_zero(values[j]); };
+  TLE_UNROLL for (int i : team.share(0, v.rows)) {
+    C sum = zero<C>();
+    TLE_UNROLL for (int j = 0; j < v.cols; ++j) sum = sum + select(is_null(j), v(i, j), zero<C>());
+    sum = sum * (root_ulp<R>() / count);
+    TLE_UNROLL for (int j = 0; j < v.cols; ++j) {
+      v(i, j) = select(is_null(j), v(i, j) + sum * stirring_weight<T>(j, kSalt), v(i, j));
     }
   }
   team.sync();

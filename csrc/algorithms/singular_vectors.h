@@ -30,7 +30,7 @@ TLE_FN void leave_span(Team team, Matrix<T> u, Matrix<T> c, Vector<Real<T>> s, M
 
 // Makes NaN the cotangent of a value of exactly zero whose vector in u is unused: U f(S) Vh with
 // f(0) = 0 looks like that. But if a positive value is used just so, the loss is taken for one of
-// their sum. Returns 1 where there is such a zero. `used` is scratch.
+// their sum. Returns 1 where it does so. `used` is scratch.
 template <class Team, class T, class R>
 TLE_RARE R spoil_hidden_zeros(Team team, Matrix<T> u, Matrix<T> gu, Vector<R> s, Vector<R> gs,
                               Vector<R> used) {
@@ -48,8 +48,9 @@ TLE_RARE R spoil_hidden_zeros(Team team, Matrix<T> u, Matrix<T> gu, Vector<R> s,
       TLE_UNROLL for (int i = 0; i < j; ++i) {
         is_summed = is_summed || (s[i] > R(0) && used[i] == R(0) && gs[i] == gs[j]);
       }
-      gs[j] = select(unseen && gs[j] != R(0) && !is_summed, R(Limits<R>::nan), gs[j]);
-      found = select(unseen, R(1), found);
+      const auto is_hidden = unseen && gs[j] != R(0) && !is_summed;
+      gs[j] = select(is_hidden, R(Limits<R>::nan), gs[j]);
+      found = select(is_hidden, R(1), found);
     }
   }
   team.sync();

@@ -43,16 +43,17 @@ TLE_FN Mask<R> has_close_neighbours(Vector<R> values, R bound) {
   return close;
 }
 
-// |x|^T |y|, to which the rounding of x^H y is proportional, with more margin for a sparse x.
+// |x|^T |y|, to which the rounding of x^H y is proportional, with more margin for a sparse x. That
+// has this `length`.
 template <class T>
-TLE_FN Real<T> size_of_terms(Vector<T> x, Vector<T> y) {
+TLE_FN Real<T> size_of_terms(Vector<T> x, Vector<T> y, Real<T> length = 1) {
   using R = Real<T>;
   R sum = 0, spread = 0;
   TLE_UNROLL for (int i = 0; i < x.size; ++i) {
     sum = sum + abs1(x[i]) * abs1(y[i]);
     spread = spread + abs1(x[i]);
   }
-  return sum * (R(1) + R(8) / spread);
+  return sum * (R(1) + R(8) * length / spread);
 }
 
 // x / gap, and zero for a zero x whatever the gap is.

@@ -57,6 +57,7 @@ struct Eig {
     if (vectors) {
       balance.unscale(team, v, scaled);
       if (any(scaled)) repair_vectors(team, a, values, v, scaled, {t, tops, order.swaps});
+      if (p.has(kParted)) stir_general<T>(team, values, v);
       finish_vectors(team);
     }
 

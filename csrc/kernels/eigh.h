@@ -2,7 +2,6 @@
 #pragma once
 
 #include "algorithms/hermitian_eigen.h"
-#include "algorithms/parting.h"
 #include "core/kernel.h"
 
 namespace tle {
@@ -25,10 +24,8 @@ struct Eigh {
 
   template <class Team>
   TLE_FN R run(Team team) const {
-    const R info =
-        eigen.solve(team, p.has(kVectors), p.has(kNoSweeps) ? Effort::kNone : Effort::kFull);
-    if (p.has(kParted)) part_equal(team, eigen.values, true);
-    return info;
+    const Effort effort = p.has(kNoSweeps) ? Effort::kNone : Effort::kFull;
+    return eigen.solve(team, p.has(kVectors), effort, p.has(kParted));
   }
 };
 

@@ -4,7 +4,6 @@
 
 #include "algorithms/cholesky.h"
 #include "algorithms/hermitian_eigen.h"
-#include "algorithms/parting.h"
 #include "algorithms/substitution.h"
 #include "core/kernel.h"
 
@@ -37,8 +36,7 @@ struct GeneralizedEigh {
     solve_lower(team, b, a, Diagonal::kStored);
     conjugate(team, a);
     solve_lower(team, b, a.transposed(), Diagonal::kStored);
-    const R code = eigen.solve(team, true);
-    if (p.has(kParted)) part_equal(team, eigen.values, true);
+    const R code = eigen.solve(team, true, Effort::kFull, p.has(kParted));
     solve_upper(team, b.transposed(), v, Diagonal::kStored);
     conjugate(team, v);
 

@@ -47,7 +47,9 @@ struct GeneralizedEighBackward {
     const bool any_near = any(has_close_neighbours(values, turns.reach));
     if (any_near) {
       measure_ties(team);
-      turns.measure_terms(team, [&](int i, int j) { return size_of_terms(v.col(i), g.col(j)); });
+      turns.measure_terms(team, [&](int i, int j) {
+        return size_of_terms(v.col(i), g.col(j), sqrt(squared_norm(v.col(i).as_column())));
+      });
     }
     const R found = hermitian_turns(team, turns, fits, any_near, p.has(kWithValues));
     report_unless_failed(team, any_near, found, v, due);

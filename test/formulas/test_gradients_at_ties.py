@@ -1,6 +1,7 @@
 """At a tie a gradient is right or NaN: in the kernels, in the formulas and on ATen, compiled and fused."""
 
 import contextlib
+import itertools
 import warnings
 
 import pytest
@@ -10,11 +11,13 @@ from hand_built import (
     Problem,
     check_a_checkpoint,
     factors,
+    hencky,
     inner,
     last_vector,
     of,
     plus_sum,
     projector,
+    reentrant,
     shares,
     with_values,
 )
@@ -112,7 +115,39 @@ def test_a_third_value_tells_a_function_from_a_sum(backend, op):
     likelihood = plus_sum(of(torch.reciprocal), torch.log)
     for errors in errors_of(with_values(op, [2, 2, 2, 5], 30), likelihood, backend):
         assert shares(errors).right > 0.9 and shares(errors).wrong < 0.01
-    assert all(shares(x).wrong == 0 for x in errors_of(with_values(op, [2, 2, 5], 9), likelihood, backend))
+    assert all(shares(x).wrong == 0 for x in errors_of(with_values(op, [2, 2], 9), likelihood, backend))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, COMPLEX], ids=str)
+@pytest.mark.parametrize("op", HERMITIAN)
+def test_so_does_a_value_outside_the_cluster(backend, op, dtype):
+    ulps = GAPS * (2 if backend.emulated else 40)
+    for values in ([2, 2, 5], [2, 2, 1, 1, 4])[: 1 if backend.emulated else 2]:
+        problem = with_values(op, values, len(ulps), dtype, ulps=ulps)
+        for loss in (hencky, plus_sum(of(torch.reciprocal), torch.log)):
+            for found in map(shares, errors_of(problem, loss, backend)):
+                assert found.right > 0.9 and found.wrong < 0.01
+
+
+def cotangents_and_gradient(op, loss, A, G):
+    """The cotangents of our decomposition's outputs, and the true gradient."""
+    outputs = [y.detach().requires_grad_() for y in getattr(linalg, op)(A)]
+    L, V = outputs
+    cotangents = torch.autograd.grad(loss(V, L, V.inverse() if op == "eig" else V.mH, G).sum(), outputs)
+    apart = (A.double() + torch.tensor([0, 1e-7]).diag()).requires_grad_()
+    return cotangents, torch.autograd.grad(loss(*factors(torch.linalg, op, apart), G).sum(), apart)[0]
+
+
+def test_no_rule_could_find_two_functions_nor_a_sum_in_two_dimensions():
+    """Losses whose gradients differ give L and V the same cotangents."""
+    G = torch.tensor([[[1.0, 1], [1, 4]], [[0, 0], [0, 1]]])
+    shear = torch.tensor([[0.0, 1], [1, 0]])
+    with_a_sum = plus_sum(of(lambda L: L**0.25), lambda L: L.log() / 4)
+    cotangents, gradient = cotangents_and_gradient("eigh", TWO, torch.eye(2), G)
+    for loss, other in ((TWO, G + torch.stack([-shear, shear])), (with_a_sum, G.sum(0, keepdim=True))):
+        found = cotangents_and_gradient("eigh", loss, torch.eye(2), other)
+        assert_close(found[0], cotangents, rtol=0, atol=0)
+        assert (found[1] - gradient).abs().max() > 0.2
 
 
 @pytest.mark.parametrize("dtype", [FLOAT, COMPLEX], ids=str)
@@ -142,17 +177,24 @@ def test_eig_across_the_gaps(backend):
     )
     for loss in SINGLE[:3]:
         for errors in errors_of(problem, loss, backend):
-            assert shares(errors).wrong < 0.01 and shares(errors[-count:]).right > 0.98
+            assert shares(errors).wrong < 0.01 and not (errors > 0.1).any()
+            assert shares(errors[-count:]).right > 0.98
+            assert loss is not SINGLE[1] or backend.emulated or shares(errors.view(-1, count)[5]).right > 0.7
 
 
-def test_no_rule_could_find_a_function_of_eig():
-    """Two losses whose gradients differ give L and V the same cotangents."""
-    L, V = (x.requires_grad_() for x in torch.linalg.eig(2 * torch.eye(2, dtype=torch.float64)))
-    first, second = (
-        torch.autograd.grad(inner(V * L @ V.inverse(), torch.tensor([[1, corner], [0, 3]])), (L, V))
-        for corner in (0, 5)
-    )
-    assert_close(first, second, rtol=0, atol=0)
+@pytest.mark.parametrize("ulps", GAPS[:5])
+def test_no_rule_could_find_a_function_of_eig(ulps):
+    """The loss's own products round its cotangent's corner away. Among the losses that give L and V the same
+    bits, no one answer is within 1% of half of the gradients."""
+    A = torch.tensor([1, 1 + ulps * torch.finfo(FLOAT).eps]).diag().repeat(1000, 1, 1)
+    G = torch.zeros(1, 1000, 2, 2)
+    G[..., 0, 1] = torch.linspace(1, 1.99, 1000)
+    (gL, gV), gradient = cotangents_and_gradient("eig", SINGLE[0], A, G)
+    seen, corners = torch.cat([gL, gV.flatten(1)], 1), gradient[:, 0, 1]
+    is_alike = (seen == seen.unsqueeze(1)).all(-1)
+    is_served = is_alike & (corners >= corners.unsqueeze(1)) & (corners < 1.0203 * corners.unsqueeze(1))
+    best = (is_alike * is_served.sum(1)).amax(1) / is_alike.sum(1)
+    assert 0 < best.mean() < 0.5
 
 
 def test_the_logarithm_of_a_small_rotation_by_eig(backend):
@@ -218,6 +260,59 @@ def test_an_odd_function_of_a_deficient_matrix(backend, dtype):
                     assert not (errors > 0.01).any() and (shares(errors).right > 0.5 or not rotated)
 
 
+@pytest.mark.parametrize("dtype", [FLOAT, torch.complex128], ids=str)
+@pytest.mark.parametrize("op", OPS)
+def test_plain_cotangents_at_exact_zeros(backend, op, dtype):
+    """A function that vanishes there gives the vectors no cotangent."""
+    shapes = [([0, 0], 2), ([0, 0, 2], 3), ([0, 0, 0, 0, 1, 2], 6)]
+    for values, rows in shapes + [([0, 1], 3), ([0, 1], 2), ([0, 0], 4)] * (op == "svd"):
+        n = len(values)
+        units = torch.eye(rows * n, dtype=dtype).view(-1, rows, n)[:: 1 if n < 6 else 5]
+        plain = torch.cat([units, units + torch.eye(rows, n), torch.ones(1, rows, n)])
+        plain = torch.cat([plain, 1j * plain]) if dtype.is_complex else plain
+        problem = with_values(op, values, len(plain), dtype, rotated=False, rows=rows)._replace(G=plain[None])
+        wide = problem._replace(operands=[x.mT for x in problem.operands], G=problem.G.mT)
+        for each in [problem, wide][: 1 + (rows > n)]:
+            for f in [torch.tanh, torch.exp][: 1 if op == "svd" else 2]:
+                judge = each.judge(of(f), floor=0.5)
+                assert not any((judge(found) > 0.01).any() for found in every_way(each, of(f), backend))
+
+
+@pytest.mark.filterwarnings("error::torch_linalg_ext.TieWarning")
+@pytest.mark.parametrize("op", ["eigh", "generalized_eigh", "eig"])
+def test_the_explained_variance_beside_exact_zeros(backend, op):
+    def loss(U, L, W, G):
+        return last_vector(U, L, W, G) + (L[..., -1] / L.sum(-1)).real
+
+    for values in ([0, 0, 2], [0, 0, 0, 0, 1, 2]):
+        problem = with_values(op, values, 5, rotated=False)
+        assert all(errors.max() < 1e-3 for errors in errors_of(problem, loss, backend))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, torch.complex128], ids=str)
+@pytest.mark.parametrize("op", OPS)
+def test_stirred_vectors_are_still_a_decomposition(backend, op, dtype):
+    ulp = torch.finfo(dtype).eps
+    shapes = [(3, 3), (9, 9)] + [(4, 2), (3, 7)] * (op == "svd")
+    ways = [linalg.svd, lambda A: linalg.svd(A, False)] if op == "svd" else [getattr(linalg, op)]
+    for (m, n), decompose, aten in itertools.product(shapes, ways, [False, True]):
+        A = torch.randn(3, m, n, dtype=dtype)
+        A = A + A.mH if m == n else A
+        A[0], A[1, 1:], A[1, :, 1:] = 0, 0, 0
+        A, others = A.to(backend.device), [torch.eye(n, dtype=dtype, device=backend.device)]
+        others = others * (op == "generalized_eigh")
+        with plan.forced(plan.ATEN) if aten else contextlib.nullcontext():
+            plain, stirred = (decompose(A.clone().requires_grad_(x), *others) for x in (False, True))
+        for x, y in zip(plain, stirred, strict=True):
+            assert x[2].equal(y[2]) and (x.ndim == 2) == x[0].equal(y[0])
+            assert_close(y, x, rtol=0, atol=8 * ulp**0.5 * (x.ndim == 3))
+        for V in [stirred[0], stirred[2].mH] if op == "svd" else [stirred[1]]:
+            products = (V.mH @ V - torch.eye(V.shape[-1], device=V.device))[:2]
+            assert (products.diagonal(0, 1, 2) if op == "eig" else products).abs().max() < 16 * ulp
+        pivots = V[:2].gather(-2, V[:2].abs().argmax(-2, keepdim=True))
+        assert pivots.equal(pivots.abs().to(V.dtype))
+
+
 def test_a_leading_pair_and_the_nuclear_norm_of_a_deficient_matrix(backend):
     problem = with_values("svd", [0, 1, 2], 3, rotated=False, rows=5)
     for (found,) in every_way(problem, plus_sum(last_vector, lambda S: S), backend):
@@ -266,6 +361,35 @@ def test_whitening_fewer_samples_than_features(backend, op, dtype):
             assert ((found - expected).norm(dim=(1, 2)) < 0.01 * expected.norm(dim=(1, 2))).all()
 
 
+def test_whitening_without_turning_back(backend):
+    X, G = torch.randn(2, 3 if backend.emulated else 50, 3, 8)
+    problem = Problem("eigh", (covariance(X),), X.mT @ G)
+    for (found,) in every_way(problem, lambda U, L, W, G: inner(U * (L[:, None] + 1e-5).rsqrt(), G), backend):
+        assert found.isfinite().all()
+
+
+@pytest.mark.parametrize("weight", [10, 1, 1e-3])
+def test_a_function_that_vanishes_does_not_hide_beneath_whitening(backend, weight):
+    X, G = torch.randn(2, 3 if backend.emulated else 50, 3, 8)
+    G = torch.stack([X.mT @ G, weight * torch.randn(len(X), 8, 8)])
+    problem, loss = Problem("eigh", (covariance(X),), G), of(lambda L: (L + 0.01).rsqrt(), torch.tanh)
+    judge = problem.judge(loss, step=1e-7)
+    for errors in map(judge, every_way(problem, loss, backend)):
+        assert errors.max() < 0.01 if weight < 1 else not (errors > 0.01).any()
+
+
+@pytest.mark.parametrize("ridge", [1e-3, 1e-4, 1e-5, 3e-6])
+def test_a_ridge_near_rounding_has_the_gradient_of_the_values_returned(ridge):
+    A, G = covariance(torch.randn(50, 8, 24)).requires_grad_(), torch.randn(1, 50, 24, 24)
+    L, V = linalg.eigh(A)
+    (found,) = torch.autograd.grad(of(lambda L: (L + ridge).rsqrt())(V, L, V.mT, G).sum(), A)
+    roots, V = (L.double() + ridge).sqrt().unsqueeze(-1), V.double()
+    expected = (
+        V @ (V.mT @ (G[0] + G[0].mT).double() @ V / (-2 * roots * roots.mT * (roots + roots.mT))) @ V.mT
+    )
+    assert ((found - expected).norm(dim=(1, 2)) < 0.01 * expected.norm(dim=(1, 2))).all()
+
+
 def test_a_function_that_is_steep_on_a_null_space():
     problem = Problem("eigh", (covariance(torch.randn(200, 3, 8).double()),), torch.randn(1, 200, 8, 8))
     loss = of(lambda L: (L + 0.01).sqrt())
@@ -291,6 +415,16 @@ def test_the_rule_has_no_scale(backend, op, scale):
     scaled = problem._replace(operands=(problem.operands[0] * scale,))
     judge = problem.judge(SINGLE[0])
     assert all(judge([g * scale**0.5]).max() < 1e-3 for (g,) in every_way(scaled, SINGLE[0], backend))
+
+
+@pytest.mark.parametrize("decades", [-6, 6])
+def test_nor_has_it_the_units_of_a_pencil(backend, decades):
+    problem = with_values("generalized_eigh", [1, 1, 3], 3 * len(GAPS), ulps=GAPS * 3)
+    for units in (torch.full((3,), 2.0 ** (3 * decades)), 2 ** torch.linspace(0, 3 * decades, 3)):
+        D = units * units.unsqueeze(-1)
+        scaled = Problem(problem.op, [x * D for x in problem.operands], problem.G * D)
+        judge = problem.judge(SINGLE[0])
+        assert all(judge([g * D for g in x]).max() < 0.01 for x in every_way(scaled, SINGLE[0], backend))
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -385,15 +519,62 @@ def test_transformed_code_in_a_reentrant_checkpoint(translate):
     check_a_checkpoint("eigh", translate)
 
 
-def test_another_function_gets_equal_values():
-    """Its backward may compare them."""
+class Again(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, A):
+        ctx.function, ctx.A = function, A
+        return function(A)
 
-    class Values(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, A):
-            return linalg.eigh(A).eigenvalues
+    @staticmethod
+    def backward(ctx, *cotangents):
+        A = ctx.A.detach().requires_grad_()
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.function(A), A, cotangents)
 
-    assert (Values.apply(torch.eye(3, requires_grad=True)) == 1).all()
+
+def pulled_back(A, cotangents):
+    return torch.func.vjp(lambda A: factors(linalg, "eigh", A), A)[1](cotangents)
+
+
+class AgainByAHelper(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, _, A):
+        ctx.A = A
+        return factors(linalg, "eigh", A)
+
+    @staticmethod
+    def backward(ctx, *cotangents):
+        return None, *pulled_back(ctx.A, cotangents)
+
+
+@pytest.mark.parametrize("function", [Again, AgainByAHelper])
+def test_a_function_of_any_name_that_runs_again(function):
+    check_a_checkpoint("eigh", lambda f: f, function.apply)
+
+
+class ByHand(torch.autograd.Function):
+    """Its backward compares the values, and has f' from autograd."""
+
+    @staticmethod
+    def forward(ctx, f, A):
+        ctx.f, (ctx.L, ctx.V) = f, linalg.eigh(A)
+        return ctx.V * f(ctx.L) @ ctx.V.mT
+
+    @staticmethod
+    def backward(ctx, G):
+        f, L, V = ctx.f, ctx.L, ctx.V
+        slopes = torch.func.grad(lambda L: f(L).sum())(L)
+        weights = torch.where(L[:, None] == L, slopes, (f(L)[:, None] - f(L)) / (L[:, None] - L))
+        return None, V @ (weights * (V.mT @ G @ V)) @ V.mT
+
+
+@pytest.mark.parametrize("run", [lambda f, A: f(A), reentrant])
+def test_a_backward_written_by_hand_gets_equal_values(run):
+    A = (3 * torch.eye(3)).requires_grad_()
+    result = run(lambda A: ByHand.apply(lambda L: L.sqrt() - 3**0.5, A), A)
+    result.sum().backward()
+    assert (result.diagonal() == result[2, 2]).all()
+    assert_close(A.grad, torch.full((3, 3), 12**-0.5))
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -211,6 +211,22 @@ def test_a_small_gap_beside_no_dominant_value_is_real(op, second):
     assert SECOND[second](f)(ZERO.float()).item() == pytest.approx(expected.item(), rel=0.03)
 
 
+@pytest.mark.parametrize("second", ["backward", "hessian"])
+@pytest.mark.parametrize("op", ["eigh", "generalized_eigh"])
+def test_values_of_independent_blocks_may_be_close_by_chance(op, second):
+    """The gaps are 40 ulps."""
+    block = torch.tensor([[2, 0.5], [0.5, 1]])
+    A = torch.block_diag(block, block * (1 + 5e-6))
+    E = torch.block_diag(*(direction(block) for _ in range(2)))
+
+    def f(t, module=linalg):
+        U, L, _ = factors(module, op, A.to(t) + t * E.to(t))
+        return (U[:, 2:].square().sum(-1) * torch.arange(4)).sum() + L.square().sum()
+
+    expected = curvature(lambda t: f(t, torch.linalg))
+    assert SECOND[second](f)(ZERO.float()).item() == pytest.approx(expected.item(), rel=1e-3)
+
+
 @pytest.mark.parametrize("n", [24, 64])
 def test_the_strays_beside_a_dominant_value_are_tied(n):
     A = torch.rand(8, 1, 1) + 0.5 + 0.01 * torch.eye(n)

@@ -30,8 +30,12 @@ def _most(x: Tensor, among: Tensor) -> Tensor:
     return torch.where(among, x, -torch.inf).amax(-1, keepdim=True)
 
 
+def _sum(x: Tensor) -> Tensor:
+    return x.sum(-1, keepdim=True)
+
+
 def _mean(x: Tensor, among: Tensor) -> Tensor:
-    return torch.where(among, x, 0).sum(-1, keepdim=True) / among.sum(-1, keepdim=True)
+    return _sum(torch.where(among, x, 0)) / _sum(among)
 
 
 class _Pairs:
@@ -55,9 +59,12 @@ class _Pairs:
         return largest_of(self._operands[1].abs())[self.rows[0]]
 
     @functools.cached_property
+    def entry(self) -> Tensor:
+        return largest_of(self._operands[0].abs().flatten(-2))[self.rows[0]]
+
+    @functools.cached_property
     def typical(self) -> Tensor:
-        entry = largest_of(self._operands[0].abs().flatten(-2))[self.rows[0]]
-        return torch.where(self.largest > 0, entry / self.largest, 0)
+        return torch.where(self.largest > 0, self.entry / self.largest, 0)
 
     @functools.cached_property
     def strongest(self) -> Tensor:
@@ -74,7 +81,7 @@ class _Pairs:
         return _FIT_ULPS * self.ulp + (8 * change).clamp(max=4 * self.root)
 
     def pulls_differ(self) -> Tensor:
-        least = self.slack_for(self.change()) * self.strongest
+        least = self.slack_for(self.change()) * torch.where(self.modulus == 0, 0.25, 1) * self.strongest
         return ((self.g_i - self.g_j).abs() > least) & (self.g_i != 0) & (self.g_j != 0)
 
     def steepest(self) -> Tensor:
@@ -106,13 +113,40 @@ class _HermitianPairs(_Pairs):
     def held(self) -> Tensor:
         return self.tied | (self.torque < self.noise)
 
+    @functools.cached_property
+    def moved(self) -> Tensor:
+        return self.ulp * self.modulus * self.likely_slope(self.torque, 2 * self.gap)
+
+    def agrees(self, entry: Tensor) -> Tensor:
+        return (entry * (2 * (self.L_j - self.L_i)) - (self.a - self.b)).abs() <= self.noise + 16 * self.moved
+
+    def witness(self, ratios: Tensor) -> Tensors:
+        """For each row: its nearer neighbour j, whether the other values vouch for one function with the
+        `ratios` f[i] / f[j], and whether they show no second function."""
+        (matrix, i), X = self.rows, self._operands[0]
+        index, i = torch.arange(X.shape[-1], device=X.device), i.unsqueeze(-1)
+        j = torch.where((index - i).abs() == 1, self.gap, torch.inf).argmin(-1, keepdim=True)
+        a, b = (torch.where((index != i) & (index != j), y / self.entry, 0) for y in (self.a, self.b))
+        p, q = b * (X[matrix, j[:, 0]] / self.entry), X.mH[matrix, j[:, 0]] / self.entry * a
+        weight = _sum(p.abs())
+        p, q = p / weight, q / weight
+        ratio = _sum((p * q.conj()).real) / _sum(q.abs().square())
+        defect, rest = _sum((p - ratio * q).abs()), 1 - largest_of(p.abs())
+        contrast = _sum(p.abs() * torch.where(self.off > 0, self.torque / self.off, 0))
+        vouches = defect + (ratios.gather(-1, j) / ratio - 1).abs() < self.root * contrast
+        is_single = (defect < _TOLERATED / 4) & ((ratio - 1).abs() < 1 / 32 + 4 * rest)
+        is_single |= largest_of(a.abs()) < 256 * self.ulp
+        return j, vouches, is_single & (len(index) > 2)
+
     def slopes(self, wanted: Tensor) -> Tensors:
-        """For each row, r and a unit with g = r x / unit + c on its cluster. The unit is 0 if none fits."""
+        """For each row, r and a unit with g = r x / unit + c on its cluster, and whether the other values
+        show no second function. The unit is 0 if nothing fits."""
         ulp, root, a, b = self.ulp, self.root, self.a, self.b
         others = self.near & wanted & (a.abs() > self.size * (root / 16))
         members = others.scatter(-1, self.rows[1].unsqueeze(-1), True)
         turned = others & (self.torque > self.noise)
-        x = self.d_j * torch.where(turned, (b / a).real, 1)
+        ratios = torch.where(turned, (b / a).real, 1)
+        x = self.d_j * ratios
         unit, top = _most(x.abs(), members), _most(self.g_j.abs(), members)
         x, g = x / unit, self.g_j / torch.where(top > 0, top, 1)
 
@@ -129,34 +163,35 @@ class _HermitianPairs(_Pairs):
         x_mean, g_mean = _mean(x, members), _mean(g, members)
         through_zero = _mean(x * g, members) / _mean(x * x, members)
         affine = _mean((x - x_mean) * g, members) / _mean((x - x_mean).square(), members)
-        has_third = _most(torch.minimum(x - low, high - x), members) > 16 * (slack + blur)
+        j, is_vouched, is_single = self.witness(ratios)
+        is_vouched &= (others & self.agrees(affine * top * (b / unit))).gather(-1, j) & (_sum(others) == 1)
+        spread = torch.where(is_vouched, high - low, _most(torch.minimum(x - low, high - x), members))
         r = _first_of(
             (fits(0, g_mean), 0),
             (fits(through_zero, 0), through_zero),
-            (has_third & fits(affine, g_mean - affine * x_mean), affine),
+            ((spread > 16 * (slack + blur)) & fits(affine, g_mean - affine * x_mean), affine),
             otherwise=torch.nan,
         )
         known = (
             others.any(-1, keepdim=True) & (high - low > 4 * (slack + blur)) & (blur < 4 * root) & (r == r)
         )
-        return torch.where(known, r * top, 0), torch.where(known, unit, 0)
+        return torch.where(known, r * top, 0), torch.where(known, unit, 0), is_single.to(unit.dtype)
 
     def settled(self, quotient: Tensor, like: Tensor) -> Tensors:
         ulp, root, a, b = self.ulp, self.root, self.a, self.b
         torque, gap, pull, on, off = self.torque, self.gap, self.pull, self.on, self.off
-        moved = ulp * self.modulus * self.likely_slope(torque, 2 * gap)
-        error = self.size * (ulp / 8) + moved / 2
+        error = self.size * (ulp / 8) + self.moved / 2
         wanted = self.tied | ~(torque * root > error)
         if not (wanted & self.near).any():
             return quotient, wanted
         spread = (torch.zeros_like(like).index_put_(self.rows, y[:, 0]) for y in self.slopes(wanted))
-        (r_i, r_j), (unit_i, unit_j) = map(self.ends, spread)
+        (r_i, r_j), (unit_i, unit_j), singles = map(self.ends, spread)
+        is_single = torch.minimum(*singles) > 0
         count = (unit_i > 0).int() + (unit_j > 0)
         fitted = torch.where(unit_i > 0, r_i * (b / unit_i), 0) + torch.where(
             unit_j > 0, r_j * (a / unit_j), 0
         )
         fitted = fitted / count
-        agrees = (fitted - quotient).abs() * (2 * gap) <= self.noise + 16 * moved
 
         scale = torch.maximum(pull, self.typical)
         limit = 2 * self.steepest()
@@ -169,32 +204,33 @@ class _HermitianPairs(_Pairs):
         has_none = self.tied & (torque > self.noise)
         has_none &= ~is_function | ((torque > off / 4) & (on > limit))
 
-        is_blank = off + on <= self.noise
+        is_blank = (off <= self.noise) & (on <= self.noise.maximum(64 * off))
         is_rounding = pull * (self.modulus + 8 * self.tolerance) < self.noise
+        is_rounding &= is_single | ((self.g_i - self.g_j).abs() < _TOLERATED * self.typical)
         is_hidden = is_blank & self.pulls_differ() & ~is_rounding
         from_i, from_j = self.L_i - 1, self.L_j - 1
         at_one = self.tied & (torch.minimum(from_i.abs(), from_j.abs()) <= ulp)
         at_one &= (self.g_i * from_j - self.g_j * from_i).abs() > pull * gap * root
         is_hidden &= (self.size > 0) | (gap == 0) | at_one
         is_nothing = ~is_hidden & ((off <= self.noise) | (pull * (off / on) < root * scale))
+        local, misfit = self._by_its_diagonal()
+        is_distinct = ~is_blank & ((self.d_i - self.d_j).abs() > on / 256)
         result = _first_of(
-            (wanted & (count > 0) & (self.tied | agrees), fitted),
+            (wanted & (count > 0) & (self.tied | self.agrees(fitted)), fitted),
             (is_confirmed | (is_resolved & (~self.tied | (is_function & ~is_hidden))), quotient),
-            (has_none, self._roughly()),
+            (has_none, torch.where(misfit < 1 / 32, local, 0)),
             (is_nothing, 0),
+            (is_single & is_distinct & (misfit < 4 * root), local),
             otherwise=torch.nan,
         )
-        is_unseen = (self.size == 0) & (on == 0) & (self.modulus == 0)
-        return result, (result.isnan() & (torque + pull).isfinite()) | is_unseen
+        return result, result.isnan() & (torque + pull).isfinite()
 
-    def _roughly(self) -> Tensor:
-        w_i, w_j = self.d_i / self.on, self.d_j / self.on
-        fits = (self.g_i * w_j - self.g_j * w_i).abs() < self.pull / 32
-        fits &= (self.torque < torch.minimum(self.off / 4, (self.off + self.on) / 32)) & (
-            self.on > self.off / 32
-        )
+    def _by_its_diagonal(self) -> Tensors:
+        off, on, w_i, w_j = self.off, self.on, self.d_i / self.on, self.d_j / self.on
+        is_function = (self.torque < torch.minimum(off / 4, (off + on) / 32)) & (on > off / 32)
         slope = self.g_i * w_i.sign() + self.g_j * w_j.sign()
-        return torch.where(fits, slope * ((self.a + self.b) / (2 * self.on)), 0)
+        misfit = (self.g_i * w_j - self.g_j * w_i).abs() / self.pull
+        return slope * ((self.a + self.b) / (2 * on)), torch.where(is_function, misfit, 1)
 
 
 class _GeneralPairs(_Pairs):
@@ -218,8 +254,8 @@ class _GeneralPairs(_Pairs):
         is_bare = (on == 0) & (pull == 0) & (gap > 0)
         moved = ulp * self.modulus * torch.where(is_bare, torque / gap, self.likely_slope(torque, gap))
         is_small = self.is_dense & (on > 0) & (on < moved / 256)
-        error = self.size * (ulp / 16) + 2 * torch.where(on < 16 * moved, on, self.seen)
-        error = error + torch.where(is_small, 0, 0.75 * moved)
+        error = torch.maximum(self.size * (ulp / 16), torch.where(is_small, 0, 0.375 * moved))
+        error = error + 2 * torch.where(on < 16 * moved, on, self.seen)
         is_function = is_bare | (torque <= self.steepest())
         is_resolved = self.resolves(torque, gap, error)
 
@@ -227,7 +263,7 @@ class _GeneralPairs(_Pairs):
         is_even = ((self.g_i - self.g_j).abs() <= slack) | (self.g_i == 0) | (self.g_j == 0)
         is_slight = torque <= root * self.size
         is_unused = self.size == 0
-        is_hidden = is_unused & self.is_close & self.pulls_differ()
+        is_hidden = (is_unused | (self.modulus == 0)) & self.is_close & self.pulls_differ()
         result = _first_of(
             (is_hidden, torch.nan),
             (is_unused | (is_even & self.is_noise), 0),
@@ -235,7 +271,7 @@ class _GeneralPairs(_Pairs):
             (torch.where(is_slight, is_even, self.tied & ~is_function), 0),
             otherwise=torch.nan,
         )
-        return result, (result.isnan() & (torque + pull).isfinite()) | (is_unused & self.tied & self.is_close)
+        return result, result.isnan() & (torque + pull).isfinite()
 
 
 def turns_by_aten(

@@ -73,10 +73,7 @@ def _messages(outcome: str) -> dict[str, str]:
     }
 
 
-BACKWARD = _messages(
-    "the cotangents do not determine the gradient, or the second derivative. It is NaN, unless the tied "
-    "vectors have no cotangent at all: then they are taken to be unused"
-)
+BACKWARD = _messages("the cotangents do not determine the gradient, or the second derivative, and it is NaN")
 FORWARD = _messages("the forward derivatives of their vectors are NaN, as is any second derivative of those")
 HIGHER = _messages("a second derivative of the decomposition is NaN")
 
@@ -130,13 +127,13 @@ def size_of(g: Tensor) -> Tensor:
     return (g.detach() if g.requires_grad else g).abs()
 
 
-def size_of_terms(V: Tensor, g: Tensor | None) -> Any:
+def size_of_terms(V: Tensor, g: Tensor | None, lengths: Tensor | float = 1) -> Any:
     """|V|^T |g|, to which the rounding of V^H g is proportional, with more margin for a sparse vector: it
     meets few entries of g, which may be small by cancellation."""
     if g is None:
         return None
     sizes = V.detach().abs()
-    return mm((sizes * (1 + 8 / sizes.sum(-2, keepdim=True))).mT, size_of(g))
+    return mm((sizes * (1 + 8 * lengths / sizes.sum(-2, keepdim=True))).mT, size_of(g))
 
 
 def too_close(values: Tensor) -> Tensor:

@@ -94,6 +94,12 @@ class _Turns(Primitive):
         dropped = lost | (eye(tolerance, L.shape[-1]) > 0)
         return conj(reciprocal_unless(dropped, gap)), lost, torch.where(dropped, 0, M)
 
+    def _is_idle(self, call: Call, change: Tensor | None) -> Tensor:
+        """The pairs with a real gap that neither the loss nor the direction couples, as across blocks."""
+        X, L, tolerance, _ = call.saved
+        is_zero = X == 0 if change is None else (X == 0) & (change == 0)
+        return is_zero & is_zero.mT & (size_of(gaps(L)) > larger_of_pairs(tolerance))
+
     def jvp(self, call: Call, *tangents: Tensor | None) -> Tensors:
         (F, lost, M), (dX, _, dL, dg, _) = self._parts(call), tangents
         change = total(None if dX is None else self._torque(dX), None if dL is None else -M * conj(gaps(dL)))
@@ -101,12 +107,13 @@ class _Turns(Primitive):
             None if change is None else F * change,
             None if dg is None else dg.unsqueeze(-2) * eye(M, M.shape[-1]),
         )
-        moving = is_moving((dX, 2), (dL, 1), (dg, 1))
+        moving = is_moving((dX, 2), (dL, 1), (dg, 1)) & ~self._is_idle(call, dX)
         return (warned_nan(dM, lost & moving, ties.HIGHER[call.options[1]]),)
 
     def vjp(self, call: Call, g: Tensor, _: None = None) -> Tensors:
         F, lost, M = self._parts(call)
-        scaled = warned_nan(conj(F) * g, lost & is_moving((g, 2)), ties.HIGHER[call.options[1]])
+        lost = lost & is_moving((g, 2)) & ~self._is_idle(call, g)
+        scaled = warned_nan(conj(F) * g, lost, ties.HIGHER[call.options[1]])
         of_gaps = conj(scaled) * M
         gL, gg = of_gaps.sum(-1) - of_gaps.sum(-2), diagonal(g)
         if self.is_hermitian:

@@ -23,7 +23,7 @@ from .._formulas.algebra import H, conj, diagonal, eye, mm
 from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, holds_ties
 from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
 from .._formulas.left_vectors import judge
-from .._formulas.parting import parted_in_the_plane
+from .._formulas.parting import parted_in_the_plane, stirred_general
 from .._formulas.refinement import newton_step
 from .._formulas.ties import Ties, gaps, size_of_terms, unresolved
 from .._formulas.turns import gradient_in_basis, tangent_in_basis
@@ -154,7 +154,7 @@ class _PartedEig(_Eig):
 
     def by_aten(self, A: Tensor) -> Tensors:
         L, V, info = super().by_aten(A)
-        return parted_in_the_plane(L), V, info
+        return parted_in_the_plane(L), stirred_general(L, V, A.dtype), info
 
 
 class _Eigvals(ValuesOnly):

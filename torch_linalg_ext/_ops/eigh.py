@@ -18,7 +18,7 @@ from .._formulas.algebra import H, conj, diagonal, hermitian_part, mm
 from .._formulas.congruence import CONGRUENCE
 from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, holds_ties
 from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
-from .._formulas.parting import parted
+from .._formulas.parting import parted, stirred_hermitian
 from .._formulas.ties import Ties, gaps, shares_of, size_of_terms
 from .._formulas.turns import gradient_in_basis, lost_divisors, tangent_in_basis
 
@@ -88,7 +88,7 @@ class _PartedEigh(_Eigh):
 
     def by_aten(self, A: Tensor) -> Tensors:
         L, V, info = super().by_aten(A)
-        return parted(L), V, info
+        return parted(L), stirred_hermitian(L, V), info
 
 
 class _Eigvalsh(ValuesOnly):
@@ -99,7 +99,8 @@ class _Eigvalsh(ValuesOnly):
         return by_aten(large_eigvalsh, A, lower_hermitian)
 
 
-EIGH = _Eigh(_PartedEigh())
+PARTED_EIGH = _PartedEigh()
+EIGH = _Eigh(PARTED_EIGH)
 EIGVALSH = _Eigvalsh(EIGH)
 
 

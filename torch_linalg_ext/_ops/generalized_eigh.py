@@ -16,10 +16,9 @@ from .._formulas import spectrum
 from .._formulas.algebra import H, diagonal, eye, hermitian_part, mm, total
 from .._formulas.decomposition import Partable, fused_backward
 from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
-from .._formulas.parting import parted
 from .._formulas.ties import Ties, gaps, shares_of, size_of_terms, sums
 from .._formulas.turns import gradient_in_basis, lost_in_hermitian, tangent_in_basis
-from .eigh import EIGH, EigenEx, Eigh
+from .eigh import EIGH, PARTED_EIGH, EigenEx, Eigh
 
 _BACKWARD = Kernel("generalized_eigh_backward")
 _OP = "generalized_eigh"
@@ -87,14 +86,14 @@ class _GeneralizedEigh(Partable):
         if gV is None:
             G, gP = None, checked_gradient(gL.unsqueeze(-2) * eye(V, V.shape[-1]), gL, _own_basis(L, V))
         else:
+            lengths = shares_of(V).sum(-2, keepdim=True).sqrt()
             if spectrum.has_phase(V):
                 sensitivity = spectrum.phase_sensitivity(V, gV)
                 if mode == PLAIN:
-                    lengths = shares_of(V).sum(-2, keepdim=True).sqrt().clamp(min=1)
-                    spectrum.check_phase(caller, sensitivity, gV * lengths)
+                    spectrum.check_phase(caller, sensitivity, gV * lengths.clamp(min=1))
                 gV = gV + spectrum.pivot_cotangent(V, sensitivity)
             G = mm(H(V), gV)
-            gP = gradient_in_basis(_OP, _PencilTies(*call.saved), G, size_of_terms(V, gV), L, gL)
+            gP = gradient_in_basis(_OP, _PencilTies(*call.saved), G, size_of_terms(V, gV, lengths), L, gL)
         gQ = total(-_means(L) * gP, None if G is None else -0.5 * G)
         pairs = zip((gP, gQ), call.needed, strict=True)
         return tuple(hermitian_part(mm(V, g, H(V))) if needed else None for g, needed in pairs)
@@ -108,8 +107,7 @@ class _PartedGeneralizedEigh(_GeneralizedEigh):
     kernel = Kernel("generalized_eigh", "parted")
 
     def by_aten(self, A: Tensor, B: Tensor) -> Tensors:
-        L, V, info = super().by_aten(A, B)
-        return parted(L), V, info
+        return by_reduction(A, B, lambda C: PARTED_EIGH.planned(0, (C,)))
 
 
 _GENERALIZED_EIGH = _GeneralizedEigh(_PartedGeneralizedEigh())

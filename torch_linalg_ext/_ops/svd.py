@@ -18,7 +18,7 @@ from .._formulas import spectrum, ties
 from .._formulas.algebra import H, conj, diagonal, eye, mm, total
 from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, holds_ties
 from .._formulas.higher_order import Basis, checked_gradient, checked_tangent, unknown_slope
-from .._formulas.parting import parted
+from .._formulas.parting import parted, stirred_singular
 from .._formulas.ties import (
     Ties,
     gaps,
@@ -196,9 +196,10 @@ def _unless_hidden(rounding: Ties, basis: Basis, gS: Tensor, unused: Tensor) -> 
     unseen = zero & unused
     if not basis.zeros_are_tied():
         unseen = unseen & (zero.sum(-1, keepdim=True) > 1)
-    rounding.warn(ties.BACKWARD["svd"], unseen.any(-1))
     is_summed = ((gaps(gS) == 0) & (unused & ~zero).unsqueeze(-2)).any(-1)
-    return gS + torch.where(unseen & (gS != 0) & ~is_summed, torch.nan, gS.new_zeros(()))
+    is_hidden = unseen & (gS != 0) & ~is_summed
+    rounding.warn(ties.BACKWARD["svd"], is_hidden.any(-1))
+    return gS + torch.where(is_hidden, torch.nan, gS.new_zeros(()))
 
 
 def _with_real_pivots(
@@ -230,6 +231,7 @@ class _PartedSvd(_Svd):
 
     def by_aten(self, A: Tensor, full: bool, driver: str | None) -> Tensors:
         U, S, Vh, info = super().by_aten(A, full, driver)
+        U, Vh = stirred_singular(U, S, Vh)
         return U, parted(S, ascending=False), Vh, info
 
 
