@@ -41,8 +41,7 @@ struct GeneralPair : NearPair<T> {
         ulp * this->larger * select(is_bare, torque / gap, this->likely_slope(torque, gap));
     const auto is_small = is_dense && on > R(0) && on < moved * R(1. / 256);
     const R shown = R(2) * select(on < R(16) * moved, on, seen);
-    const R error =
-        max(max(size * ulp * R(1. / 16), shown), select(is_small, R(0), R(0.75) * moved));
+    const R error = shown + max(size * ulp * R(1. / 16), select(is_small, R(0), R(0.375) * moved));
     const auto divides = this->resolves(torque, gap, error, scales) && (is_function || !this->tied);
 
     // The loss is symmetric in the two values, or does not use both.

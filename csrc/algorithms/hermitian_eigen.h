@@ -51,8 +51,8 @@ struct HermitianEigen {
     }
     assign(team, values.as_column(), [&](int i, int) { return values[i] * input.scale.up; });
     if (parted) {
+      stir_equal(team, values, v);
       part_equal(team, values, true);
-      stir_hermitian(team, values, v);
     }
     if (vectors) {
       TLE_UNROLL for (int j : team.share(0, n)) orient(v.col(j));

@@ -55,19 +55,15 @@ struct HermitianPair : NearPair<Real<T>> {
   // 2 G[j, j] f[i].
   TLE_OP R abscissa() const { return d_j * ratio(); }
 
-  // Whether the quotient is this entry, to within its rounding.
-  TLE_OP Mask<R> agrees(T entry) const {
-    return modulus(entry * (rise + rise) - (a - b)) <= noise + R(16) * moved();
-  }
+  // How far the torque is from the one that this entry would have.
+  TLE_OP R miss(T entry) const { return modulus(entry * (rise + rise) - (a - b)); }
 
-  // Whether the torque has kept its digits, and one column alone gives the quotient too. That is
-  // the only check where f is zero in the other.
-  TLE_OP Mask<R> confirms(T quotient) const {
-    const auto is_close = [&](T own) {
-      return modulus(quotient - own) < R(4) * root_ulp<R>() * modulus(own);
-    };
+  TLE_OP Mask<R> agrees(T entry) const { return miss(entry) <= noise + R(16) * moved(); }
+
+  // Whether the torque has kept its digits, and gives this entry too.
+  TLE_OP Mask<R> confirms(T entry) const {
     return torque * root_ulp<R>() > size * R(Limits<R>::ulp / 8) &&
-           (is_close(a / d_j * this->g_j) || is_close(b / d_i * this->g_i));
+           miss(entry) < R(4) * root_ulp<R>() * torque;
   }
 
   // The entry of one function, from this pair alone.
@@ -198,9 +194,10 @@ struct ClusterFits {
 
     for_others([&](Mask<R> joins, const HermitianPair<T>& pair, int j) {
       const auto is_partner = joins && select(witness.is_next, R(i + 1), R(i - 1)) == R(j);
-      const auto is_vouched = is_partner && count == R(2) && witness.vouches_for(pair.ratio()) &&
-                              pair.agrees(pair.b / x_unit * (affine * top));
-      inmost = select(is_vouched, high - low, inmost);
+      const T entry = pair.b / x_unit * (affine * top);
+      const auto is_vouched =
+          (witness.vouches_for(pair.ratio()) && pair.agrees(entry)) || pair.confirms(entry);
+      inmost = select(is_partner && count == R(2) && is_vouched, high - low, inmost);
     });
     Mask<R> is_even = R(0) == R(0), is_function = is_even;
     Mask<R> is_sum = inmost > R(16) * (slack + blur);
@@ -214,7 +211,7 @@ struct ClusterFits {
     });
     // Equal abscissae would fit a projector and a function alike.
     const auto known = count > R(1) && high - low > R(4) * (slack + blur) &&
-                       blur < R(4) * root_ulp<R>() && (is_even || is_function || is_sum);
+                       blur < R(16) * root_ulp<R>() && (is_even || is_function || is_sum);
     slope[i] = select(known && !is_even, select(is_function, through_zero, affine) * top, R(0));
     unit[i] = select(known, x_unit, R(0));
   }
@@ -254,9 +251,13 @@ TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> 
   // With nothing on the diagonal there is no telling, and the quotient is never wrong.
   const R limit = R(2) * pair.steepest();
   const auto is_function = torque <= limit || (on == R(0) && pull == R(0));
+  // One column alone may give the quotient too. That is the only check where f is zero in the
+  // other.
+  const auto is_confirmed =
+      pair.confirms(pair.a / pair.d_j * pair.g_j) || pair.confirms(pair.b / pair.d_i * pair.g_i);
   const auto divides =
-      pair.confirms(quotient) || (pair.resolves(torque, gap + gap, pair.likely_error(), scales) &&
-                                  (!pair.tied || (is_function && !is_hidden)));
+      is_confirmed || (pair.resolves(torque, gap + gap, pair.likely_error(), scales) &&
+                       (!pair.tied || (is_function && !is_hidden)));
 
   // The loss changes as tied vectors turn, so it has no derivative, unless that is the rounding of
   // 16-bit products.
@@ -268,7 +269,7 @@ TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> 
 
   // A function may be too steep for one fit over its cluster.
   const auto is_local = is_single && !is_blank && abs(pair.d_i - pair.d_j) > on * R(1. / 256) &&
-                        pair.fits_within(R(4) * root_ulp<R>());
+                        pair.fits_within(slack_for(torque / off));
 
   const T local = pair.by_its_diagonal();
   const T held = select(pair.fits_within(R(1. / 32)), local, zero<T>());

@@ -1,5 +1,5 @@
-// When a backward pass may follow, equal values are parted by rounding, and the vectors of zeros
-// are stirred. torch_linalg_ext/_formulas/parting.py is the same rule, and gives the reason for it.
+// When a backward pass may follow, equal values are parted by rounding, and their vectors are
+// stirred. torch_linalg_ext/_formulas/parting.py is the same rule, and gives the reason for it.
 #pragma once
 
 #include "algorithms/ties.h"
@@ -11,6 +11,7 @@ namespace tle {
 // that is 1.
 template <class Team, class R>
 TLE_FN void part_equal(Team team, Vector<R> values, bool ascending) {
+  team.sync();  // the others may still be looking for ties to stir
   if (team.leader()) {
     Mask<R> equals_previous = R(0) > R(0);
     TLE_UNROLL for (int i = 0; i < values.size; ++i) {
@@ -67,44 +68,41 @@ TLE_FN Real<T> count_zeros(Vector<T> values) {
   return count;
 }
 
-// Turns the orthonormal vectors of zeros, and any extra ones, a little into each other. They also
-// turn towards the vector outside(i), which is orthogonal to all.
-template <class Team, class T, class R, class Outside>
-TLE_FN void stir_null_space(Team team, Vector<R> values, Matrix<T> v, int salt, Mask<R> wanted,
-                            Outside outside) {
-  const auto is_null = [&](int j) {
-    return j < values.size ? wanted && values[j] == R(0) : wanted;
-  };
-  const R angle = root_ulp<R>() / (count_zeros(values) + R(v.cols - values.size));
-  TLE_UNROLL for (int i : team.share(0, v.rows)) {
-    T plain = zero<T>(), weighted = outside(i);
-    TLE_UNROLL for (int j = 0; j < v.cols; ++j) {
-      const T entry = select(is_null(j), v(i, j), zero<T>());
-      plain = plain + entry, weighted = weighted + entry * stirring_weight<T>(j, salt);
+inline constexpr int kSalt = 29, kOtherSalt = 101;
+
+// Turns the orthonormal vectors of equal values a little into each other.
+template <class Team, class T, class R>
+TLE_FN void stir_equal(Team team, Vector<R> values, Matrix<T> v, bool conjugated = false) {
+  if (!anywhere(team, has_close_neighbours(values, R(0)))) return;
+  TLE_UNROLL for (int j = 1; j < values.size; ++j) {
+    R count = 0;
+    TLE_UNROLL for (int i = 0; i < values.size; ++i) {
+      count = count + select(values[i] == values[j], R(1), R(0));
     }
-    TLE_UNROLL for (int j = 0; j < v.cols; ++j) {
-      const T turn = weighted - plain * conj(stirring_weight<T>(j, salt));
-      v(i, j) = select(is_null(j), v(i, j) + turn * angle, v(i, j));
+    TLE_UNROLL for (int i = 0; i < j; ++i) {
+      const Mask<R> equal = values[i] == values[j];
+      if (!any(equal)) continue;
+      const T skew = stirring_weight<T>(i, kSalt) - conj(stirring_weight<T>(j, kSalt));
+      const T turn = (conjugated ? conj(skew) : skew) * (root_ulp<R>() / count);
+      TLE_UNROLL for (int k : team.share(0, v.rows)) {
+        const T x = v(k, i), y = v(k, j);
+        v(k, i) = select(equal, x - y * conj(turn), x), v(k, j) = select(equal, y + x * turn, y);
+      }
     }
   }
   team.sync();
 }
 
-inline constexpr int kSalt = 29, kOtherSalt = 101;
-
-template <class Team, class T, class R>
-TLE_FN void stir_hermitian(Team team, Vector<R> values, Matrix<T> v) {
-  const Mask<R> wanted = count_zeros(values) > R(1);
-  if (!anywhere(team, wanted)) return;
-  stir_null_space(team, values, v, kSalt, wanted, [](int) { return zero<T>(); });
-}
-
-// The two sides turn differently, and u is the longer. `along` is scratch.
+// For u diag(s) w^T, where u is the longer. Its vectors of zeros turn again, with any extra
+// vectors, or else out of the span. `along` is scratch.
 template <class Team, class T, class R>
 TLE_FN void stir_singular(Team team, Vector<R> s, Matrix<T> u, Matrix<T> w, Vector<T> along) {
-  const Mask<R> wanted = count_zeros(s) > R(0);
-  if (!anywhere(team, wanted)) return;
+  stir_equal(team, s, u);
+  stir_equal(team, s, w, true);
+  const R zeros = count_zeros(s), angle = root_ulp<R>() / (zeros + R(u.cols - s.size));
+  if (!anywhere(team, zeros > R(0))) return;
   const bool is_thin = u.rows > u.cols;
+  const auto is_null = [&](int j) { return j < s.size ? s[j] == R(0) : zeros > R(0); };
   const auto target = [&](int i) { return stirring_weight<T>(i, kSalt) / sqrt(R(u.rows)); };
   if (is_thin) {
     assign(team, along.as_column(), [&](int j, int) {
@@ -113,16 +111,23 @@ TLE_FN void stir_singular(Team team, Vector<R> s, Matrix<T> u, Matrix<T> w, Vect
       return sum;
     });
   }
-  stir_null_space(team, s, u, kOtherSalt, wanted, [&](int i) {
-    if (!is_thin) return zero<T>();
-    T rest = target(i);
-    TLE_UNROLL for (int j = 0; j < u.cols; ++j) rest = minus_product(rest, u(i, j), along[j]);
-    return rest;
-  });
-  stir_null_space(team, s, w, kSalt, wanted, [](int) { return zero<T>(); });
+  TLE_UNROLL for (int i : team.share(0, u.rows)) {
+    T plain = zero<T>(), weighted = is_thin ? target(i) : zero<T>();
+    TLE_UNROLL for (int j = 0; j < u.cols; ++j) {
+      const T entry = select(is_null(j), u(i, j), zero<T>());
+      plain = plain + entry, weighted = weighted + entry * stirring_weight<T>(j, kOtherSalt);
+      if (is_thin) weighted = minus_product(weighted, u(i, j), along[j]);
+    }
+    TLE_UNROLL for (int j = 0; j < u.cols; ++j) {
+      const T turn = weighted - plain * conj(stirring_weight<T>(j, kOtherSalt));
+      u(i, j) = select(is_null(j), u(i, j) + turn * angle, u(i, j));
+    }
+  }
+  team.sync();
 }
 
-// Vectors that need not be orthogonal, of a matrix of type T. Their lengths change.
+// Vectors that need not be orthogonal, of a matrix of type T. Only those of zeros are stirred, and
+// their lengths change.
 template <class T, class Team, class R>
 TLE_FN void stir_general(Team team, Vector<Complex<R>> values, Matrix<Complex<R>> v) {
   using C = Complex<R>;

@@ -37,8 +37,8 @@ struct Svd {
     const Mask<R> open = svd.solve(team, vectors, p.has(kNoSweeps) ? Effort::kNone : Effort::kFull);
     assign(team, svd.s.as_column(), [&](int i, int) { return svd.s[i] * input.scale.up; });
     if (p.has(kParted)) {
-      part_equal(team, svd.s, false);
       stir_singular(team, svd.s, svd.u, svd.w, svd.a.row(0));
+      part_equal(team, svd.s, false);
     }
     if (vectors) {
       TLE_UNROLL for (int j : team.share(0, p.shorter())) {

@@ -117,8 +117,15 @@ class _HermitianPairs(_Pairs):
     def moved(self) -> Tensor:
         return self.ulp * self.modulus * self.likely_slope(self.torque, 2 * self.gap)
 
+    def _miss(self, entry: Tensor) -> Tensor:
+        return (entry * (2 * (self.L_j - self.L_i)) - (self.a - self.b)).abs()
+
     def agrees(self, entry: Tensor) -> Tensor:
-        return (entry * (2 * (self.L_j - self.L_i)) - (self.a - self.b)).abs() <= self.noise + 16 * self.moved
+        return self._miss(entry) <= self.noise + 16 * self.moved
+
+    def confirms(self, entry: Tensor) -> Tensor:
+        has_digits = self.torque * self.root > self.size * (self.ulp / 8)
+        return has_digits & (self._miss(entry) < 4 * self.root * self.torque)
 
     def witness(self, ratios: Tensor) -> Tensors:
         """For each row: its nearer neighbour j, whether the other values vouch for one function with the
@@ -128,12 +135,13 @@ class _HermitianPairs(_Pairs):
         j = torch.where((index - i).abs() == 1, self.gap, torch.inf).argmin(-1, keepdim=True)
         a, b = (torch.where((index != i) & (index != j), y / self.entry, 0) for y in (self.a, self.b))
         p, q = b * (X[matrix, j[:, 0]] / self.entry), X.mH[matrix, j[:, 0]] / self.entry * a
-        weight = _sum(p.abs())
+        weight, own = _sum(p.abs()), _sum((a * b).abs())
         p, q = p / weight, q / weight
         ratio = _sum((p * q.conj()).real) / _sum(q.abs().square())
         defect, rest = _sum((p - ratio * q).abs()), 1 - largest_of(p.abs())
         contrast = _sum(p.abs() * torch.where(self.off > 0, self.torque / self.off, 0))
         vouches = defect + (ratios.gather(-1, j) / ratio - 1).abs() < self.root * contrast
+        vouches &= (weight > 4 * self.root * own) & (own > 4 * self.root * weight)
         is_single = (defect < _TOLERATED / 4) & ((ratio - 1).abs() < 1 / 32 + 4 * rest)
         is_single |= largest_of(a.abs()) < 256 * self.ulp
         return j, vouches, is_single & (len(index) > 2)
@@ -164,7 +172,9 @@ class _HermitianPairs(_Pairs):
         through_zero = _mean(x * g, members) / _mean(x * x, members)
         affine = _mean((x - x_mean) * g, members) / _mean((x - x_mean).square(), members)
         j, is_vouched, is_single = self.witness(ratios)
-        is_vouched &= (others & self.agrees(affine * top * (b / unit))).gather(-1, j) & (_sum(others) == 1)
+        entry = affine * top * (b / unit)
+        is_vouched = (is_vouched & self.agrees(entry)) | self.confirms(entry)
+        is_vouched = (others & is_vouched).gather(-1, j) & (_sum(others) == 1)
         spread = torch.where(is_vouched, high - low, _most(torch.minimum(x - low, high - x), members))
         r = _first_of(
             (fits(0, g_mean), 0),
@@ -173,7 +183,7 @@ class _HermitianPairs(_Pairs):
             otherwise=torch.nan,
         )
         known = (
-            others.any(-1, keepdim=True) & (high - low > 4 * (slack + blur)) & (blur < 4 * root) & (r == r)
+            others.any(-1, keepdim=True) & (high - low > 4 * (slack + blur)) & (blur < 16 * root) & (r == r)
         )
         return torch.where(known, r * top, 0), torch.where(known, unit, 0), is_single.to(unit.dtype)
 
@@ -197,10 +207,7 @@ class _HermitianPairs(_Pairs):
         limit = 2 * self.steepest()
         is_function = (torque <= limit) | ((on == 0) & (pull == 0))
         is_resolved = self.resolves(torque, 2 * gap, error)
-        by_i, by_j = self.g_i * (b / self.d_i), self.g_j * (a / self.d_j)
-        is_confirmed = (quotient - by_i).abs() < 4 * root * by_i.abs()
-        is_confirmed |= (quotient - by_j).abs() < 4 * root * by_j.abs()
-        is_confirmed &= torque * root > self.size * (ulp / 8)
+        is_confirmed = self.confirms(self.g_i * (b / self.d_i)) | self.confirms(self.g_j * (a / self.d_j))
         has_none = self.tied & (torque > self.noise)
         has_none &= ~is_function | ((torque > off / 4) & (on > limit))
 
@@ -220,7 +227,7 @@ class _HermitianPairs(_Pairs):
             (is_confirmed | (is_resolved & (~self.tied | (is_function & ~is_hidden))), quotient),
             (has_none, torch.where(misfit < 1 / 32, local, 0)),
             (is_nothing, 0),
-            (is_single & is_distinct & (misfit < 4 * root), local),
+            (is_single & is_distinct & (misfit < self.slack_for(torque / off)), local),
             otherwise=torch.nan,
         )
         return result, result.isnan() & (torque + pull).isfinite()

@@ -1,12 +1,13 @@
-"""Equal values are parted by rounding when a backward pass may follow. csrc/algorithms/parting.h is the same.
+"""What is done to exact ties when a backward pass may follow. csrc/algorithms/parting.h is the same.
 
-A function that vanishes at a tie, as the logarithm does at 1, would give the tied vectors no cotangent, and
-so leave nothing to infer its gradient from. It cannot vanish at two neighbouring numbers.
+Equal values are *parted* by rounding. A function that vanishes at a tie, as the logarithm does at 1, would
+give the tied vectors no cotangent, and so leave nothing to infer its gradient from. It cannot vanish at two
+neighbouring numbers. Zeros stay exact, because programs test for them.
 
-Zeros stay exact, because programs test for them. A function that vanishes there then shows only in the
-values' cotangents, the diagonal of its own cotangent in the vectors' basis. So the vectors of zeros, which
-are arbitrary, are *stirred*: turned by about sqrt(ulp), which leaves them orthonormal to rounding. In that
-basis the diagonal is even only if nothing lies beside it, and otherwise the backward pass gives NaN.
+Their vectors, which are arbitrary, are *stirred*: turned into each other by about sqrt(ulp), which leaves
+them orthonormal to rounding. The backward pass tells losses apart by the diagonal of their cotangent in the
+vectors' basis. Along the axes that is often even or zero, as for `.sum()` or one entry. In the stirred basis
+it is even only if nothing lies beside it.
 """
 
 import torch
@@ -42,50 +43,63 @@ def _weights(count: int, salt: int, dtype: torch.dtype, device: torch.device) ->
     return torch.complex(real, imag) if dtype.is_complex else real
 
 
-def _angle(V: Tensor, null: Tensor) -> Tensor:
-    return torch.finfo(V.dtype).eps ** 0.5 / null.sum(-1, keepdim=True).to(V.dtype.to_real())
+def _turned(V: Tensor, pairs: Tensor, turns: Tensor) -> Tensor:
+    """V with turns[i, j] of column i added to column j, for those `pairs`, in units that keep its length."""
+    count = pairs.sum(-1, keepdim=True).clamp(min=1).to(V.dtype.to_real())
+    return V + V @ torch.where(pairs, turns * (torch.finfo(V.dtype).eps ** 0.5 / count), 0).to(V.dtype)
 
 
-def _turned(V: Tensor, null: Tensor, salt: int, outside: Tensor | float = 0) -> Tensor:
-    """V with its `null` columns turned into each other, and towards a vector `outside` the span of all."""
-    weights, inside = _weights(V.shape[-1], salt, V.dtype, V.device), torch.where(null, V, 0)
-    turn = (inside * weights).sum(-1, keepdim=True) + outside - inside.sum(-1, keepdim=True) * weights.conj()
-    return torch.where(null, V + turn * _angle(V, null), V)
+def _skew(V: Tensor, salt: int) -> Tensor:
+    weights = _weights(V.shape[-1], salt, V.dtype, V.device)
+    return weights.unsqueeze(-1) - weights.conj()
 
 
-def _repeated_zeros(L: Tensor) -> Tensor:
-    zero = (L == 0).unsqueeze(-2)
-    return zero & (zero.sum(-1, keepdim=True) > 1)
+def _equal_pairs(L: Tensor) -> Tensor:
+    equal = L.unsqueeze(-1) == L.unsqueeze(-2)
+    return equal & (equal.sum(-1, keepdim=True) > 1)
 
 
 def stirred_hermitian(L: Tensor, V: Tensor) -> Tensor:
-    null = _repeated_zeros(L)
-    return torch.where(null, orient(_turned(V, null, _SALT))[0], V) if null.any() else V
+    if not (L.diff() == 0).any():
+        return V
+    pairs = _equal_pairs(L)
+    return torch.where(pairs.any(-2, keepdim=True), orient(_turned(V, pairs, _skew(V, _SALT)))[0], V)
+
+
+def _with_null_space_stirred(S: Tensor, X: Tensor) -> Tensor:
+    """The longer side's vectors of zeros turn again, with any extra vectors, or else out of the span."""
+    (length, count), zero = X.shape[-2:], S == 0
+    null = torch.cat([zero, zero[..., -1:].expand(*S.shape[:-1], count - S.shape[-1])], -1).unsqueeze(-2)
+    turned = _turned(X, null & null.mT, _skew(X, _OTHER_SALT))
+    if length == count:
+        return turned
+    target = _weights(length, _SALT, X.dtype, X.device).unsqueeze(-1) / length**0.5
+    outside = target - (X * (X.conj() * target).sum(-2, keepdim=True)).sum(-1, keepdim=True)
+    angle = torch.finfo(X.dtype).eps ** 0.5 / null.sum(-1, keepdim=True).to(S.dtype)
+    return torch.where(null, turned + outside * angle, X)
 
 
 def stirred_singular(U: Tensor, S: Tensor, Vh: Tensor) -> tuple[Tensor, Tensor]:
-    """The two sides turn differently. Extra vectors turn with those of the zeros."""
-    zero, k = (S == 0).unsqueeze(-2), S.shape[-1]
-    if not zero.any():
+    """The two sides turn alike, but at zeros they need not, and a loss can tell that too."""
+    wanted = ((S.diff() == 0).any(-1) | (S == 0).any(-1))[..., None, None]
+    if not wanted.any():
         return U, Vh
-
-    def stirred(X: Tensor, salt: int, first_with_pivot: int) -> Tensor:
-        length, count = X.shape[-2:]
-        null = torch.cat([zero, zero[..., -1:].expand(*zero.shape[:-1], count - k)], -1)
-        target = _weights(length, _SALT, X.dtype, X.device).unsqueeze(-1) / length**0.5
-        along = (X.conj() * target).sum(-2, keepdim=True)
-        X = _turned(X, null, salt, target - (X * along).sum(-1, keepdim=True) if length > count else 0)
-        has_pivot = null & (torch.arange(count, device=X.device) >= first_with_pivot)
-        return torch.where(has_pivot, orient(X)[0], X)
-
-    return stirred(U, _OTHER_SALT, k), stirred(Vh.mT, _SALT, 0).mT
+    k, pairs, sides = S.shape[-1], _equal_pairs(S), [U.clone(), Vh.mH.clone()]
+    for X in sides:
+        X[..., :k] = _turned(X[..., :k], pairs, _skew(X[..., :k], _SALT))
+    longer = int(U.shape[-2] < Vh.shape[-1])
+    sides[longer] = _with_null_space_stirred(S, sides[longer])
+    left, (right, factors) = sides[0], orient(sides[1])
+    left = torch.cat([left[..., :k] * factors[..., :k], orient(left[..., k:])[0]], -1)
+    return torch.where(wanted, left, U), torch.where(wanted, right.mH, Vh)
 
 
 def stirred_general(L: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-    """Vectors that need not be orthogonal, of a matrix of this dtype."""
-    null = _repeated_zeros(L)
-    if not null.any():
+    """Vectors that need not be orthogonal, of a matrix of this dtype. Only zeros gain by it: elsewhere the
+    parting shows a function, and `eig` can infer nothing more."""
+    pairs = _equal_pairs(L) & (L == 0).unsqueeze(-1)
+    if not pairs.any():
         return V
-    turn = torch.where(null, V, 0).sum(-1, keepdim=True) * _weights(V.shape[-1], _SALT, dtype, V.device)
-    turned = V + turn * _angle(V, null)
-    return torch.where(null, orient(turned / torch.linalg.vector_norm(turned, dim=-2, keepdim=True))[0], V)
+    turned = _turned(V, pairs, _weights(V.shape[-1], _SALT, dtype, V.device))
+    turned = orient(turned / torch.linalg.vector_norm(turned, dim=-2, keepdim=True))[0]
+    return torch.where(pairs.any(-2, keepdim=True), turned, V)
