@@ -87,6 +87,7 @@ struct Witness {
   R defect = 0;    // the share by which the others disagree
   R contrast = 0;  // the share by which f differs at them
   R rest;          // the share of all but the weightiest of them
+  R balance;       // how strongly they meet j, beside i
   R row = 0;       // the largest x(i, k), as a share of x's largest entry
 
   template <class T>
@@ -104,22 +105,24 @@ struct Witness {
         body(b * row_j / weight, column_j * a / weight, a, b);
       }
     };
-    R weight = 0, heaviest = 0, cross = 0, square = 0;
-    for_others(R(1), [&](T p, T, T a, T) {
+    R weight = 0, own = 0, heaviest = 0, cross = 0, square = 0;
+    for_others(R(1), [&](T p, T, T a, T b) {
       weight = weight + modulus(p), heaviest = max(heaviest, modulus(p));
-      row = max(row, modulus(a));
+      own = own + modulus(a * b), row = max(row, modulus(a));
     });
     for_others(weight, [&](T p, T q, T a, T b) {
       cross = cross + real(p * conj(q)), square = square + abs2(q);
       contrast = contrast + modulus(p) * modulus(a - b) / nonzero(modulus(a) + modulus(b));
     });
-    ratio = cross / square, rest = R(1) - heaviest / weight;
+    ratio = cross / square, rest = R(1) - heaviest / weight, balance = weight / own;
     for_others(weight, [&](T p, T q, T, T) { defect = defect + modulus(p - q * ratio); });
   }
 
-  // Whether they vouch for one function, so that the pair's two equations need no check.
+  // Whether they vouch for one function, so that the pair's two equations need no check. A
+  // vector that they meet only by its stirring is no evidence.
   TLE_OP Mask<R> vouches_for(R own_ratio) const {
-    return defect + abs(own_ratio / ratio - R(1)) < root_ulp<R>() * contrast;
+    return defect + abs(own_ratio / ratio - R(1)) < root_ulp<R>() * contrast &&
+           min(balance, R(1) / balance) > R(4) * root_ulp<R>();
   }
 
   // Whether they show no second function. One value alone shows it only in the ratio.
@@ -139,8 +142,8 @@ struct ClusterFits {
       : slope(memory, n), unit(memory, n), single(memory, n) {}
 
   // The loss may be a symmetric function of the values beside a projector (no slope), one matrix
-  // function (no c) or the sum of both. It takes a third value to check that: a member, or a
-  // witness.
+  // function (no c) or the sum of both. It takes a third member to check that, or a witness, or the
+  // torque.
   template <class T>
   TLE_FN void fit(Turns<T, R> turns, GradientScales<R> scales, int i) const {
     const auto for_others = [&](auto body) {

@@ -82,8 +82,8 @@ TLE_FN void stir_equal(Team team, Vector<R> values, Matrix<T> v, bool conjugated
     TLE_UNROLL for (int i = 0; i < j; ++i) {
       const Mask<R> equal = values[i] == values[j];
       if (!any(equal)) continue;
-      const T skew = stirring_weight<T>(i, kSalt) - conj(stirring_weight<T>(j, kSalt));
-      const T turn = (conjugated ? conj(skew) : skew) * (root_ulp<R>() / count);
+      const T weight = stirring_weight<T>(j * (j - 1) / 2 + i, kSalt);
+      const T turn = (conjugated ? conj(weight) : weight) * (root_ulp<R>() * sqrt(R(2) / count));
       TLE_UNROLL for (int k : team.share(0, v.rows)) {
         const T x = v(k, i), y = v(k, j);
         v(k, i) = select(equal, x - y * conj(turn), x), v(k, j) = select(equal, y + x * turn, y);

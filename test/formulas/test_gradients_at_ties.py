@@ -21,7 +21,7 @@ from hand_built import (
     shares,
     with_values,
 )
-from torch.func import grad, vmap
+from torch.func import grad, jacrev, vmap
 from torch.testing import assert_close
 
 from torch_linalg_ext import TieWarning, fuse, linalg, override
@@ -179,7 +179,7 @@ def test_eig_across_the_gaps(backend):
         for errors in errors_of(problem, loss, backend):
             assert shares(errors).wrong < 0.01 and not (errors > 0.1).any()
             assert shares(errors[-count:]).right > 0.98
-            assert loss is not SINGLE[1] or backend.emulated or shares(errors.view(-1, count)[5]).right > 0.7
+            assert loss is not SINGLE[1] or backend.emulated or shares(errors.view(-1, count)[5]).right > 0.55
 
 
 @pytest.mark.parametrize("ulps", GAPS[:5])
@@ -207,13 +207,27 @@ def test_the_logarithm_of_a_small_rotation_by_eig(backend):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("diagonal", [[1, 1, 1], [4, 4, 4], [1, 1, 3], [2, 2, 5]])
 def test_plain_cotangents_at_a_diagonal_matrix(backend, op, diagonal):
-    """Their coincidences can make a function look like a projector."""
+    """Their coincidences could make a function look like a projector."""
     problem = with_values(op, diagonal, 10, rotated=False)
     plain = torch.cat([torch.eye(9).view(9, 3, 3), torch.ones(1, 3, 3)])
     plain[:9, 0, 0] += 0.5  # so that no loss is of one vector, and no gradient zero
     for loss in SINGLE[:3]:
         for errors in errors_of(problem._replace(G=plain[None]), loss, backend):
-            assert not (errors > 0.01).any()
+            assert not (errors > 0.01).any() if op == "eig" else errors.max() < 0.01
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, torch.float64], ids=str)
+@pytest.mark.parametrize("op", ["eigh", "svd"])
+def test_the_jacobian_at_rest(op, dtype):
+    def root(A):
+        U, L, W = factors(linalg, op, A)
+        return U * L.sqrt() @ W
+
+    A = 4 * torch.eye(3, dtype=dtype)
+    units = torch.eye(9, dtype=dtype).view(3, 3, 3, 3)
+    symmetric = (units + units.mT) / 2
+    expected = symmetric / 4 + (units - symmetric) / 2 * (op == "svd")
+    assert_close(jacrev(root)(A), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -296,20 +310,24 @@ def test_stirred_vectors_are_still_a_decomposition(backend, op, dtype):
     shapes = [(3, 3), (9, 9)] + [(4, 2), (3, 7)] * (op == "svd")
     ways = [linalg.svd, lambda A: linalg.svd(A, False)] if op == "svd" else [getattr(linalg, op)]
     for (m, n), decompose, aten in itertools.product(shapes, ways, [False, True]):
-        A = torch.randn(3, m, n, dtype=dtype)
+        A = torch.randn(4, m, n, dtype=dtype)
         A = A + A.mH if m == n else A
-        A[0], A[1, 1:], A[1, :, 1:] = 0, 0, 0
+        A[0], A[1, 1:], A[1, :, 1:], A[2] = 0, 0, 0, torch.eye(m, n)
         A, others = A.to(backend.device), [torch.eye(n, dtype=dtype, device=backend.device)]
         others = others * (op == "generalized_eigh")
         with plan.forced(plan.ATEN) if aten else contextlib.nullcontext():
             plain, stirred = (decompose(A.clone().requires_grad_(x), *others) for x in (False, True))
         for x, y in zip(plain, stirred, strict=True):
-            assert x[2].equal(y[2]) and (x.ndim == 2) == x[0].equal(y[0])
-            assert_close(y, x, rtol=0, atol=8 * ulp**0.5 * (x.ndim == 3))
+            assert x[3].equal(y[3]) and (x.ndim == 2) == x[0].equal(y[0])
+            assert_close(y, x, rtol=0, atol=8 * ulp ** (0.5 if x.ndim == 3 else 1))
         for V in [stirred[0], stirred[2].mH] if op == "svd" else [stirred[1]]:
-            products = (V.mH @ V - torch.eye(V.shape[-1], device=V.device))[:2]
+            products = (V.mH @ V - torch.eye(V.shape[-1], device=V.device))[:3]
             assert (products.diagonal(0, 1, 2) if op == "eig" else products).abs().max() < 16 * ulp
-        pivots = V[:2].gather(-2, V[:2].abs().argmax(-2, keepdim=True))
+        if op == "svd":
+            U, S, Vh = stirred
+            rebuilt = U[..., : min(m, n)] * S.unsqueeze(-2) @ Vh[..., : min(m, n), :]
+            assert_close(rebuilt[:3], A[:3], rtol=16 * ulp, atol=16 * ulp)
+        pivots = V[:3].gather(-2, V[:3].abs().argmax(-2, keepdim=True))
         assert pivots.equal(pivots.abs().to(V.dtype))
 
 

@@ -10,6 +10,8 @@ vectors' basis. Along the axes that is often even or zero, as for `.sum()` or on
 it is even only if nothing lies beside it.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -33,9 +35,8 @@ def parted_in_the_plane(L: Tensor) -> Tensor:
     return L * (1 - (later % 3).to(L.dtype.to_real()) * (2 * torch.finfo(L.dtype).eps))
 
 
-def _weights(count: int, salt: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _weights(j: Tensor, salt: int, dtype: torch.dtype) -> Tensor:
     """They have no pattern that a cotangent is likely to share, and neighbours have opposite signs."""
-    j = torch.arange(count, device=device)
     real, imag = (
         (j % 2 * 2 - 1) * (1 + ((j + 1) * (157 * j + step) % 251).to(dtype.to_real()) / 251)
         for step in (salt, salt + 53)
@@ -43,40 +44,39 @@ def _weights(count: int, salt: int, dtype: torch.dtype, device: torch.device) ->
     return torch.complex(real, imag) if dtype.is_complex else real
 
 
-def _turned(V: Tensor, pairs: Tensor, turns: Tensor) -> Tensor:
-    """V with turns[i, j] of column i added to column j, for those `pairs`, in units that keep its length."""
-    count = pairs.sum(-1, keepdim=True).clamp(min=1).to(V.dtype.to_real())
-    return V + V @ torch.where(pairs, turns * (torch.finfo(V.dtype).eps ** 0.5 / count), 0).to(V.dtype)
+def _columns(V: Tensor) -> Tensor:
+    return torch.arange(V.shape[-1], device=V.device)
 
 
-def _skew(V: Tensor, salt: int) -> Tensor:
-    weights = _weights(V.shape[-1], salt, V.dtype, V.device)
-    return weights.unsqueeze(-1) - weights.conj()
+def _count(V: Tensor, members: Tensor) -> Tensor:
+    return members.sum(-1, keepdim=True).clamp(min=1).to(V.dtype.to_real())
 
 
-def _equal_pairs(L: Tensor) -> Tensor:
-    equal = L.unsqueeze(-1) == L.unsqueeze(-2)
-    return equal & (equal.sum(-1, keepdim=True) > 1)
+def _root_ulp(V: Tensor) -> float:
+    return math.sqrt(torch.finfo(V.dtype).eps)
+
+
+def _stirred(L: Tensor, V: Tensor) -> Tensor:
+    equal, j = L.unsqueeze(-1) == L.unsqueeze(-2), _columns(V)
+    weights = _weights(j * (j - 1) // 2 + j.unsqueeze(-1), _SALT, V.dtype).triu(1)
+    return V + V @ (equal * (weights - weights.mH) * (_root_ulp(V) * (2 / _count(V, equal)).sqrt()))
 
 
 def stirred_hermitian(L: Tensor, V: Tensor) -> Tensor:
-    if not (L.diff() == 0).any():
-        return V
-    pairs = _equal_pairs(L)
-    return torch.where(pairs.any(-2, keepdim=True), orient(_turned(V, pairs, _skew(V, _SALT)))[0], V)
+    wanted = (L.diff() == 0).any(-1)[..., None, None]
+    return torch.where(wanted, orient(_stirred(L, V))[0], V) if wanted.any() else V
 
 
 def _with_null_space_stirred(S: Tensor, X: Tensor) -> Tensor:
     """The longer side's vectors of zeros turn again, with any extra vectors, or else out of the span."""
     (length, count), zero = X.shape[-2:], S == 0
     null = torch.cat([zero, zero[..., -1:].expand(*S.shape[:-1], count - S.shape[-1])], -1).unsqueeze(-2)
-    turned = _turned(X, null & null.mT, _skew(X, _OTHER_SALT))
-    if length == count:
-        return turned
-    target = _weights(length, _SALT, X.dtype, X.device).unsqueeze(-1) / length**0.5
-    outside = target - (X * (X.conj() * target).sum(-2, keepdim=True)).sum(-1, keepdim=True)
-    angle = torch.finfo(X.dtype).eps ** 0.5 / null.sum(-1, keepdim=True).to(S.dtype)
-    return torch.where(null, turned + outside * angle, X)
+    weights, inside = _weights(_columns(X), _OTHER_SALT, X.dtype), X * null
+    turn = (inside * weights).sum(-1, keepdim=True) - inside.sum(-1, keepdim=True) * weights.conj()
+    if length > count:
+        target = _weights(_columns(X.mT), _SALT, X.dtype).unsqueeze(-1) / length**0.5
+        turn = turn + target - (X * (X.conj() * target).sum(-2, keepdim=True)).sum(-1, keepdim=True)
+    return X + null * turn * (_root_ulp(X) / _count(X, null))
 
 
 def stirred_singular(U: Tensor, S: Tensor, Vh: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,10 +84,8 @@ def stirred_singular(U: Tensor, S: Tensor, Vh: Tensor) -> tuple[Tensor, Tensor]:
     wanted = ((S.diff() == 0).any(-1) | (S == 0).any(-1))[..., None, None]
     if not wanted.any():
         return U, Vh
-    k, pairs, sides = S.shape[-1], _equal_pairs(S), [U.clone(), Vh.mH.clone()]
-    for X in sides:
-        X[..., :k] = _turned(X[..., :k], pairs, _skew(X[..., :k], _SALT))
-    longer = int(U.shape[-2] < Vh.shape[-1])
+    k, longer = S.shape[-1], int(U.shape[-2] < Vh.shape[-1])
+    sides = [torch.cat([_stirred(S, X[..., :k]), X[..., k:]], -1) for X in (U, Vh.mH)]
     sides[longer] = _with_null_space_stirred(S, sides[longer])
     left, (right, factors) = sides[0], orient(sides[1])
     left = torch.cat([left[..., :k] * factors[..., :k], orient(left[..., k:])[0]], -1)
@@ -97,9 +95,10 @@ def stirred_singular(U: Tensor, S: Tensor, Vh: Tensor) -> tuple[Tensor, Tensor]:
 def stirred_general(L: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
     """Vectors that need not be orthogonal, of a matrix of this dtype. Only zeros gain by it: elsewhere the
     parting shows a function, and `eig` can infer nothing more."""
-    pairs = _equal_pairs(L) & (L == 0).unsqueeze(-1)
-    if not pairs.any():
+    zero = (L == 0).unsqueeze(-2)
+    null = zero & (zero.sum(-1, keepdim=True) > 1)
+    if not null.any():
         return V
-    turned = _turned(V, pairs, _weights(V.shape[-1], _SALT, dtype, V.device))
-    turned = orient(turned / torch.linalg.vector_norm(turned, dim=-2, keepdim=True))[0]
-    return torch.where(pairs.any(-2, keepdim=True), turned, V)
+    turn = (V * null).sum(-1, keepdim=True) * _weights(_columns(V), _SALT, dtype)
+    turned = V + turn * (_root_ulp(V) / _count(V, null))
+    return torch.where(null, orient(turned / torch.linalg.vector_norm(turned, dim=-2, keepdim=True))[0], V)
