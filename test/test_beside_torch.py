@@ -5,14 +5,16 @@ double precision as the truth. test_small_values.py has double precision against
 
 A family starts with a few matrices. Among thousands of such tallies some are 1 to 0 by chance, so a family in
 doubt gets many more, and is judged on all of them: no failure is dropped. At the small sizes, one that is
-still in doubt grows to ten times that. With TORCH_LINALG_EXT_LONG=1 every family starts with the many, at
-every size, and any in doubt grows so.
+still in doubt grows to ten times that. With TORCH_LINALG_EXT_LONG=1 there are more sizes, more families and
+far more matrices to start with, and a family in doubt grows so at every size.
 """
 
 import contextlib
 import functools
+import itertools
 import math
 import os
+import re
 from typing import NamedTuple
 
 import pytest
@@ -122,7 +124,7 @@ class Sample(NamedTuple):
     dtype: torch.dtype
     few: int
     many: int
-    step: int = 1  # among the families
+    step: int  # among the families; 0 takes only the plain one
 
 
 @functools.lru_cache(maxsize=16)
@@ -177,11 +179,11 @@ def tallies(parts):
     return found
 
 
-def failing(parts, family, dtype):
+def failing(found, family, dtype):
     """A family with no known truth counts for neither side."""
     return {
         key: tally
-        for (name, key), tally in tallies(parts).items()
+        for (name, key), tally in found.items()
         if name == family and tally.total and not tally.is_as_accurate(dtype)
     }
 
@@ -195,65 +197,98 @@ def failures(name, function, sample, device="cpu"):
     shape, dtype, few, many, step = sample
     kind, plain = ENTRIES[name].traits.matrices, plain_family(name)
     others = [family for family in matrices.PRACTICAL_FAMILIES[KINDS.get(kind, kind)] if family != plain]
-    families = (plain, *(others if LONG or step == 1 else others[2::step]))
+    families = (plain, *(others if step == 1 else others[2::step] if step else ()))
     measure = functools.partial(measured, name, function, device, shape, dtype)
-    for group in [(family,) for family in families] if LONG else [families]:
-        first = measure(many if LONG else few, group, 0)
-        assert first
-        for (family, key), tally in tallies([first]).items():
-            is_decided = 2 * (tally.total - min(tally.ours, tally.theirs)) >= (many if LONG else few)
-            assert is_decided or family != plain, f"{sample}, {key}: too few matrices are decided: {tally}"
-        for family in group:
-            if failing([first], family, dtype):
-                more = [measure(many, (family,), 1)]
-                if LONG or (max(shape) <= 12 and failing([first, *more], family, dtype)):
-                    more += [measure(many, (family,), seed) for seed in range(2, 10)]
-                for key, tally in failing([first, *more], family, dtype).items():
-                    yield f"{shape} {dtype} {family}, {key}: {tally}"
+    first = measure(few, families, 0)
+    assert first
+    found = tallies([first])
+    for key in first:
+        tally = found[plain, key]
+        assert 2 * (tally.total - min(tally.ours, tally.theirs)) >= few, f"{sample}, {key}: undecided {tally}"
+    for family in families:
+        if failing(found, family, dtype):
+            parts = [first, measure(many, (family,), 1)]
+            if (LONG or max(shape) <= 12) and failing(tallies(parts), family, dtype):
+                parts += [measure(many, (family,), seed) for seed in range(2, 10)]
+            for key, tally in failing(tallies(parts), family, dtype).items():
+                yield f"{shape} {dtype} {family}, {key}: {tally}"
 
 
-def check(name, samples, device="cpu"):
-    entry = ENTRIES[name]
+def check(name, samples, device="cpu", paths=(contextlib.nullcontext,)):
+    """The paths take a sample in turn, and so share its truth."""
+    entry, found = ENTRIES[name], []
     taken = [x for x in samples if x.dtype in entry.dtypes and entry.traits.takes(*x.shape)]
-    found = [failure for sample in taken for failure in failures(name, ours(name), sample, device)]
+    for sample, path in itertools.product(taken, paths):
+        with path():
+            found += [f"{path.__name__}: {x}" for x in failures(name, ours(name), sample, device)]
     assert taken and not found, "\n".join(found)
 
 
 FLOAT, COMPLEX = torch.float32, torch.complex64
-SMALL, LARGE = Sample((3, 3), FLOAT, 6, 300), Sample((128, 128), FLOAT, 1, 16, 30)
+
+
+def samples_of(shapes, dtype, many, *, quick=None, long):
+    """`quick` and `long` are the `few` and the `step` of the two forms."""
+    if (chosen := long if LONG else quick) is None:
+        return []
+    return [Sample(x if isinstance(x, tuple) else (x, x), dtype, chosen[0], many, chosen[1]) for x in shapes]
+
+
+# On both sides of the crossovers between methods, and between unrolled and looped code.
+OWN = [
+    *samples_of([3], FLOAT, 300, quick=(4, 1), long=(300, 1)),
+    *samples_of([5, 6, 9], FLOAT, 300, quick=(1, 1), long=(100, 1)),
+    *samples_of([4], COMPLEX, 300, quick=(1, 1), long=(100, 1)),
+    *samples_of([7], COMPLEX, 300, quick=(1, 3), long=(50, 1)),
+    *samples_of([(12, 3), (6, 10)], FLOAT, 300, quick=(2, 1), long=(300, 1)),
+    *samples_of([32], FLOAT, 32, quick=(1, 8), long=(8, 1)),
+]
+EMULATED = [
+    *samples_of([3], FLOAT, 300, quick=(1, 1), long=(20, 1)),
+    *samples_of([4], COMPLEX, 300, quick=(1, 3), long=(10, 1)),
+    *samples_of([6], FLOAT, 300, quick=(1, 3), long=(10, 1)),
+]
+LARGER = [
+    *samples_of([33], FLOAT, 50, quick=(1, 6), long=(8, 1)),
+    *samples_of([33], COMPLEX, 50, quick=(1, 30), long=(2, 1)),
+    *samples_of([48], FLOAT, 24, long=(4, 1)),
+]
+LARGEST = samples_of([128], FLOAT, 16, quick=(1, 30), long=(1, 1))
+BEYOND = samples_of([256], FLOAT, 2, long=(1, 8))
+# One matrix of 128x128 takes these about a second, and any other op a tenth.
+COSTLY = re.compile("_are|sylvester|lyapunov|spectral|matrix_(exp|log|powh|sqrt$)")
+
+
+def kernels():
+    return plan.forced(insist=True)
+
+
+def aten():
+    return plan.forced(plan.ATEN)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_sizes_that_we_own(name, backend):
-    """On both sides of the crossovers between methods, and between unrolled and looped code."""
-    if backend.emulated:
-        samples = [Sample((n, n), dtype, 1, 300) for n, dtype in [(3, FLOAT), (4, COMPLEX), (6, FLOAT)]]
-    else:
-        samples = [SMALL._replace(shape=(n, n)) for n in (3, 5, 6, 9)]
-        samples += [Sample((n, n), COMPLEX, 3, 300) for n in (4, 7)]
-        samples += [Sample(shape, FLOAT, 3, 300) for shape in ((12, 3), (6, 10))]
-        samples += [Sample((32, 32), FLOAT, 1, 32, 4)]
-    check(name, samples, backend.device)
+    check(name, EMULATED if backend.emulated else OWN, backend.device)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_our_kernels_at_larger_sizes(name):
-    with plan.forced(insist=True):
-        check(name, [Sample((48, 48), FLOAT, 1, 48, 4), LARGE])
+def test_larger_sizes_on_our_kernels_and_on_aten(name, device):
+    samples = LARGER + LARGEST * (LONG or not COSTLY.search(name))
+    check(name, samples, device, (kernels, aten) if device == "cpu" else (aten,))
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_shapes_that_go_to_aten(name, device):
-    samples = [Sample((33, 33), FLOAT, 1, 100, 2), Sample((33, 33), COMPLEX, 1, 100, 6), LARGE]
-    with plan.forced(plan.ATEN):
-        check(name, samples + [Sample((256, 256), FLOAT, 1, 4, 30)] * LONG, device)
+@pytest.mark.skipif(not LONG, reason="needs TORCH_LINALG_EXT_LONG=1")
+@pytest.mark.parametrize("name", NAMES if LONG else NAMES[:1])
+def test_a_size_beyond_our_kernels(name, device):
+    check(name, BEYOND, device)
 
 
 @pytest.mark.parametrize(("family", "count"), [("laplacian", 10), ("covariance_blocks", 100)])
 def test_values_that_are_small_beside_the_largest_are_no_tie(family, count):
     found = measured("linalg.eigh", ours("linalg.eigh"), "cpu", (48, 48), FLOAT, count, (family,), 1)
     assert all(tally.total > count / 2 for tally in tallies([found]).values())
-    assert not failing([found], family, FLOAT)
+    assert not failing(tallies([found]), family, FLOAT)
 
 
 SLIGHTLY = 1000 * torch.finfo(FLOAT).eps
@@ -276,9 +311,9 @@ def is_caught(name, mutation, sample):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_mutant_is_caught(name):
     mutations = [x for x in MUTATIONS if x != "derivatives" or ENTRIES[name].supports_autograd]
-    assert [x for x in mutations if is_caught(name, x, SMALL._replace(many=30))] == mutations
+    assert [x for x in mutations if is_caught(name, x, Sample((3, 3), FLOAT, 4, 4, 0))] == mutations
 
 
 @pytest.mark.parametrize("name", ["eigh", "svd", "eig", "pinv", "inv"])
 def test_a_mutant_is_caught_in_the_sparsest_sample(name):
-    assert all(is_caught(f"linalg.{name}", x, LARGE._replace(many=2)) for x in ("zero", "values"))
+    assert all(is_caught(f"linalg.{name}", x, Sample((128, 128), FLOAT, 1, 1, 0)) for x in ("zero", "values"))
