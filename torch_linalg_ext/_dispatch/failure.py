@@ -8,7 +8,7 @@ from torch import Tensor
 from .autograd import Call
 from .inspection import is_capturing, is_free_to_read
 from .kernel import OMIT_CLEAN_INFO, Tensors
-from .primitive import Primitive
+from .primitive import UNLESS_FAILED, Primitive
 from .private import is_subclass_like
 from .shapes import per_matrix
 
@@ -44,6 +44,7 @@ class Fallible(Primitive):
     # checked(outputs, arguments, whether it may wait for a GPU) adds the failures that take more work to
     # find. Derivative formulas, whose matrices have passed, are spared it.
     checked: Any = None
+    only_launches = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,6 +67,11 @@ class Fallible(Primitive):
             self._raise_for(outputs[-1], args[0], caller, mode)
         return outputs
 
+    def replay_conditions(self, args: tuple[Any, ...]) -> int | None:
+        if not self.only_launches:
+            return None
+        return 0 if args[-1] & MASKED and not args[-2] else UNLESS_FAILED
+
     def _raise_for(self, info: Tensor, A: Tensor, caller: str, mode: int) -> None:
         if is_capturing(info) or not info.any():
             return
@@ -83,6 +89,8 @@ class Fallible(Primitive):
         return (*saved, outputs[-1]) if options[-1] & MASKED else saved
 
     def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
+        if call.unwatched and not call.options[-1] & MASKED:
+            return super().pull_back(call, cotangents[:-1])
         # Decided here, because the wrappers of a finished torch.func.vjp vanish at the first op.
         if call.options[-1] == PLAIN and not call.unwatched and any(map(is_subclass_like, call.saved)):
             call = call._replace(options=(*call.options[:-1], ANY_PHASE))
