@@ -23,11 +23,11 @@ TLE_FN Real<T> invariant_size(Matrix<T> a, int i) {
 // a <- D^-1 a D for powers of two d (Parlett and Reinsch, "Balancing a
 // matrix...", 1969, with `floors` in the place of the diagonal). It is serial.
 template <class T>
-TLE_FN void balance_above(Matrix<T> a, Vector<Real<T>> floors, Vector<Real<T>> d) {
+TLE_FN void balance_above(Matrix<T> a, Vector<Real<T>> floors, Vector<Real<T>> d, bool is_single) {
   using R = Real<T>;
   const int n = a.rows;
   // A right-hand side is scaled from both sides, and must keep half of the range for itself.
-  constexpr double widest = sizeof(Scalar<R>) == 4 ? 0x1p32 : 0x1p256;
+  const double widest = is_single ? 0x1p32 : 0x1p256;
   for (int sweep = 0; sweep < 16 + 4 * n; ++sweep) {
     bool changed = false;
     TLE_UNROLL for (int i = 0; i < n; ++i) {

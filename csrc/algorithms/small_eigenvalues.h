@@ -26,17 +26,17 @@ TLE_FN void back_substitute(Matrix<Complex<R>> t, Vector<Complex<R>> values, int
 }
 
 // Given a = q t q^H, of moderate norm and with `values` for the diagonal of t, improves those that
-// are within their `noise` of zero, and lowers it to what rounding a's entries could do. With
-// `as_given`, a lone one is spared that too. `scratch` has three rows.
+// are within their `noise` of zero, and lowers it to what rounding a's entries to `ulp` could do.
+// With `as_given`, a lone one is spared that too. `scratch` has three rows.
 template <class Team, class T, class R = Real<T>, class C = Complex<R>>
 TLE_RARE void refine_small_eigenvalues(Team team, Matrix<T> a, Matrix<C> t, Matrix<C> q,
                                        Vector<C> values, Vector<R> noise, Matrix<C> scratch,
-                                       Mask<R> wanted, bool as_given) {
+                                       Mask<R> wanted, bool as_given, Scalar<R> ulp) {
   const int n = a.rows;
   const Vector<C> z = scratch.row(0), x = scratch.row(1), y = scratch.row(2);
   const auto reversed = [](Vector<C> v) { return v.as_column().upside_down().col(0); };
   // Three standard deviations of the rounding in an entry that is a sum of n terms.
-  const R unit = sqrt(R(n > 3 ? n : 3)) * R(0.433 * Limits<R>::ulp);
+  const R unit = sqrt(R(n > 3 ? n : 3)) * R(Scalar<R>(0.433) * ulp);
   // Rounding spreads a multiple zero the further, the more values share it.
   R spread = as_given ? -1 : 0;
   TLE_UNROLL for (int k = 0; k < n; ++k) spread =

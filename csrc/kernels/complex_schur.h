@@ -1,8 +1,9 @@
 // A = V T W^H with T upper triangular and W^H V = I: the complex Schur form, from which functions
 // of general matrices and Sylvester's equations start. V and W are one unitary matrix, with its
 // rows scaled if A is `balanced`. With `beside_identity`, entries below 1 do not call for
-// balancing. algorithms/small_eigenvalues.h explains `as_given`, and algorithms/schur_factor.h how
-// T shows a failure.
+// balancing. With `single`, the entries and the results have single precision, whatever the type.
+// algorithms/small_eigenvalues.h explains `as_given`, and algorithms/schur_factor.h how T shows a
+// failure.
 #pragma once
 
 #include "algorithms/balance.h"
@@ -20,12 +21,12 @@ struct ComplexSchur {
   using R = Real<T>;
   using C = Complex<R>;
   static constexpr Signature signature{"(n,n) -> complex(n,n), complex(n,n), complex(n,n)",
-                                       "balanced beside_identity as_given"};
+                                       "balanced beside_identity as_given single"};
   static constexpr Family family = Family::kSchur;
   static constexpr BreakEven break_even = BreakEvens::kEig;
   static constexpr int kBalanced = signature.flag("balanced");
   static constexpr int kBesideIdentity = signature.flag("beside_identity");
-  static constexpr int kAsGiven = signature.flag("as_given");
+  static constexpr int kAsGiven = signature.flag("as_given"), kSingle = signature.flag("single");
   Workspace<R>& memory;
   Problem p;
   Schur<T> schur{memory, p.n};
@@ -57,7 +58,7 @@ struct ComplexSchur {
     }
     assign(team, noise.as_column(), [&](int k, int) { return noise_of(values[k], v.col(k)); });
     refine_small_eigenvalues(team, original, t, v, values, noise, scratch, center == R(0),
-                             p.has(kAsGiven));
+                             p.has(kAsGiven), ulp());
     assign(team, values.as_column(),
            [&](int k, int) { return without_noise(values[k] * up + center, noise[k] * up); });
     assign(team, t, [&](int i, int j) {
@@ -71,6 +72,9 @@ struct ComplexSchur {
     unpermute_rows(team, w.upside_down(), isolating);
     return info_of(input.finite, R(0));
   }
+
+  TLE_OP bool is_single() const { return sizeof(Scalar<R>) == 4 || p.has(kSingle); }
+  TLE_OP Scalar<R> ulp() const { return is_single() ? Scalar<R>(0x1p-23) : Limits<R>::ulp; }
 
   // Permutes the matrix towards a triangle that is graded downwards, and balances each coordinate
   // down to its own size or to `floor`.
@@ -94,7 +98,7 @@ struct ComplexSchur {
     }
     if (any(graded || least == R(0))) permute_rows(Solo(), sizes, isolating);
     TLE_UNROLL for (int i = 0; i < p.n; ++i) balance[i] = R(1), levels[i] = max(floor, levels[i]);
-    if (p.has(kBalanced)) balance_above(schur.h, levels, balance);
+    if (p.has(kBalanced)) balance_above(schur.h, levels, balance, is_single());
   }
 
   // If a is near a real multiple of I, subtracts that and returns it. The iteration then resolves
@@ -156,7 +160,7 @@ struct ComplexSchur {
       level = level + abs2(q[i]) * levels[i];
       support = select(is_zero(q[i]), support, support + R(1));
     }
-    return select(support > R(1), max(level, peak(value)) * R(3 * Limits<R>::ulp), R(0));
+    return select(support > R(1), max(level, peak(value)) * R(3 * ulp()), R(0));
   }
 
   // An eigenvalue that only rounding separates from the imaginary axis or the negative real one is

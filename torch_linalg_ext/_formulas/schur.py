@@ -9,11 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run
 from .._dispatch.primitive import Primitive
+from .._fallbacks.grading import is_single
+from .._fallbacks.precision import widened
 from .._fallbacks.schur import complex_schur
-from .algebra import H, mm
+from .algebra import H, diagonal, mm
+
+_FRAGILE_ULPS, _GRADED = 2**11, 2**8
 
 
 class Form(NamedTuple):
@@ -28,13 +33,52 @@ class Form(NamedTuple):
         return Form(H(self.T), self.W, self.V)
 
 
+def _moduli(x: Tensor) -> Tensor:
+    """Roughly, and without the cost of a root."""
+    return x.real.abs() + x.imag.abs() if x.is_complex() else x.abs()
+
+
+def is_from_double(A: Tensor) -> bool:
+    """Whether A's form, if fragile, is found in a higher precision than its own."""
+    return A.is_cpu and is_single(A)
+
+
+def fragile_forms(A: Tensor, T: Tensor, ulp: float) -> Tensor | None:
+    """Marks the graded matrices that have an eigenvalue within some thousand `ulp` of the largest. The QR
+    iteration keeps such values in a dense matrix. In a sparse one it can mix large and small coordinates,
+    and lose them and their vectors. None stands for no matrix, where that is free to know."""
+    if A.shape[-1] < 3:
+        return None
+    values = _moduli(diagonal(T))
+    fragile = values.amin(-1) < values.amax(-1) * (_FRAGILE_ULPS * ulp)
+    if is_free_to_read(fragile) and not fragile.any():
+        return None
+    roots = _moduli(A).sqrt()
+    sizes = (roots * roots.mT).amax(-1)  # which no change of units alters
+    fragile = fragile & (sizes.amin(-1) < sizes.amax(-1) / _GRADED)
+    return None if fragile.is_cpu and not fragile.any() else fragile
+
+
 class _ComplexSchur(Primitive):
     schema = (
         "_linalg_complex_schur(Tensor A, bool balanced, bool beside_identity, bool as_given=False)"
         " -> (Tensor, Tensor, Tensor)"
     )
-    kernel = Kernel("complex_schur")
+    kernel: Kernel = Kernel("complex_schur")
     differentiable = False
+
+    def compute(self, A: Tensor, balanced: bool, beside_identity: bool, as_given: bool = False) -> Tensors:
+        args = A, balanced, beside_identity, as_given
+        form = self.planned(0, args)
+        if beside_identity or not is_from_double(A):
+            return form
+        fragile = fragile_forms(A, form[0], torch.finfo(A.dtype).eps)
+        if fragile is not None and self.kernel.scheme(self.flags(args), A):  # ATen's is in double already
+            wide, flags = widened(A[fragile]), self.flags(args) | self.kernel.bits["single"]
+            better = self.kernel(flags, wide) or complex_schur(A[fragile], *args[1:])
+            for factor, part in zip(form, better, strict=True):
+                factor[fragile] = part.to(factor.dtype)
+        return form
 
     def by_aten(self, A: Tensor, *options: bool) -> Tensors:
         if A.is_cpu:

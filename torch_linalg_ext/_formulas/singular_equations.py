@@ -17,8 +17,8 @@ from .._dispatch.shapes import per_matrix
 from .._fallbacks import schur_factor
 from .._fallbacks.handover import nan_of
 from .._fallbacks.precision import split_product, widened
-from .algebra import H, mm
-from .schur import Form
+from .algebra import H, diagonal, mm
+from .schur import Form, fragile_forms, is_from_double
 
 Options = tuple[bool, bool, bool]  # discrete, lower_a, lower_b
 
@@ -59,13 +59,28 @@ def long_residual(A: Tensor, B: Tensor, C: Tensor, X: Tensor, discrete: bool) ->
     return C - (left + right) - (left_tail + right_tail)
 
 
+def residual_of(A: Tensor, form: Form) -> Any:
+    """What must be added to T to make the form exact."""
+    return mm(H(form.W), long_residual(A, -form.T, torch.zeros_like(form.V), form.V, False))
+
+
+def _has_lost_a_pivot(A: Tensor, form: Form, other: Form) -> Tensor | bool:
+    """A tiny eigenvalue that came out far too large stalls a refinement, whose steps then look small."""
+    fragile = None if is_from_double(A) else fragile_forms(A, form.T, torch.finfo(A.dtype).eps)
+    if fragile is None:
+        return False
+    pivots = (diagonal(form.T).unsqueeze(-1) + diagonal(other.T).unsqueeze(-2)).abs().amin(-1)
+    return fragile & (diagonal(residual_of(A, form)).abs() > _WORST_ERROR * pivots).any(-1)
+
+
 def _has_no_digit(A: Tensor, B: Tensor, *forms: Tensor, options: Options) -> Tensor:
     a, b = Form(*forms[:3]), Form(*forms[3:])
     probe = _probe(a.T, b.T, options[0])
     Y, _ = solve_triangular(a.T, b.T, probe, options)
     rest = long_residual(A, B, mm(a.V, probe, H(b.W)), mm(a.V, Y, H(b.W)), options[0])
     error, _ = solve_triangular(a.T, b.T, mm(H(a.W), rest, b.V), options)
-    return error.abs().amax((-2, -1)) > _WORST_ERROR * Y.abs().amax((-2, -1))
+    lost = error.abs().amax((-2, -1)) > _WORST_ERROR * Y.abs().amax((-2, -1))
+    return lost if options[0] else lost | _has_lost_a_pivot(A, a, b) | _has_lost_a_pivot(B, b, a)
 
 
 def refusing_singular(
@@ -76,11 +91,11 @@ def refusing_singular(
     b: Form,
     options: Options,
     may_wait: bool,
-    mended: Callable[[Tensor, Tensor], Tensor] = lambda X, _: X,
+    mended: Callable[[Tensor, Any, Tensor], Tensors] = lambda X, info, _: (X, info),
 ) -> Tensors:
     """X and `info`, with a failure where the equation of A and B is singular. A GPU that `may_wait` is asked
-    whether any is suspect; otherwise it checks them all. `mended` gets X and marks the suspects, if it
-    is known that there are some."""
+    whether any is suspect; otherwise it checks them all. If it is known that there are some,
+    `mended` gets the outputs and the mask of the suspects, and returns better outputs."""
     X, info = outputs
     if X.numel() == 0:
         return X, info
@@ -94,7 +109,7 @@ def refusing_singular(
     if not (X.is_cpu or may_wait):
         singular = singular & _has_no_digit(A, B, *a, *b, options=options)
     elif singular.any():
-        X = mended(X, singular)
+        X, info = mended(X, info, singular)
         suspects = [x.expand(*singular.shape, -1, -1)[singular] for x in (A, B, *a, *b)]
         singular = singular.masked_scatter(singular, _has_no_digit(*suspects, options=options))
     else:

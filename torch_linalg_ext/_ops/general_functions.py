@@ -11,18 +11,23 @@ from torch import Tensor
 
 from .._dispatch.autograd import Call
 from .._dispatch.checks import check_square
-from .._dispatch.failure import INFO_OUTSIDE_DOMAIN, QUIET, Fallible, Policy
+from .._dispatch.failure import INFO_OUTSIDE_DOMAIN, QUIET, QUIET_EX, Fallible, Policy
 from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, Outs, deliver, deliver_as
+from .._dispatch.shapes import per_matrix
 from .._fallbacks import schur_factor
-from .._formulas.algebra import H, mm, total
-from .._formulas.schur import Form, form_of, from_basis, in_basis
-from .._formulas.singular_equations import refusing_singular
+from .._fallbacks.grading import can_widen, is_single
+from .._fallbacks.handover import nan_of
+from .._fallbacks.precision import widened
+from .._formulas.algebra import H, diagonal, mm, total
+from .._formulas.schur import Form, form_of, fragile_forms, from_basis, in_basis, is_from_double
+from .._formulas.singular_equations import refusing_singular, residual_of, solve_triangular
 from .sylvester import SYLVESTER, ResultEx
 
 _LOG, _LOG_DERIVATIVE = Kernel("schur_log"), Kernel("schur_log", "derivative")
+_WORST_ERROR = 2**-8
 
 
 class _SchurRoot(Primitive):
@@ -75,6 +80,10 @@ class _DoubledForm(Primitive):
 _DOUBLED_FORM = _DoubledForm()
 
 
+def _derivative_of_log(T: Tensor, E: Tensor) -> Tensors:
+    return _LOG_DERIVATIVE(0, T, E) or schur_factor.log(T, E)
+
+
 class _LogDerivative(Primitive):
     """The derivative of log at A in the direction E."""
 
@@ -86,9 +95,7 @@ class _LogDerivative(Primitive):
 
     def compute(self, A: Tensor, E: Tensor, *factors: Tensor) -> Tensors:
         form, E = Form(*factors), E.expand(*self.batch_shape((A, E)), *E.shape[-2:])
-        return in_basis(
-            form, E, form, lambda E: _LOG_DERIVATIVE(0, form.T, E) or schur_factor.log(form.T, E)
-        )[:1]
+        return in_basis(form, E, form, lambda E: _derivative_of_log(form.T, E))[:1]
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands
@@ -133,6 +140,41 @@ class _OfSchurForm(Fallible):
         F, info = self.of_factor(flags, form, not args[0].is_complex())
         return from_basis(form, F, form, args[0].dtype), info
 
+    def moved_by(self, T: Tensor, F: Tensor, E: Tensor) -> Any:
+        """About how far F = f(T) moves when E is added to T."""
+        raise NotImplementedError
+
+    def _is_lost(self, X: Tensor, A: Tensor, *factors: Tensor) -> Tensor:
+        """The form is exact for a matrix that differs from A by its residual, so the derivative in that
+        direction is X's error. Terms that cancel in V f(T) W^H add their rounding."""
+        T, V, W = form = Form(*factors)
+        F = self.of_factor(0, form, False)[0]
+        error = from_basis(form, self.moved_by(T, F, residual_of(A, form)), form, X.dtype).abs()
+        error = error + torch.finfo(X.dtype).eps * mm(V.abs(), F.abs(), W.abs().mT)
+        return error.amax((-2, -1)) > _WORST_ERROR * X.abs().amax((-2, -1))
+
+    def checked(self, outputs: Tensors, args: tuple[Any, ...], may_wait: bool) -> Tensors:
+        """Where a fragile form has spoiled the result, finds it again in double precision, or fails it."""
+        (X, info), (A, T, V, W) = outputs, args
+        fragile = fragile_forms(A, T, torch.finfo(A.dtype).eps)
+        if fragile is None or (may_wait and not fragile.any()):
+            return outputs
+        info = torch.zeros_like(fragile, dtype=torch.int32) if info is None else info
+        if not (A.is_cpu or may_wait):
+            lost = fragile & (info == 0) & self._is_lost(X, *args)
+            return X.masked_fill(per_matrix(lost, 2), nan_of(X)), info + lost
+        if is_from_double(A):  # then only balancing can magnify its rounding, unless that was too little too
+            beyond = fragile_forms(A, T, torch.finfo(torch.float64).eps)
+            fragile = fragile & ((V != W).any((-2, -1)) | (False if beyond is None else beyond))
+        lost = fragile & (info == 0)
+        lost = lost.masked_scatter(lost, self._is_lost(*(x[lost] for x in (X, *args))))
+        if not lost.any():
+            return outputs
+        better, codes = X[lost].fill_(nan_of(X)), info[lost] + 1
+        if is_single(A) and can_widen(A):
+            better, codes = self.body(lambda op, *args: op.compute(*args), "", QUIET_EX, widened(A[lost]))
+        return X.masked_scatter(per_matrix(lost, 2), better.to(X.dtype)), info.masked_scatter(lost, codes)
+
     def explain(self, code: int, A: Tensor) -> str:
         if code == INFO_OUTSIDE_DOMAIN:
             negative = "" if A.is_complex() else ", or real and negative"
@@ -158,6 +200,11 @@ class _Sqrt(_OfSchurForm):
     def of_factor(self, flags: int, form: Form, real: bool) -> Tensors:
         return SCHUR_ROOT.planned(flags, (*form, real))
 
+    def moved_by(self, T: Tensor, F: Tensor, E: Tensor) -> Any:
+        # An eigenvalue that is less than its own error moves the root by the root of that error.
+        U = F + ((diagonal(E).abs() + diagonal(T).abs()).sqrt() - diagonal(F).abs()).diag_embed()
+        return solve_triangular(U, U, E, (False,) * 3)[0]
+
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return outputs[0], *operands[1:]
 
@@ -177,11 +224,15 @@ class _Log(_OfSchurForm):
     def of_factor(self, flags: int, form: Form, real: bool) -> Tensors:
         return _LOG(flags | _LOG.bits["real"] * real, form.T, None) or schur_factor.log(form.T, None, real)
 
+    def moved_by(self, T: Tensor, F: Tensor, E: Tensor) -> Any:
+        return _derivative_of_log(T, E)[0]
+
     def checked(self, outputs: Tensors, args: tuple[Any, ...], may_wait: bool) -> Tensors:
         """A is singular if the equation A x + x 0 = c is."""
         A, form = args[0], Form(*args[1:])
         zero, one = form.T.new_zeros(1, 1), form.T.new_ones(1, 1)
-        return refusing_singular(outputs, A, zero, form, Form(zero, one, one), (False,) * 3, may_wait)
+        outputs = refusing_singular(outputs, A, zero, form, Form(zero, one, one), (False,) * 3, may_wait)
+        return super().checked(outputs, args, may_wait)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._dispatch.autograd import Call
 from .._dispatch.checks import check_alike, check_broadcast, check_square
-from .._dispatch.failure import INFO_OUTSIDE_DOMAIN, QUIET, Fallible, Policy
+from .._dispatch.failure import INFO_OUTSIDE_DOMAIN, QUIET, QUIET_EX, Fallible, Policy
 from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
@@ -94,15 +94,16 @@ class _Sylvester(Fallible):
         mended = functools.partial(self._in_double, args[:3], args[9])
         return refusing_singular(outputs, args[0], args[1], *forms, args[9:], may_wait, mended)
 
-    def _in_double(self, operands: Tensors, discrete: bool, X: Tensor, suspect: Tensor) -> Tensor:
+    def _in_double(self, operands: Tensors, discrete: bool, X: Tensor, info: Any, suspect: Tensor) -> Tensors:
         """Solves the nearly singular equations again: a small residual leaves those few digits."""
         if X.dtype.to_real() != torch.float32 or not can_widen(X):
-            return X
+            return X, info
         chosen = suspect.expand(X.shape[:-2]) & ~X.isnan().flatten(-2).any(-1)
         A, B, C = (widened(x.expand(*chosen.shape, -1, -1)[chosen]) for x in operands)
         a, b = (form_of(lambda op, *args: op.compute(*args), x, beside_identity=discrete) for x in (A, B))
-        better = self.planned(0, (A, B, C, *a, *b, discrete, False, False))[0]
-        return X.masked_scatter(per_matrix(chosen, 2), better.to(X.dtype))
+        better, codes = self.compute(A, B, C, *a, *b, discrete, False, False, *QUIET_EX)
+        info = torch.zeros_like(chosen, dtype=torch.int32) if info is None else info
+        return X.masked_scatter(per_matrix(chosen, 2), better.to(X.dtype)), info.masked_scatter(chosen, codes)
 
     def cause(self, code: int) -> str:
         if code == INFO_OUTSIDE_DOMAIN:
