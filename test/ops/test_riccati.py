@@ -2,6 +2,7 @@
 
 import math
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
@@ -123,3 +124,18 @@ def test_the_benchmark_collections(time):
         # In one, the closed loop is 5e-13 from the boundary, which leaves either solver few digits.
         is_delicate = case[0][0, 0] == -1e-6
         assert is_delicate if info else errors(X, scipys(time, *operands)) < (1e-2 if is_delicate else 1e-6)
+
+
+def test_one_input_for_many_states(time):
+    """Unstable modes that cost nothing: X is the inverse of a Cauchy matrix, and spans a dozen decades or
+    more. The basis is exactly orthogonal."""
+    k = torch.arange(2.0, 14).double()
+    rates = k if time == "continuous" else (1 + k / 4) * (-1) ** k
+    turn = torch.kron(torch.tensor(scipy.linalg.hadamard(4) / 2).contiguous(), torch.eye(3).double())
+    sums = rates[:, None] + rates if time == "continuous" else rates[:, None] * rates - 1
+    with mpmath.workdps(60):
+        inverse = mpmath.matrix(sums.tolist()).apply(lambda x: 1 / x) ** -1
+    expected = turn @ torch.tensor(np.array(inverse.tolist(), float)) @ turn.T
+    a, b = turn * rates @ turn.T, turn.sum(1, keepdim=True)
+    X, info = ours(time, a, b, torch.zeros_like(a), torch.ones_like(b[:1]))
+    assert info == 0 and errors(X, expected) < 1e-6

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from .._dispatch.autograd import Call
 from .._dispatch.checks import check_alike, check_broadcast, check_matrix, check_square
-from .._dispatch.failure import QUIET, Fallible, Policy
+from .._dispatch.failure import INFO_OUTSIDE_DOMAIN, QUIET, Fallible, Policy
 from .._dispatch.inspection import is_plain
 from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.operator import Run, dispatched, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as
+from .._dispatch.shapes import per_matrix
+from .._fallbacks.handover import nan_of
 from .._formulas.algebra import H, hermitian_part, mm, total
 from .._formulas.schur import form_of
 from .solve import SOLVE
@@ -70,6 +72,19 @@ class _Riccati(Fallible):
             return solve(*(M.detach() for M in operands))
         X, info = fuse(solve)(*(M.detach().flatten(0, -3) for M in operands))
         return X.view(A.shape).detach(), info.view(batch).detach()
+
+    def checked(self, outputs: Tensors, args: tuple[Any, ...], may_wait: bool) -> Tensors:
+        from .._optimize.riccati import in_own_basis
+
+        X, info = outputs
+        failed = info == INFO_OUTSIDE_DOMAIN
+        if not ((X.is_cpu or may_wait) and failed.any()):
+            return outputs
+        A, B, Q, R = (M.detach().expand(*info.shape, -1, -1)[failed] for M in args[:4])
+        again = in_own_basis(A, B, Q, R, args[4])
+        is_solved = again.isfinite().all((-2, -1))
+        X = X.masked_scatter(per_matrix(failed, 2), again.masked_fill(per_matrix(~is_solved, 2), nan_of(X)))
+        return X, info.masked_fill(failed.masked_scatter(failed, is_solved), 0)
 
     def cause(self, code: int) -> str:
         return "the equation has no stabilizing solution, or none that double precision can find"

@@ -18,6 +18,7 @@ from .._fallbacks.handover import nan_of
 from .._formulas.algebra import H, diagonal, eye, hermitian_part, mm
 from .._fuse.control.flow import while_loop
 from .._ops.det import slogdet
+from .._ops.eigh import eigh_ex
 from .._ops.riccati import closed_loop
 from .._ops.solve import SOLVE, invert_quietly
 from .factors import reciprocal
@@ -202,3 +203,27 @@ def stabilizing_solution(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: b
         is_finite, (has_failed | ~X.isfinite().flatten(-2).all(-1)) * INFO_OUTSIDE_DOMAIN, INFO_NON_FINITE
     )
     return torch.where(per_matrix(info == 0, 2), X, nan_of(X)), info.int()
+
+
+def in_own_basis(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: bool) -> Tensor:
+    """A second try, which gives NaN if it fails too. Where few inputs move many states, X is huge in some
+    directions, and rounding its entries hides the others. In a basis of its eigenvectors that is only a
+    matter of units. Turning the equation rounds it, so two different turns must give the same solution."""
+    dtype = A.dtype
+    A, B, Q, R = (M.to(torch.promote_types(dtype, torch.float64)) for M in (A, B, Q, R))
+    equation, units, _ = _posed(A, B, hermitian_part(Q), hermitian_part(R), discrete)
+    A, B, Q, R = equation[:4]
+
+    def solved(guess: Tensor) -> Tensor:
+        V = eigh_ex(guess).eigenvectors
+        Y, _ = stabilizing_solution(mm(H(V), A, V), mm(H(V), B), mm(H(V), Q, V), R, discrete)
+        return hermitian_part(mm(V, Y, H(V)))
+
+    is_open = torch.ones_like(equation.pole, dtype=torch.bool)
+    first = solved(
+        _doubled(equation, equation.typical.diag_embed().to(A.dtype), equation.pole * 1.1357, is_open)
+    )
+    X = solved(first)
+    sizes = equation.sizes(X)
+    agree = ((X - first).abs() <= _USABLE / 4 * _outer(sizes, sizes)).all((-2, -1), keepdim=True)
+    return torch.where(agree, X * _outer(units, units), nan_of(X)).to(dtype)
