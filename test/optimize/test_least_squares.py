@@ -235,6 +235,24 @@ def test_a_short_step_on_a_plateau_is_no_success():
     assert torch.linalg.cond(J / J.norm(dim=1, keepdim=True)).max() < 1e8
 
 
+def test_a_stall_on_a_plateau_is_no_success():
+    """Some faint spots shrink to a pixel or two, which cannot determine four variables."""
+
+    def spot(p, y, t):
+        return p[0] * torch.exp(-((t[0] - p[1]) ** 2 + (t[1] - p[2]) ** 2) / (2 * p[3] ** 2)) + p[4] - y
+
+    t, x0 = torch.cartesian_prod(torch.arange(5.0), torch.arange(5.0)).T, torch.tensor([3.0, 2, 2, 1, 1])
+    y = spot([1, 2.2, 2.4, 0.7, 1], 0.7 * torch.randn(2000, 25), t)
+    result = optimize.least_squares(spot, x0.expand(2000, 5), (y, t), in_dims=(0, None))
+    shapes = torch.vmap(spot, (0, None, None))(
+        result.x.double() * tensor([1, 1, 1, 1, 0]), 0, t.double()
+    ).abs()
+    is_spike = shapes.topk(2).values.sum(1) > 0.9999 * shapes.sum(1)
+    assert (
+        is_spike.sum() > 100 and result.success.sum() > 500 and result.success[is_spike].float().mean() < 0.03
+    )
+
+
 def test_bounds_in_a_list_keep_their_derivatives():
     x0, y = decays(3)
     rate = tensor(3.0).requires_grad_()

@@ -42,6 +42,18 @@ def test_only_a_root_is_a_success():
     assert_close(result.x[3:], torch.tensor([2**0.5, 0]), rtol=1e-6, atol=1e-12)
 
 
+@pytest.mark.parametrize("bracket", [None, (0, 300)])
+def test_an_underflow_is_no_root_but_a_flat_zero_is(bracket):
+    def fn(x, kind):
+        return torch.stack([torch.exp(-x), (x + 1) * torch.exp(-x * x), x**9, (x - 1) ** 3, (x - 5).relu()])[
+            kind
+        ]
+
+    x0, kind = torch.tensor([[200.0, 0], [2, 1], [30, 1], [0, 2], [1, 3], [2, 4], [7, 4]]).T
+    result = optimize.root(fn, x0, (kind.long(),), bracket=bracket)
+    assert result.success.tolist() == [False] * 3 + [True] * 4
+
+
 def test_a_near_miss_far_from_the_origin_is_no_root():
     def circles(x, centre, distance):
         return (x[0] - centre - torch.stack([0 * distance, distance])) ** 2 + x[1] ** 2 - 1

@@ -83,6 +83,9 @@ def _is_stationary(state: State) -> Tensor:
     # Where terms cancel and columns nearly do, rounding hides the slope of a valley's floor. Only a residual
     # that is hardly more than rounding then shows that there is nothing to gain.
     is_blind = (noise > 1e-3) & (noise < 0.2) & ((pivots > 0) & (pivots < 2500 * eps)).any()
+    # On a plateau, columns have collapsed onto a few residuals and cleared them. The rest are out of reach.
+    has_collapsed = ((pivots < 10 * eps**0.5) & (state.pivots > 10 * eps**0.5)).any() & model.is_free.all()
+    is_blind = is_blind | (has_collapsed & (model.grips.amin() < 0.1) & (model.cost_noise < 0.01))
     # A valley that runs out of the dtype's range ends there, but not at a minimum.
     is_cut_off = model.norms > eps * torch.finfo(slopes.dtype).max
     is_settled = (is_level | is_close | (is_spent & state.has_turned)) & ~is_cut_off

@@ -19,6 +19,7 @@ from .jacobian import Function, with_jacobian
 from .levenberg_marquardt import State, Tolerances, minimize
 from .model import Model, model_at
 from .problem import Problem
+from .underflow import has_underflowed
 
 _ROUND = 50  # evaluations, after which the equations are weighed again
 
@@ -102,6 +103,7 @@ def _solve(function: Function, x0: Tensor, *bracket: Tensor, xtol: float, max_nf
         x, y, verdict, steps = bracketed_root(function, x0, bracket[0], bracket[1], xtol, max_nfev)
     else:
         x, y, verdict, steps = _newton(function, x0, xtol, max_nfev)
+    verdict = torch.where((verdict > 0) & has_underflowed(function, x, x0, *bracket), status.STUCK, verdict)
     return RootResult(x, y, verdict.int(), verdict > 0, steps.int())
 
 
