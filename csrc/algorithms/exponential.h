@@ -153,8 +153,9 @@ struct Exponential {
       multiply(team, x.value, x.tangent, work);
       multiply(team, x.tangent, x.value, other);
       assign(team, x.tangent, [&](int i, int j) {
-        const T twice = work(i, j) + other(i, j) + x.tangent(i, j) * (ones[i] + ones[j]);
-        return select(wanted, twice * R(0.5), x.tangent(i, j));
+        const T rest = other(i, j) + x.tangent(i, j) * (ones[i] + ones[j]);
+        // Their sum could overflow.
+        return select(wanted, work(i, j) * R(0.5) + rest * R(0.5), x.tangent(i, j));
       });
     }
     multiply(team, x.value, x.value, work);
