@@ -58,24 +58,27 @@ class Unchecked(TorchDispatchMode):
         return None if func is torch.ops.aten._linalg_check_errors.default else func(*args, **(kwargs or {}))
 
 
-def their_readings(name, A):
+def their_readings(name, A, nudge=None):
     """Cutting up the batch is slow, so it is the last resort."""
     for mode in (contextlib.nullcontext, Unchecked):
         with contextlib.suppress(RuntimeError), mode():
-            return readings(name, theirs(name), A, lambda function, A, *_: [y.detach() for y in function(A)])
-    return readings(name, theirs(name), A, or_nan)
+            return readings(
+                name, theirs(name), A, lambda function, A, *_: [y.detach() for y in function(A)], nudge
+            )
+    return readings(name, theirs(name), A, or_nan, nudge)
 
 
 def is_spectrum(name, y):
     return y.ndim == 2 and ("eig" in name or "svd" in name)
 
 
-def outputs(name, function, A):
+def outputs(name, function, nudge, A):
     """The floating-point outputs, freed of the choice of order and phase."""
     traits = ENTRIES[name].traits
     if traits.matrices != "general":
         A = A.tril() if traits.matrices == "triangular" else (A + A.mH) / 2
-    results = function(*traits.arguments(A), **traits.options)
+    operands = [x if x is A or nudge is None else nudge(x) for x in traits.arguments(A)]
+    results = function(*operands, **traits.options)
     results = [results] if isinstance(results, torch.Tensor) else list(results)
     for index, dim in traits.phase_free:
         results[index] = results[index] * results[index].sum(dim, keepdim=True).conj()
@@ -102,8 +105,8 @@ def or_nan(function, A, shapes=None):
     return [torch.cat(parts) for parts in zip(*halves, strict=True)]
 
 
-def readings(name, function, A, call):
-    evaluate = functools.partial(outputs, name, function)
+def readings(name, function, A, call, nudge=None):
+    evaluate = functools.partial(outputs, name, function, nudge)
     found = {f"output {k}": y for k, y in enumerate(call(evaluate, A))}
     if found and ENTRIES[name].supports_autograd:
         found["gradient"], found["second derivative"] = call(
@@ -138,26 +141,42 @@ def drawn(kind, shape, dtype, count, families, seed):
     return A.contiguous(), batch.families
 
 
+def roundings(x, ulps, seed):
+    """A random change of each entry by some ulps of single precision."""
+    noise = torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(seed))
+    return noise * ulps * torch.finfo(torch.float32).eps * x.detach().abs(), noise
+
+
+def nudged_readings(name, A, ulps, seed):
+    """Operands that are computed from A have a rounding of their own, which can swallow a shift."""
+
+    def nudged(x):
+        is_inexact = isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+        return x + roundings(x, ulps / 4, seed)[0] if is_inexact else x
+
+    change, noise = roundings(A, ulps, seed)
+    floor = math.copysign(1e-16, ulps) * A.abs().amax((-2, -1), keepdim=True)
+    return their_readings(name, A + change + noise * floor, nudged)
+
+
 @functools.lru_cache(maxsize=16)
-def reference(name, *arguments):
+def reference(name, shape, dtype, count, families, seed):
     """The truth, and torch's errors. But for spectra, the truth is NaN where a few roundings of the entries
-    change it by the tolerance, as at a tie: there it is luck to be right. So it is for the derivatives of
-    values whose order rests on less than their last place, which one random nudge can fail to swap."""
-    A, _ = drawn(ENTRIES[name].traits.matrices, *arguments)
+    change it by the tolerance, as at a tie: there it is luck to be right. One random nudge can miss that, so
+    a family in doubt gets two. Nor is there a truth for the derivatives of values whose order rests on less
+    than their last place, or of outputs that overflow."""
+    A, _ = drawn(ENTRIES[name].traits.matrices, shape, dtype, count, families, seed)
     wide = A.to(torch.complex128 if A.is_complex() else torch.float64)
-    noise = torch.randn(A.shape, dtype=wide.dtype, generator=torch.Generator().manual_seed(0))
-    nudge = noise * (
-        2 * torch.finfo(A.dtype).eps * wide.abs() + 1e-16 * wide.abs().amax((-2, -1), keepdim=True)
-    )
-    truth, *nudged = (their_readings(name, x) for x in (wide, wide + nudge, wide - nudge))
+    truth, limits = their_readings(name, wide), torch.finfo(dtype)
+    nudged = [nudged_readings(name, wide, ulps, k) for k in range(2 if seed else 1) for ulps in (2, -2)]
+    unknown = (truth["output 0"].abs() > limits.max).reshape(len(A), -1).any(-1)
+    if is_spectrum(name, values := truth["output 0"]):
+        unknown |= (values.diff().abs() < limits.eps / 2 * values[:, 1:].abs()).any(-1)
     for key, y in truth.items():
-        moved = torch.maximum(*(errors.relative_errors(found[key], y) for found in nudged))
+        moved = torch.stack([errors.relative_errors(found[key], y) for found in nudged]).amax(0)
         if not is_spectrum(name, y):
-            truth[key] = y.clone().index_fill(0, (moved > errors.TOLERANCE).nonzero().flatten(), math.nan)
-    if "gradient" in truth and is_spectrum(name, values := truth["output 0"]):
-        unordered = (values.diff().abs() < torch.finfo(A.dtype).eps / 2 * values[:, 1:].abs()).any(-1)
-        for key in ("gradient", "second derivative"):
-            truth[key][unordered] = math.nan
+            chosen = (moved > errors.TOLERANCE) | (unknown & (not key.startswith("output")))
+            truth[key] = y.clone().index_fill(0, chosen.nonzero().flatten(), math.nan)
     return truth, errors_of(name, their_readings(name, A), truth)
 
 
@@ -188,6 +207,10 @@ def failing(found, family, dtype):
     }
 
 
+def is_scarce(found, family, dtype):
+    return any(tally.total < 1000 for tally in failing(found, family, dtype).values())
+
+
 def plain_family(name):
     """Every sample has it. It is well conditioned, so that torch leaves no room for an error."""
     return "near_identity" if ENTRIES[name].traits.matrices == "general" else "whitened"
@@ -210,6 +233,9 @@ def failures(name, function, sample, device="cpu"):
             parts = [first, measure(many, (family,), 1)]
             if (LONG or max(shape) <= 12) and failing(tallies(parts), family, dtype):
                 parts += [measure(many, (family,), seed) for seed in range(2, 10)]
+            # The 99th percentile of a hundred is chance, and in some families few matrices are decided.
+            while LONG and max(shape) <= 12 and len(parts) < 100 and is_scarce(tallies(parts), family, dtype):
+                parts += [measure(many, (family,), seed) for seed in range(len(parts), len(parts) + 10)]
             for key, tally in failing(tallies(parts), family, dtype).items():
                 yield f"{shape} {dtype} {family}, {key}: {tally}"
 
@@ -220,7 +246,7 @@ def check(name, samples, device="cpu", paths=(contextlib.nullcontext,)):
     taken = [x for x in samples if x.dtype in entry.dtypes and entry.traits.takes(*x.shape)]
     for sample, path in itertools.product(taken, paths):
         with path():
-            found += [f"{path.__name__}: {x}" for x in failures(name, ours(name), sample, device)]
+            found += [f"{x} ({path.__name__})" for x in failures(name, ours(name), sample, device)]
     assert taken and not found, "\n".join(found)
 
 
