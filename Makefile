@@ -25,7 +25,8 @@ test: test-build
 	OMP_NUM_THREADS=1 $(PY) $(PYTEST)
 
 test-long: test-build
-	TORCH_LINALG_EXT_LONG=1 OMP_NUM_THREADS=1 $(PY) $(PYTEST) test/fuse/test_random.py test/fuse/test_state.py test/backend
+	TORCH_LINALG_EXT_LONG=1 OMP_NUM_THREADS=1 $(PY) $(PYTEST) test/fuse/test_random.py test/fuse/test_state.py test/backend \
+	  test/numerics/test_beside_torch.py
 
 # The tests that run on each backend, for the instruction sets that this processor has but does not prefer.
 test-others: build
