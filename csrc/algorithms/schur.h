@@ -150,7 +150,9 @@ struct Schur {
                                  R(kExceptionalEvery - 1));
       previous_hi = window.hi;
       chase(team, window, until_exceptional == R(0), vectors);
-      if (const auto late = stalled > R(kPatience); any(late)) {
+      // In a long graded matrix the shift is lost at the top, and many sweeps pass before the first
+      // deflation. Its small entries are no rounding.
+      if (const auto late = stalled > R(kPatience); sweep > 4 * (n - 4) && any(late)) {
         split_stalled(team, h, window.only(late));
       }
     }

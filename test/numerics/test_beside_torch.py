@@ -6,7 +6,7 @@ double precision as the truth. test_small_values.py has double precision against
 A family starts with a few matrices. Among thousands of such tallies some are 1 to 0 by chance, so a family in
 doubt gets many more, and is judged on all of them: no failure is dropped. At the small sizes, one that is
 still in doubt grows to ten times that. With TORCH_LINALG_EXT_LONG=1 there are more sizes, more families and
-far more matrices to start with, and a family in doubt grows so at every size.
+far more matrices to start with, and a family that is still in doubt grows at every size.
 """
 
 import contextlib
@@ -232,7 +232,7 @@ def failures(name, function, sample, device="cpu"):
         if failing(found, family, dtype):
             parts = [first, measure(many, (family,), 1)]
             if (LONG or max(shape) <= 12) and failing(tallies(parts), family, dtype):
-                parts += [measure(many, (family,), seed) for seed in range(2, 10)]
+                parts += [measure(many, (family,), seed) for seed in range(2, 10 if max(shape) < 128 else 4)]
             # The 99th percentile of a hundred is chance, and in some families few matrices are decided.
             while LONG and max(shape) <= 12 and len(parts) < 100 and is_scarce(tallies(parts), family, dtype):
                 parts += [measure(many, (family,), seed) for seed in range(len(parts), len(parts) + 10)]

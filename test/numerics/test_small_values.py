@@ -206,3 +206,12 @@ def test_double_precision_beside_torch(device, name, n, dtype):
     )
     tally = errors.tally(["all"] * len(batch), ours, theirs)["all"]
     assert tally.passed and tally.ours < tally.total / 4, tally
+
+
+def test_a_long_graded_matrix_is_not_split_while_its_shifts_are_lost():
+    A = matrices.from_practice(
+        "general", 112, dtype=torch.float32, count=4, families=["units_descending"]
+    ).matrices
+    with plan.forced(insist=True):
+        values = linalg.eigvals(A)
+    assert errors.value_errors(values, torch.linalg.eigvalsh(A.double()) + 0j).max() < 3e-3
