@@ -113,6 +113,8 @@ struct Balance {
   using R = Real<T>;
   // The largest entry that the sums have room for.
   static constexpr Scalar<R> kLargest = 0x1p-16 / Limits<R>::min;
+  // Up to this size, looking for a grading would be a noticeable share of the work.
+  static constexpr int kMostUnsorted = 8;
   Workspace<R>& memory;
   int n;
   Vector<R> row_swaps{memory, n}, column_swaps{memory, n}, exponents{memory, n};
@@ -149,6 +151,7 @@ struct Balance {
       assign(Solo(), b, [&](int i, int j) { return a(i, j); });
       uneven = uneven || end - first < R(n);
     }
+    if (n > kMostUnsorted) sort_graded(a, b, least > R(0));
     if (!any(uneven)) return;
     balance_block(b, exponents, first, select(uneven, end, first));
 
@@ -189,6 +192,32 @@ struct Balance {
   }
 
  private:
+  // The QR iteration keeps the small eigenvalues of a graded matrix if they come last. This sorts
+  // a and its copy b so, in the lanes that have no zeros and so have made no swaps.
+  TLE_FN void sort_graded(Matrix<T> a, Matrix<T> b, Mask<R> dense) const {
+    const Vector<R> swaps = exponents;
+    const R down = Scale<R>(largest_entry(Solo(), a)).down;
+    R least = Limits<R>::max, most = 0;
+    TLE_UNROLL for (int i = 0; i < n; ++i) {
+      R size = 0;  // squared, and whatever the units
+      TLE_UNROLL for (int j = 0; j < n; ++j) {
+        size = max(size, peak(a(i, j)) * down * (peak(a(j, i)) * down));
+      }
+      b(i, i) = T(size), least = min(least, size), most = max(most, size);
+    }
+    const auto graded = dense && least * R(0x1p16) < most;
+    if (any(graded)) {
+      plan_sort(Solo(), swaps,
+                [&](int i, int j) { return graded && real(b(i, i)) > real(b(j, j)); });
+      permute_rows(Solo(), a, swaps);
+      permute_rows(Solo(), a.transposed(), swaps);
+      TLE_UNROLL for (int i = 0; i < n; ++i) {
+        column_swaps[i] = max(column_swaps[i], swaps[i]), swaps[i] = 0;
+      }
+    }
+    assign(Solo(), b, [&](int i, int j) { return a(i, j); });
+  }
+
   static TLE_RARE void scale_entries(Vector<Complex<R>> x, Vector<R> exponents) {
     R top = -Limits<R>::max;
     TLE_UNROLL for (int i = 0; i < x.size; ++i) {

@@ -215,3 +215,14 @@ def test_a_long_graded_matrix_is_not_split_while_its_shifts_are_lost():
     with plan.forced(insist=True):
         values = linalg.eigvals(A)
     assert errors.value_errors(values, torch.linalg.eigvalsh(A.double()) + 0j).max() < 3e-3
+
+
+@pytest.mark.parametrize("n", [9, 32])
+def test_eig_sorts_a_dense_matrix_by_its_units(n, backend):
+    families = ["units_ascending", "units_shuffled", "rows_in_units", "columns_in_units", "sparse"]
+    batch = matrices.from_practice("general", n, dtype=FLOAT, count=2, families=families)
+    A, dense = batch.matrices, torch.tensor([family != "sparse" for family in batch.families])
+    values, V = (y.cpu() for y in linalg.eig(A.to(backend.device)))
+    truth = torch.tensor(np.linalg.eigvals(A.double().numpy())) + 0j
+    assert errors.value_errors(values, truth)[dense].max() < 3e-3
+    assert errors.relative_errors((A + 0j) @ V, V * values[:, None]).max() < 1e-4
