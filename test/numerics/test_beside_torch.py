@@ -5,14 +5,16 @@ double precision as the truth. test_small_values.py has double precision against
 
 A family starts with a few matrices. Among thousands of such tallies some are 1 to 0 by chance, so a family in
 doubt gets many more, and is judged on all of them: no failure is dropped. At the small sizes, one that is
-still in doubt grows to ten times that. With TORCH_LINALG_EXT_LONG=1 every family starts with the many, at
-every size, and any in doubt grows so.
+still in doubt grows to ten times that. With TORCH_LINALG_EXT_LONG=1 there are more sizes, more families and
+far more matrices to start with, and a family that is still in doubt grows at every size.
 """
 
 import contextlib
 import functools
+import itertools
 import math
 import os
+import re
 from typing import NamedTuple
 
 import pytest
@@ -56,24 +58,27 @@ class Unchecked(TorchDispatchMode):
         return None if func is torch.ops.aten._linalg_check_errors.default else func(*args, **(kwargs or {}))
 
 
-def their_readings(name, A):
+def their_readings(name, A, nudge=None):
     """Cutting up the batch is slow, so it is the last resort."""
     for mode in (contextlib.nullcontext, Unchecked):
         with contextlib.suppress(RuntimeError), mode():
-            return readings(name, theirs(name), A, lambda function, A, *_: [y.detach() for y in function(A)])
-    return readings(name, theirs(name), A, or_nan)
+            return readings(
+                name, theirs(name), A, lambda function, A, *_: [y.detach() for y in function(A)], nudge
+            )
+    return readings(name, theirs(name), A, or_nan, nudge)
 
 
 def is_spectrum(name, y):
     return y.ndim == 2 and ("eig" in name or "svd" in name)
 
 
-def outputs(name, function, A):
+def outputs(name, function, nudge, A):
     """The floating-point outputs, freed of the choice of order and phase."""
     traits = ENTRIES[name].traits
     if traits.matrices != "general":
         A = A.tril() if traits.matrices == "triangular" else (A + A.mH) / 2
-    results = function(*traits.arguments(A), **traits.options)
+    operands = [x if x is A or nudge is None else nudge(x) for x in traits.arguments(A)]
+    results = function(*operands, **traits.options)
     results = [results] if isinstance(results, torch.Tensor) else list(results)
     for index, dim in traits.phase_free:
         results[index] = results[index] * results[index].sum(dim, keepdim=True).conj()
@@ -100,8 +105,8 @@ def or_nan(function, A, shapes=None):
     return [torch.cat(parts) for parts in zip(*halves, strict=True)]
 
 
-def readings(name, function, A, call):
-    evaluate = functools.partial(outputs, name, function)
+def readings(name, function, A, call, nudge=None):
+    evaluate = functools.partial(outputs, name, function, nudge)
     found = {f"output {k}": y for k, y in enumerate(call(evaluate, A))}
     if found and ENTRIES[name].supports_autograd:
         found["gradient"], found["second derivative"] = call(
@@ -122,7 +127,7 @@ class Sample(NamedTuple):
     dtype: torch.dtype
     few: int
     many: int
-    step: int = 1  # among the families
+    step: int  # among the families; 0 takes only the plain one
 
 
 @functools.lru_cache(maxsize=16)
@@ -136,26 +141,42 @@ def drawn(kind, shape, dtype, count, families, seed):
     return A.contiguous(), batch.families
 
 
+def roundings(x, ulps, seed):
+    """A random change of each entry by some ulps of single precision."""
+    noise = torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(seed))
+    return noise * ulps * torch.finfo(torch.float32).eps * x.detach().abs(), noise
+
+
+def nudged_readings(name, A, ulps, seed):
+    """Operands that are computed from A have a rounding of their own, which can swallow a shift."""
+
+    def nudged(x):
+        is_inexact = isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+        return x + roundings(x, ulps / 4, seed)[0] if is_inexact else x
+
+    change, noise = roundings(A, ulps, seed)
+    floor = math.copysign(1e-16, ulps) * A.abs().amax((-2, -1), keepdim=True)
+    return their_readings(name, A + change + noise * floor, nudged)
+
+
 @functools.lru_cache(maxsize=16)
-def reference(name, *arguments):
+def reference(name, shape, dtype, count, families, seed):
     """The truth, and torch's errors. But for spectra, the truth is NaN where a few roundings of the entries
-    change it by the tolerance, as at a tie: there it is luck to be right. So it is for the derivatives of
-    values whose order rests on less than their last place, which one random nudge can fail to swap."""
-    A, _ = drawn(ENTRIES[name].traits.matrices, *arguments)
+    change it by the tolerance, as at a tie: there it is luck to be right. One random nudge can miss that, so
+    a family in doubt gets two. Nor is there a truth for the derivatives of values whose order rests on less
+    than their last place, or of outputs that overflow."""
+    A, _ = drawn(ENTRIES[name].traits.matrices, shape, dtype, count, families, seed)
     wide = A.to(torch.complex128 if A.is_complex() else torch.float64)
-    noise = torch.randn(A.shape, dtype=wide.dtype, generator=torch.Generator().manual_seed(0))
-    nudge = noise * (
-        2 * torch.finfo(A.dtype).eps * wide.abs() + 1e-16 * wide.abs().amax((-2, -1), keepdim=True)
-    )
-    truth, *nudged = (their_readings(name, x) for x in (wide, wide + nudge, wide - nudge))
+    truth, limits = their_readings(name, wide), torch.finfo(dtype)
+    nudged = [nudged_readings(name, wide, ulps, k) for k in range(2 if seed else 1) for ulps in (2, -2)]
+    unknown = (truth["output 0"].abs() > limits.max).reshape(len(A), -1).any(-1)
+    if is_spectrum(name, values := truth["output 0"]):
+        unknown |= (values.diff().abs() < limits.eps / 2 * values[:, 1:].abs()).any(-1)
     for key, y in truth.items():
-        moved = torch.maximum(*(errors.relative_errors(found[key], y) for found in nudged))
+        moved = torch.stack([errors.relative_errors(found[key], y) for found in nudged]).amax(0)
         if not is_spectrum(name, y):
-            truth[key] = y.clone().index_fill(0, (moved > errors.TOLERANCE).nonzero().flatten(), math.nan)
-    if "gradient" in truth and is_spectrum(name, values := truth["output 0"]):
-        unordered = (values.diff().abs() < torch.finfo(A.dtype).eps / 2 * values[:, 1:].abs()).any(-1)
-        for key in ("gradient", "second derivative"):
-            truth[key][unordered] = math.nan
+            chosen = (moved > errors.TOLERANCE) | (unknown & (not key.startswith("output")))
+            truth[key] = y.clone().index_fill(0, chosen.nonzero().flatten(), math.nan)
     return truth, errors_of(name, their_readings(name, A), truth)
 
 
@@ -177,13 +198,17 @@ def tallies(parts):
     return found
 
 
-def failing(parts, family, dtype):
+def failing(found, family, dtype):
     """A family with no known truth counts for neither side."""
     return {
         key: tally
-        for (name, key), tally in tallies(parts).items()
+        for (name, key), tally in found.items()
         if name == family and tally.total and not tally.is_as_accurate(dtype)
     }
+
+
+def is_scarce(found, family, dtype):
+    return any(tally.total < 1000 for tally in failing(found, family, dtype).values())
 
 
 def plain_family(name):
@@ -195,65 +220,101 @@ def failures(name, function, sample, device="cpu"):
     shape, dtype, few, many, step = sample
     kind, plain = ENTRIES[name].traits.matrices, plain_family(name)
     others = [family for family in matrices.PRACTICAL_FAMILIES[KINDS.get(kind, kind)] if family != plain]
-    families = (plain, *(others if LONG or step == 1 else others[2::step]))
+    families = (plain, *(others if step == 1 else others[2::step] if step else ()))
     measure = functools.partial(measured, name, function, device, shape, dtype)
-    for group in [(family,) for family in families] if LONG else [families]:
-        first = measure(many if LONG else few, group, 0)
-        assert first
-        for (family, key), tally in tallies([first]).items():
-            is_decided = 2 * (tally.total - min(tally.ours, tally.theirs)) >= (many if LONG else few)
-            assert is_decided or family != plain, f"{sample}, {key}: too few matrices are decided: {tally}"
-        for family in group:
-            if failing([first], family, dtype):
-                more = [measure(many, (family,), 1)]
-                if LONG or (max(shape) <= 12 and failing([first, *more], family, dtype)):
-                    more += [measure(many, (family,), seed) for seed in range(2, 10)]
-                for key, tally in failing([first, *more], family, dtype).items():
-                    yield f"{shape} {dtype} {family}, {key}: {tally}"
+    first = measure(few, families, 0)
+    assert first
+    found = tallies([first])
+    for key in first:
+        tally = found[plain, key]
+        assert 2 * (tally.total - min(tally.ours, tally.theirs)) >= few, f"{sample}, {key}: undecided {tally}"
+    for family in families:
+        if failing(found, family, dtype):
+            parts = [first, measure(many, (family,), 1)]
+            if (LONG or max(shape) <= 12) and failing(tallies(parts), family, dtype):
+                parts += [measure(many, (family,), seed) for seed in range(2, 10 if max(shape) < 128 else 4)]
+            # The 99th percentile of a hundred is chance, and in some families few matrices are decided.
+            while LONG and max(shape) <= 12 and len(parts) < 100 and is_scarce(tallies(parts), family, dtype):
+                parts += [measure(many, (family,), seed) for seed in range(len(parts), len(parts) + 10)]
+            for key, tally in failing(tallies(parts), family, dtype).items():
+                yield f"{shape} {dtype} {family}, {key}: {tally}"
 
 
-def check(name, samples, device="cpu"):
-    entry = ENTRIES[name]
+def check(name, samples, device="cpu", paths=(contextlib.nullcontext,)):
+    """The paths take a sample in turn, and so share its truth."""
+    entry, found = ENTRIES[name], []
     taken = [x for x in samples if x.dtype in entry.dtypes and entry.traits.takes(*x.shape)]
-    found = [failure for sample in taken for failure in failures(name, ours(name), sample, device)]
+    for sample, path in itertools.product(taken, paths):
+        with path():
+            found += [f"{x} ({path.__name__})" for x in failures(name, ours(name), sample, device)]
     assert taken and not found, "\n".join(found)
 
 
 FLOAT, COMPLEX = torch.float32, torch.complex64
-SMALL, LARGE = Sample((3, 3), FLOAT, 6, 300), Sample((128, 128), FLOAT, 1, 16, 30)
+
+
+def samples_of(shapes, dtype, many, *, quick=None, long):
+    """`quick` and `long` are the `few` and the `step` of the two forms."""
+    if (chosen := long if LONG else quick) is None:
+        return []
+    return [Sample(x if isinstance(x, tuple) else (x, x), dtype, chosen[0], many, chosen[1]) for x in shapes]
+
+
+# On both sides of the crossovers between methods, and between unrolled and looped code.
+OWN = [
+    *samples_of([3], FLOAT, 300, quick=(4, 1), long=(300, 1)),
+    *samples_of([5, 6, 9], FLOAT, 300, quick=(1, 1), long=(100, 1)),
+    *samples_of([4], COMPLEX, 300, quick=(1, 1), long=(100, 1)),
+    *samples_of([7], COMPLEX, 300, quick=(1, 3), long=(50, 1)),
+    *samples_of([(12, 3), (6, 10)], FLOAT, 300, quick=(2, 1), long=(300, 1)),
+    *samples_of([32], FLOAT, 32, quick=(1, 8), long=(8, 1)),
+]
+EMULATED = [
+    *samples_of([3], FLOAT, 300, quick=(1, 1), long=(20, 1)),
+    *samples_of([4], COMPLEX, 300, quick=(1, 3), long=(10, 1)),
+    *samples_of([6], FLOAT, 300, quick=(1, 3), long=(10, 1)),
+]
+LARGER = [
+    *samples_of([33], FLOAT, 50, quick=(1, 6), long=(8, 1)),
+    *samples_of([33], COMPLEX, 50, quick=(1, 30), long=(2, 1)),
+    *samples_of([48], FLOAT, 24, long=(4, 1)),
+]
+LARGEST = samples_of([128], FLOAT, 16, quick=(1, 30), long=(1, 1))
+BEYOND = samples_of([256], FLOAT, 2, long=(1, 8))
+# One matrix of 128x128 takes these about a second, and any other op a tenth.
+COSTLY = re.compile("_are|sylvester|lyapunov|spectral|matrix_(exp|log|powh|sqrt$)")
+
+
+def kernels():
+    return plan.forced(insist=True)
+
+
+def aten():
+    return plan.forced(plan.ATEN)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_sizes_that_we_own(name, backend):
-    """On both sides of the crossovers between methods, and between unrolled and looped code."""
-    if backend.emulated:
-        samples = [Sample((n, n), dtype, 1, 300) for n, dtype in [(3, FLOAT), (4, COMPLEX), (6, FLOAT)]]
-    else:
-        samples = [SMALL._replace(shape=(n, n)) for n in (3, 5, 6, 9)]
-        samples += [Sample((n, n), COMPLEX, 3, 300) for n in (4, 7)]
-        samples += [Sample(shape, FLOAT, 3, 300) for shape in ((12, 3), (6, 10))]
-        samples += [Sample((32, 32), FLOAT, 1, 32, 4)]
-    check(name, samples, backend.device)
+    check(name, EMULATED if backend.emulated else OWN, backend.device)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_our_kernels_at_larger_sizes(name):
-    with plan.forced(insist=True):
-        check(name, [Sample((48, 48), FLOAT, 1, 48, 4), LARGE])
+def test_larger_sizes_on_our_kernels_and_on_aten(name, device):
+    samples = LARGER + LARGEST * (LONG or not COSTLY.search(name))
+    check(name, samples, device, (kernels, aten) if device == "cpu" else (aten,))
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_shapes_that_go_to_aten(name, device):
-    samples = [Sample((33, 33), FLOAT, 1, 100, 2), Sample((33, 33), COMPLEX, 1, 100, 6), LARGE]
-    with plan.forced(plan.ATEN):
-        check(name, samples + [Sample((256, 256), FLOAT, 1, 4, 30)] * LONG, device)
+@pytest.mark.skipif(not LONG, reason="needs TORCH_LINALG_EXT_LONG=1")
+@pytest.mark.parametrize("name", NAMES if LONG else NAMES[:1])
+def test_a_size_beyond_our_kernels(name, device):
+    check(name, BEYOND, device)
 
 
 @pytest.mark.parametrize(("family", "count"), [("laplacian", 10), ("covariance_blocks", 100)])
 def test_values_that_are_small_beside_the_largest_are_no_tie(family, count):
     found = measured("linalg.eigh", ours("linalg.eigh"), "cpu", (48, 48), FLOAT, count, (family,), 1)
     assert all(tally.total > count / 2 for tally in tallies([found]).values())
-    assert not failing([found], family, FLOAT)
+    assert not failing(tallies([found]), family, FLOAT)
 
 
 SLIGHTLY = 1000 * torch.finfo(FLOAT).eps
@@ -276,9 +337,9 @@ def is_caught(name, mutation, sample):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_mutant_is_caught(name):
     mutations = [x for x in MUTATIONS if x != "derivatives" or ENTRIES[name].supports_autograd]
-    assert [x for x in mutations if is_caught(name, x, SMALL._replace(many=30))] == mutations
+    assert [x for x in mutations if is_caught(name, x, Sample((3, 3), FLOAT, 4, 4, 0))] == mutations
 
 
 @pytest.mark.parametrize("name", ["eigh", "svd", "eig", "pinv", "inv"])
 def test_a_mutant_is_caught_in_the_sparsest_sample(name):
-    assert all(is_caught(f"linalg.{name}", x, LARGE._replace(many=2)) for x in ("zero", "values"))
+    assert all(is_caught(f"linalg.{name}", x, Sample((128, 128), FLOAT, 1, 1, 0)) for x in ("zero", "values"))
