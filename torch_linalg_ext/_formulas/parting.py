@@ -15,7 +15,7 @@ import math
 import torch
 from torch import Tensor
 
-from .spectrum import orient
+from .._fallbacks.signs import orient
 
 _SALT, _OTHER_SALT = 29, 101
 
