@@ -12,7 +12,6 @@ from ._formulas.ties import TieWarning
 from ._fuse.control.flow import scan, while_loop
 from ._fuse.function import fuse
 from ._fuse.unfused import set_fusing
-from ._ops import superseded as _superseded  # noqa: F401 (it registers ops)
 from ._ops.constructors import complex, polar
 from ._ops.isclose import allclose, isclose
 from ._routing import scripting as _scripting

@@ -37,12 +37,6 @@ from ._ops.norms import matrix_norm, matrix_norm_ex, norm
 from ._ops.pinv import pinv, pinv_ex
 from ._ops.polar import nearest_rotation, nearest_rotation_ex, polar, polar_ex
 from ._ops.qr import qr
-from ._ops.riccati import (
-    solve_continuous_are,
-    solve_continuous_are_ex,
-    solve_discrete_are,
-    solve_discrete_are_ex,
-)
 from ._ops.solve import inv, inv_ex, solve, solve_ex
 from ._ops.svd import svd, svd_ex, svdvals, svdvals_ex
 from ._ops.sylvester import (
@@ -54,6 +48,12 @@ from ._ops.sylvester import (
     solve_sylvester_ex,
 )
 from ._ops.triangular import cholesky_solve, solve_triangular
+from ._optimize.riccati_ops import (
+    solve_continuous_are,
+    solve_continuous_are_ex,
+    solve_discrete_are,
+    solve_discrete_are_ex,
+)
 
 __all__ = [
     "INFO_NON_FINITE",

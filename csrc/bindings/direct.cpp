@@ -76,17 +76,15 @@ bool are_large(const OptionalTensor* tensors, int count) {
 }
 
 // `run`, which a profile shows as it would the dispatcher's op.
-bool run_visibly(bool is_profiling, int64_t request, const OptionalTensor* inputs,
-                 OptionalTensor* outputs) {
-  if (!is_profiling) return run(request, inputs, outputs);
-  const std::string name = std::string("torch_linalg_ext.") + kernel_of(request).name;
-  AtenRecordFunctionHandle record;
-  TORCH_ERROR_CODE_CHECK(aoti_record_function_start(name.c_str(), nullptr, nullptr, 0, &record));
-  const std::shared_ptr<void> end(record, aoti_record_function_end);
+bool run_visibly(int64_t request, const OptionalTensor* inputs, OptionalTensor* outputs) {
+  struct Record {
+    AtenRecordFunctionHandle handle = nullptr;
+    ~Record() { aoti_record_function_end(handle); }
+  } record;
+  TORCH_ERROR_CODE_CHECK(
+      aoti_record_function_start(kernel_of(request).name, nullptr, nullptr, 0, &record.handle));
   return run(request, inputs, outputs);
 }
-
-bool is_profiling() { return py::call(the_torch->is_profiling) == the_torch->yes; }
 
 PyObject* launch(PyObject*, PyObject* args, PyObject*) {
   const ssize_t count = PyTuple_Size(args) - 2;
@@ -101,9 +99,8 @@ PyObject* launch(PyObject*, PyObject* args, PyObject*) {
     if (!(inputs[i] = dense_tensor(object)) || !inputs[i]->is_cpu()) return declined();
   }
   {
-    const bool is_seen = is_profiling();
     const py::Unlocked unlocked(are_large(inputs, int(count)));
-    run_visibly(is_seen, request, inputs, outputs);
+    run_visibly(request, inputs, outputs);
   }
   if (!outputs[0]) return py::shared(the_torch->none);
   return to_python(outputs, int(std::clamp<int64_t>(wanted, 0, kMaxOperands))).release();
@@ -120,7 +117,6 @@ bool is_clean(const Tensor& output) {
 // the place of a value that must then be clean, how many outputs it has, and the places of its
 // inputs.
 bool run_steps(const int64_t*& word, Values& values) {
-  const bool is_seen = is_profiling();
   const py::Unlocked unlocked(are_large(values.at, values.count));
   for (int64_t steps = *word++; steps > 0; --steps) {
     const int64_t request = *word++, stops = *word++, checked = *word++, outputs = *word++,
@@ -129,7 +125,7 @@ bool run_steps(const int64_t*& word, Values& values) {
     for (int i = 0; i < count; ++i, ++word) {
       if (*word >= 0) inputs[i] = values.at[*word];
     }
-    const bool failed = run_visibly(is_seen, request, inputs, values.at + values.count);
+    const bool failed = run_visibly(request, inputs, values.at + values.count);
     values.count += outputs;
     if ((failed && stops) || (checked >= 0 && !is_clean(*values.at[checked]))) return false;
   }

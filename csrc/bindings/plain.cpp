@@ -12,7 +12,7 @@ Torch::Torch(PyObject* names) {
   TLE_FIELD(none), TLE_FIELD(yes), TLE_FIELD(no), TLE_FIELD(not_implemented), TLE_FIELD(tensor);
   TLE_FIELD(parameter), TLE_FIELD(integer), TLE_FIELD(real), TLE_FIELD(text), TLE_FIELD(tuple);
   TLE_FIELD(list), TLE_FIELD(dtype), TLE_FIELD(key_set), TLE_FIELD(is_subclass_like);
-  TLE_FIELD(is_conj), TLE_FIELD(is_neg), TLE_FIELD(is_profiling), TLE_FIELD(handle_of);
+  TLE_FIELD(is_conj), TLE_FIELD(is_neg), TLE_FIELD(handle_of);
   TLE_FIELD(tensors_of), TLE_FIELD(watchers), TLE_FIELD(onlookers), TLE_FIELD(forward_ad);
   TLE_FIELD(no_level), TLE_FIELD(is_forward_grad_enabled), TLE_FIELD(is_nested);
   TLE_FIELD(requires_grad), TLE_FIELD(level);

@@ -15,7 +15,7 @@ struct Torch {
 
   PyObject *none, *yes, *no, *not_implemented;
   PyObject *tensor, *parameter, *integer, *real, *text, *tuple, *list, *dtype, *key_set;  // types
-  PyObject *is_subclass_like, *is_conj, *is_neg, *is_profiling, *handle_of, *tensors_of;
+  PyObject *is_subclass_like, *is_conj, *is_neg, *handle_of, *tensors_of;
   PyObject *watchers, *onlookers, *forward_ad, *no_level, *is_forward_grad_enabled;
   PyObject *is_nested, *requires_grad, *level;  // the names of attributes
 };

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from . import private
 from .direct import DIRECT
@@ -146,7 +147,7 @@ class Differentiable:
         (options, dtypes, batch_dims, _), count = ctx.facts, ctx.output_count
         # Forward mode is on again for the levels beneath, so this level's tangents must come off.
         with private.set_forward_grad_enabled(True):
-            saved = tuple(private.unpack_dual(x, 0)[0] for x in ctx.saved_tensors)
+            saved = tuple(unpack_dual(x, level=0)[0] for x in ctx.saved_tensors)
             results = self.push_forward(Call(saved, options, (), dtypes, batch_dims), tangents)
         return results[0] if count is None else (*results, *[None] * (count - len(results)))
 

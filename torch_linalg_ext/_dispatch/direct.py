@@ -66,7 +66,6 @@ _NAMES = SimpleNamespace(
     level=private.DUAL_LEVEL,
     no_level=-1,
     onlookers=onlookers,  # no call is replayed while there is one
-    is_profiling=private.is_profiling,
 )
 
 

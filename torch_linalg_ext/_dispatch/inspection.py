@@ -4,6 +4,7 @@ import cmath
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from . import native, private
 from .direct import DIRECT
@@ -22,7 +23,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def has_tangent(tensor: Tensor) -> bool:
-    return private.is_forward_grad_enabled() and private.unpack_dual(tensor, 0)[1] is not None
+    return private.is_forward_grad_enabled() and unpack_dual(tensor, level=0)[1] is not None
 
 
 def are_unwatched(*tensors: Tensor | None) -> bool:

@@ -168,7 +168,7 @@ class Operator:
             except RuntimeError:
                 result = None
             if result is not None and is_single and all_finite(result) is True:
-                return result.detach() if private.is_view(result) else result
+                return result.detach()  # which may be a view
             if result is not None and not is_single and all_finite(*result) is True:
                 return tuple(result)
             return function(*args)

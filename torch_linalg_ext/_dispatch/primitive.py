@@ -93,7 +93,7 @@ class Primitive(Differentiable):
                 results = self.by_aten(*args)
         finally:
             current.wants_torch = previous
-        return tuple([y.detach() if private.is_view(y) or y.requires_grad else y for y in results])
+        return tuple([y.detach() for y in results])  # so that none is a view
 
     def by_aten(self, *args: Any) -> Tensors:
         raise NotImplementedError

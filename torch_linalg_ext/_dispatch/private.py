@@ -43,15 +43,12 @@ disable_autocast = _find("torch._C", "_DisableAutocast")
 # A capsule with a new handle of the stable ABI; and a list of tensors for capsules, whose handles it deletes.
 handle_of = _find("torch._C", "_aoti.unsafe_alloc_void_ptr_from_tensor")
 tensors_of = _find("torch._C", "_aoti.alloc_tensors_by_stealing_from_void_ptrs")
-is_view = _find("torch", "Tensor._is_view")
-is_profiling = _find("torch._C", "_autograd._profiler_enabled")
 is_forward_grad_enabled = _find("torch._C", "_is_fwd_grad_enabled")
 is_function_mode_enabled = _find("torch._C", "_is_torch_function_mode_enabled")
 is_jit_tracing = _find("torch._C", "_is_tracing")
 # ATen's own test: wrappers of torch.func, batched gradients, subclasses, dispatch modes, meta, sparse.
 is_subclass_like = _find("torch._C", "_dispatch_isTensorSubclassLike")
 set_key_excluded = _find("torch._C", "_SetExcludeDispatchKeyGuard")
-unpack_dual = _find("torch", "_unpack_dual")
 SingleLevelFunction = _find("torch.autograd.function", "_SingleLevelFunction")
 enable_single_level_function = _find("torch._functorch.utils", "enable_single_level_autograd_function")
 set_forward_grad_enabled = _find("torch.autograd.forward_ad", "_set_fwd_grad_enabled")
@@ -64,7 +61,6 @@ TRACING_TYPES = (
     _find_optional("torch._subclasses.fake_tensor", "FakeTensor"),
     _find_optional("torch._subclasses.functional_tensor", "FunctionalTensor"),
 )
-_dispatch_mode_count = _find("torch._C", "_len_torch_dispatch_stack")
 _dispatch_modes = _find_optional("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack")
 _top_hooks = _find_optional("torch._C._autograd", "_top_saved_tensors_default_hooks")
 _enter_legacy_vmap = _find("torch._C", "_vmapmode_increment_nesting")
@@ -87,7 +83,7 @@ def in_dual_level() -> bool:
 
 def has_watching_mode() -> bool:
     """Whether a dispatch mode is active that is not one of torch's tracers."""
-    return _dispatch_mode_count() > 0 and not all(mode.is_infra_mode() for mode in _dispatch_modes())
+    return not all(mode.is_infra_mode() for mode in _dispatch_modes())
 
 
 def requires_grad_at_any_level(x: torch.Tensor) -> bool:
@@ -278,17 +274,20 @@ def function_mode_pushed(mode: Any) -> Iterator[None]:
         torch._C._pop_torch_function_stack()
 
 
+def _gradients(outputs: Any, cotangents: Any, leaves: Any, retain: bool) -> list[torch.Tensor]:
+    pairs = [(y, g) for y, g in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    run_backward = _find("torch.autograd", "Variable._execution_engine.run_backward")
+    found = run_backward(*zip(*pairs, strict=True), retain, True, tuple(leaves), True, False) if pairs else ()
+    return [torch.zeros_like(x) if g is None else g for x, g in itertools.zip_longest(leaves, found)]
+
+
 def pulled_back(function: Any, primals: Any, cotangents: Any) -> list[torch.Tensor]:
     """torch.func.vjp of a function of tensors, without the seconds that its imports take."""
     with _transforms.grad_increment_nesting() as level, torch.enable_grad():
         inputs = _transforms._create_differentiable(
             _transforms._wrap_all_tensors(list(primals), level), level
         )
-        pairs = [(y, g) for y, g in zip(function(*inputs), cotangents, strict=True) if y.requires_grad]
-        outputs, given = zip(*pairs, strict=True) if pairs else ((), ())
-        run_backward = _find("torch.autograd", "Variable._execution_engine.run_backward")
-        found = run_backward(outputs, given, False, True, tuple(inputs), True, False) if pairs else ()
-        gradients = [torch.zeros_like(x) if g is None else g for x, g in itertools.zip_longest(inputs, found)]
+        gradients = _gradients(function(*inputs), cotangents, inputs, False)
         return list(_transforms._undo_create_differentiable(gradients, level))
 
 
@@ -306,13 +305,7 @@ class GradLevel:
         return _transforms._undo_create_differentiable(y, self._level)
 
     def gradients(self, y: torch.Tensor, cotangent: torch.Tensor, leaves: Any) -> list[torch.Tensor]:
-        run_backward = _find("torch.autograd", "Variable._execution_engine.run_backward")
-        found = (
-            run_backward((y,), (cotangent,), True, True, tuple(leaves), True, False)
-            if y.requires_grad
-            else ()
-        )
-        return [torch.zeros_like(x) if g is None else g for x, g in itertools.zip_longest(leaves, found)]
+        return _gradients((y,), (cotangent,), leaves, True)
 
 
 @contextlib.contextmanager

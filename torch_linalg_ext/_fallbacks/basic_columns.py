@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
-from .._formulas.algebra import diagonal, eye
+from .parts import diagonal, eye
 
 _LEAST_BLOCK = 16  # rows
 _EVEN_SPREAD, _MOST_PIVOTED = 8, 32

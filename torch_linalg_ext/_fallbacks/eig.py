@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
-from .._formulas.algebra import diagonal, eye
-from .._formulas.ties import tie_tolerance
+from .gaps import tie_tolerance
 from .grading import Routine, can_widen, with_care_for
 from .handover import one_by_one_on_failure
+from .parts import diagonal, eye
 from .precision import exact_product, widened
 from .signs import orient
 

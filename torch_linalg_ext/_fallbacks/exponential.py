@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._formulas.algebra import diagonal
+from .parts import diagonal
 from .precision import multiplying
 
 _Jet = list[Tensor]  # a batch of matrices and, if there is a direction, its derivative

@@ -8,8 +8,8 @@ from torch import Tensor
 from .._dispatch.failure import INFO_NON_FINITE
 from .._dispatch.kernel import Tensors
 from .._dispatch.shapes import per_matrix
-from .._formulas.algebra import eye
 from .handover import by_aten, lower_hermitian
+from .parts import eye
 from .precision import exact_quotient
 from .signs import orient
 

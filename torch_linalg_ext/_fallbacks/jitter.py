@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
-from .._formulas.algebra import diagonal
+from .parts import diagonal
 
 MOST_RUNGS = 100  # kMostRungs of csrc/kernels/cholesky_with_jitter.h
 

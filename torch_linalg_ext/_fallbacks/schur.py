@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
-from .._formulas.algebra import diagonal, eye
+from .parts import diagonal, eye
 from .small_eigenvalues import refine_small_eigenvalues
 
 _BALANCING_SWEEPS, _ATTEMPTS = 100, 8

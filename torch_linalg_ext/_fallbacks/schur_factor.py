@@ -9,7 +9,7 @@ from torch import Tensor
 from .._dispatch.failure import INFO_NON_FINITE, INFO_OUTSIDE_DOMAIN
 from .._dispatch.kernel import Tensors
 from .._dispatch.shapes import broadcast_shapes, per_matrix
-from .._formulas.algebra import diagonal, eye
+from .parts import diagonal, eye
 from .precision import exact_product, exact_quotient
 
 _RADIUS, _NODES = 0.28, 8  # as in csrc/algorithms/triangular_log.h

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._formulas.algebra import diagonal, eye
+from .parts import diagonal, eye
 from .precision import split_product
 
 

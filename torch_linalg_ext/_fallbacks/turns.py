@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
-from .._formulas.algebra import diagonal
-from .._formulas.ties import CLOSE_ULPS, NOISE_ULPS, gaps, largest_of, off_diagonal
+from .gaps import CLOSE_ULPS, NOISE_ULPS, gaps, largest_of, off_diagonal
+from .parts import diagonal
 
 _TOLERATED = 0.01  # the error of a quotient that nothing better replaces
 _STEEPEST = 256  # how far a function's quotient may exceed the cotangents of its values

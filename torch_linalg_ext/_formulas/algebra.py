@@ -12,6 +12,8 @@ from .._dispatch.autograd import Call
 from .._dispatch.inspection import PLAIN_TYPES, has_tangent, is_plain
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.primitive import Primitive, on_batches
+from .._fallbacks.parts import diagonal as diagonal
+from .._fallbacks.parts import eye as eye
 from .._fallbacks.precision import exact_product
 
 
@@ -33,14 +35,6 @@ def H(A: Tensor) -> Tensor:
 def hermitian_part(A: Tensor) -> Tensor:
     half = A * 0.5
     return half + H(half)
-
-
-def diagonal(A: Tensor) -> Tensor:
-    return A.diagonal(0, -2, -1)
-
-
-def eye(like: Tensor, n: int) -> Tensor:
-    return torch.eye(n, dtype=like.dtype, device=like.device)
 
 
 def lower_half(A: Tensor) -> Tensor:

@@ -16,21 +16,10 @@ from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.primitive import Primitive
 from .._dispatch.shapes import per_matrix
+from .._fallbacks.gaps import CLOSE_ULPS, gaps, off_diagonal
 from . import ties
 from .algebra import H, conj, diagonal, hermitian_part, mm
-from .ties import (
-    CLOSE_ULPS,
-    WARN_IF_TIED,
-    Ties,
-    gaps,
-    off_diagonal,
-    reciprocal_unless,
-    shares_of,
-    size_of,
-    sums,
-    too_close,
-    unresolved,
-)
+from .ties import WARN_IF_TIED, Ties, reciprocal_unless, shares_of, size_of, sums, too_close, unresolved
 
 
 def may_be_differentiated() -> bool:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._dispatch.shapes import per_matrix
+from .._fallbacks.gaps import gaps
 from .algebra import conj, diagonal, mm
-from .ties import Ties, gaps
+from .ties import Ties
 
 
 def judge(L: Tensor, V: Tensor, inverse: Tensor) -> tuple[Tensor, Ties]:

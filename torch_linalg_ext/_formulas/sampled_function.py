@@ -14,8 +14,9 @@ from torch import Tensor
 from .._dispatch import private
 from .._dispatch.inspection import are_unwatched
 from .._dispatch.kernel import Kernel
+from .._fallbacks.gaps import gaps
 from .divided_differences import Differences, Triples
-from .ties import gaps, sums
+from .ties import sums
 
 Function = Callable[[Tensor], Tensor]
 Jet = tuple[Tensor, Tensor, Tensor]  # f, f' and f''

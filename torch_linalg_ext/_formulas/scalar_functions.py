@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._fallbacks.gaps import tie_tolerance
 from .divided_differences import Differences, Triples
-from .ties import tie_tolerance
 
 # Three points are close within this share of the distance over which the function changes. Beyond it the
 # quotient loses 5 bits at most; within it, each term of the series gains 4.

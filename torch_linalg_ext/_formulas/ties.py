@@ -15,10 +15,9 @@ from torch import Tensor
 from .._dispatch.inspection import is_capturing
 from .._dispatch.kernel import Spec, Tensors
 from .._dispatch.primitive import Primitive
+from .._fallbacks.gaps import CLOSE_ULPS, NOISE_ULPS, gaps, largest_of, off_diagonal, tie_ratio, tie_tolerance
 from .algebra import mm
 
-NOISE_ULPS = 4  # of `size_of_terms`: a bound on the rounding of V^H g
-CLOSE_ULPS = 64
 _STRAY_ULPS = 32  # of `_dominant`
 
 
@@ -85,36 +84,12 @@ def reciprocal_unless(dropped: Tensor, x: Tensor) -> Tensor:
     return torch.where(dropped, torch.inf, x).reciprocal()
 
 
-def gaps(values: Tensor) -> Tensor:
-    """values[j] - values[i] at [i, j]."""
-    return values.unsqueeze(-2) - values.unsqueeze(-1)
-
-
 def sums(values: Tensor) -> Tensor:
     return values.unsqueeze(-2) + values.unsqueeze(-1)
 
 
-def off_diagonal(pairs: Tensor) -> Tensor:
-    index = torch.arange(pairs.shape[-1], device=pairs.device)
-    return pairs & (index != index.unsqueeze(-1))
-
-
 def larger_of_pairs(x: Tensor) -> Tensor:
     return torch.maximum(x.unsqueeze(-1), x.unsqueeze(-2))
-
-
-def largest_of(moduli: Tensor) -> Tensor:
-    return moduli.amax(-1, keepdim=True) if moduli.shape[-1] > 0 else moduli.sum(-1, keepdim=True)
-
-
-def tie_ratio(values: Tensor) -> Any:
-    """The share of the largest modulus beyond which no gap is rounding."""
-    return 8 * torch.finfo(values.dtype).eps * values.shape[-1] ** 0.5
-
-
-def tie_tolerance(values: Tensor) -> Tensor:
-    """That gap, with shape (..., 1)."""
-    return largest_of(values.detach().abs()) * tie_ratio(values)
 
 
 def shares_of(V: Tensor) -> Tensor:

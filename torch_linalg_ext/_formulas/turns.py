@@ -19,23 +19,12 @@ from .._dispatch.autograd import Call
 from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.primitive import Primitive
+from .._fallbacks.gaps import CLOSE_ULPS, gaps, largest_of, off_diagonal, tie_ratio
 from .._fallbacks.turns import turns_by_aten
 from . import ties
 from .algebra import H, conj, diagonal, eye, total
 from .higher_order import is_moving, unknown_slope, warned_nan
-from .ties import (
-    Ties,
-    gaps,
-    larger_of_pairs,
-    largest_of,
-    off_diagonal,
-    reciprocal_unless,
-    shares_of,
-    size_of,
-    sums,
-    too_close,
-    unresolved,
-)
+from .ties import Ties, larger_of_pairs, reciprocal_unless, shares_of, size_of, sums, too_close, unresolved
 
 _ARGUMENTS = "(Tensor X, Tensor terms, Tensor L, Tensor g, Tensor tolerance, bool with_values, str op)"
 
@@ -171,8 +160,7 @@ class _LostDivisors(Primitive):
         if is_free_to_read(L):
             steps = torch.cat([L.diff(), L[..., -1:]], -1) if is_svd else L.diff()
             if not (
-                steps.abs()
-                <= largest_of(L.abs()) * (ties.tie_ratio(L) + ties.CLOSE_ULPS * torch.finfo(L.dtype).eps)
+                steps.abs() <= largest_of(L.abs()) * (tie_ratio(L) + CLOSE_ULPS * torch.finfo(L.dtype).eps)
             ).any():
                 return none, none.clone()
         if not is_svd:

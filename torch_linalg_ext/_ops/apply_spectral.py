@@ -12,9 +12,9 @@ from .._dispatch.inspection import are_unwatched, way_of
 from .._dispatch.kernel import Tensors
 from .._dispatch.operator import in_float32
 from .._dispatch.primitive import on_batches
+from .._fallbacks.gaps import tie_tolerance
 from .._formulas.congruence import congruence
 from .._formulas.sampled_function import Function, SampledFunction, jet, plain_jet, slope
-from .._formulas.ties import tie_tolerance
 from .eigh import EIGH
 from .spectral_map import SPECTRAL_MAP, is_finite
 from .sylvester import ResultEx

@@ -17,6 +17,7 @@ from .._dispatch.private import is_subclass_like
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.unused import spare_unused
 from .._fallbacks.eig import large_eig, large_eigvals
+from .._fallbacks.gaps import gaps
 from .._fallbacks.handover import by_aten
 from .._formulas import spectrum
 from .._formulas.algebra import H, conj, diagonal, eye, mm
@@ -25,7 +26,7 @@ from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
 from .._formulas.left_vectors import judge
 from .._formulas.parting import parted_in_the_plane, stirred_general
 from .._formulas.refinement import newton_step
-from .._formulas.ties import Ties, gaps, size_of_terms, unresolved
+from .._formulas.ties import Ties, size_of_terms, unresolved
 from .._formulas.turns import gradient_in_basis, tangent_in_basis
 from .eigh import EigenEx, EigenvaluesEx
 from .solve import invert_quietly

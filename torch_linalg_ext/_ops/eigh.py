@@ -12,6 +12,7 @@ from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._fallbacks.eigh import large_eigh, large_eigvalsh
+from .._fallbacks.gaps import gaps
 from .._fallbacks.handover import by_aten, lower_hermitian
 from .._formulas import spectrum
 from .._formulas.algebra import H, conj, diagonal, hermitian_part, mm
@@ -19,7 +20,7 @@ from .._formulas.congruence import CONGRUENCE
 from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, holds_ties
 from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
 from .._formulas.parting import parted, stirred_hermitian
-from .._formulas.ties import Ties, gaps, shares_of, size_of_terms
+from .._formulas.ties import Ties, shares_of, size_of_terms
 from .._formulas.turns import gradient_in_basis, lost_divisors, tangent_in_basis
 
 _BACKWARD = Kernel("eigh_backward")

@@ -11,12 +11,13 @@ from .._dispatch.failure import PLAIN, Policy
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Outs, deliver_as
+from .._fallbacks.gaps import gaps
 from .._fallbacks.generalized_eigh import by_reduction
 from .._formulas import spectrum
 from .._formulas.algebra import H, diagonal, eye, hermitian_part, mm, total
 from .._formulas.decomposition import Partable, fused_backward
 from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
-from .._formulas.ties import Ties, gaps, shares_of, size_of_terms, sums
+from .._formulas.ties import Ties, shares_of, size_of_terms, sums
 from .._formulas.turns import gradient_in_basis, lost_in_hermitian, tangent_in_basis
 from .eigh import EIGH, PARTED_EIGH, EigenEx, Eigh
 

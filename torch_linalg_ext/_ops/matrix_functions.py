@@ -18,6 +18,7 @@ from .._dispatch.operator import Operator, Run, fallible_operator
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, Outs, deliver, deliver_as
 from .._dispatch.shapes import per_matrix
+from .._fallbacks.gaps import tie_ratio
 from .._fallbacks.handover import mirrored
 from .._formulas.algebra import conj, diagonal, hermitian_part, mm, total
 from .._formulas.congruence import checked_congruence, raise_outside
@@ -26,7 +27,7 @@ from .._formulas.divided_differences import in_basis, out_of_basis, second_deriv
 from .._formulas.higher_order import unknown_curvature
 from .._formulas.lyapunov import solve_lyapunov
 from .._formulas.scalar_functions import ScalarFunction, scalar_function
-from .._formulas.ties import reciprocal_unless, sums, tie_ratio
+from .._formulas.ties import reciprocal_unless, sums
 from .eigh import EIGH
 from .sylvester import ResultEx
 

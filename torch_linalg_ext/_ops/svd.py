@@ -12,6 +12,7 @@ from .._dispatch.failure import PLAIN, Policy
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
+from .._fallbacks.gaps import gaps, largest_of, off_diagonal
 from .._fallbacks.handover import by_aten
 from .._fallbacks.svd import large_svd, large_svdvals
 from .._formulas import spectrum, ties
@@ -19,17 +20,7 @@ from .._formulas.algebra import H, conj, diagonal, eye, mm, total
 from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, holds_ties
 from .._formulas.higher_order import Basis, checked_gradient, checked_tangent, unknown_slope
 from .._formulas.parting import parted, stirred_singular
-from .._formulas.ties import (
-    Ties,
-    gaps,
-    largest_of,
-    off_diagonal,
-    reciprocal_unless,
-    shares_of,
-    size_of,
-    size_of_terms,
-    sums,
-)
+from .._formulas.ties import Ties, reciprocal_unless, shares_of, size_of, size_of_terms, sums
 from .._formulas.turns import gradient_in_basis, lost_divisors, tangent_in_basis
 
 _BACKWARD = Kernel("svd_backward")

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .. import linalg
+from .._ops.qr import qr
+from .._ops.triangular import solve_triangular
 
 _MOST_FOR_KERNEL = 81  # entries that a GPU's thread hands to a kernel
 
@@ -42,7 +43,7 @@ def triangle(columns: Tensor) -> Tensor:
     """`gram_schmidt` for independent columns, up to the rows' signs."""
     if columns.numel() > _MOST_FOR_KERNEL:
         return gram_schmidt(columns)
-    return linalg.qr(columns.mT, mode="r").R[: len(columns) - 1]
+    return qr(columns.mT, mode="r").R[: len(columns) - 1]
 
 
 def completed(R: Tensor) -> Tensor:
@@ -51,8 +52,8 @@ def completed(R: Tensor) -> Tensor:
 
 
 def back_substituted(R: Tensor, c: Tensor) -> Tensor:
-    return linalg.solve_triangular(R, c[:, None], upper=True)[:, 0]
+    return solve_triangular(R, c[:, None], upper=True)[:, 0]
 
 
 def inverted(R: Tensor) -> Tensor:
-    return linalg.solve_triangular(R, torch.eye(len(R), dtype=R.dtype, device=R.device), upper=True)
+    return solve_triangular(R, torch.eye(len(R), dtype=R.dtype, device=R.device), upper=True)

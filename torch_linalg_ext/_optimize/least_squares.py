@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import linalg
 from .._dispatch import private
 from .._dispatch.results import result_type
+from .._ops.solve import inv_ex
 from .factors import completed, inverted, norm
 from .implicit import attached, change_of, cheapest, only_if
 from .jacobian import Function, pulled_back, weighted_hessian, with_jacobian
@@ -93,7 +93,7 @@ def _inverse_hessian(
     )
     moves = is_free & ~is_flat
     hessian = torch.where(moves & moves[:, None], hessian, (~moves).diag_embed())
-    return torch.where(moves, basis, 0), linalg.inv_ex(hessian).inverse
+    return torch.where(moves, basis, 0), inv_ex(hessian).inverse
 
 
 def _with_derivatives(

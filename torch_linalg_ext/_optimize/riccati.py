@@ -13,13 +13,13 @@ from torch import Tensor
 
 from .._dispatch.failure import INFO_NON_FINITE, INFO_OUTSIDE_DOMAIN, QUIET
 from .._dispatch.inspection import is_free_to_read, is_plain
+from .._dispatch.kernel import Tensors
 from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import nan_of
 from .._formulas.algebra import H, diagonal, eye, hermitian_part, mm
 from .._fuse.control.flow import while_loop
 from .._ops.det import slogdet
 from .._ops.eigh import eigh_ex
-from .._ops.riccati import closed_loop
 from .._ops.solve import SOLVE, invert_quietly
 from .factors import reciprocal
 
@@ -51,6 +51,14 @@ class Equation(NamedTuple):
     def sizes(self, X: Tensor) -> Tensor:
         """Entry (i, j) of X is measured against size i times size j."""
         return (diagonal(X).abs() + 1e-8 * self.typical + 1e-280).sqrt()
+
+
+def closed_loop(A: Tensor, B: Tensor, R: Tensor, X: Tensor, discrete: bool) -> Tensors:
+    """A - B K; the gain K; and the matrix that weighs the inputs in it."""
+    pull = mm(H(B), X)
+    weight = R + mm(pull, B) if discrete else R
+    K = SOLVE(weight, mm(pull, A) if discrete else pull, *QUIET)[0]
+    return A - mm(B, K), K, weight
 
 
 def _iterate(step: Callable[..., Any], limit: int, is_open: Tensor, *state: Tensor) -> tuple[Tensor, ...]:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import linalg
 from .._dispatch import private
 from .._dispatch.results import result_type
 from .._fuse.control.flow import cond, while_loop
+from .._ops.solve import inv_ex
 from . import status
 from .bracketing import bracketed_root
 from .factors import back_substituted, completed, reciprocal
@@ -110,7 +110,7 @@ def _solve(function: Function, x0: Tensor, *bracket: Tensor, xtol: float, max_nf
 def _inverse_jacobian(function: Function, x: Tensor) -> Tensor:
     y, J = with_jacobian(function, x)
     weights = _weights(x, y, J)
-    return linalg.inv_ex((J * weights).mT).inverse * weights
+    return inv_ex((J * weights).mT).inverse * weights
 
 
 def _with_derivatives(function: Function, x: Tensor, success: Tensor, inverse: Tensor) -> tuple[Tensor, ...]:

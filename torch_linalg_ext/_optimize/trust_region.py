@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .. import linalg
 from .._fuse.control.flow import while_loop
+from .._ops.triangular import solve_triangular
 from .factors import back_substituted, norm, triangle
 
 _SLACK = 0.1  # how far a damped step's length may be from the radius
@@ -39,7 +39,7 @@ def within_ball(
         )
         u, R = _damped(A, c, used.sqrt().expand_as(c))
         length = norm(u)
-        q = linalg.solve_triangular(R.mT, (u / length)[:, None], upper=False)
+        q = solve_triangular(R.mT, (u / length)[:, None], upper=False)
         guess = used + (length / radius - 1) / q.square().sum()  # Newton's method on 1 / length
         is_long = length > radius
         return u, used, guess, torch.where(is_long, used, low), torch.where(is_long, high, used), count + 1

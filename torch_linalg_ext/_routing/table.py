@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from .. import linalg  # noqa: F401 (it defines the ops)
+from .. import _ops  # noqa: F401 (it defines the ops)
 from .._dispatch import private, routes
 from .._dispatch.operator import Operator
-from .._ops import isclose  # noqa: F401
 from .route import Route
 
 

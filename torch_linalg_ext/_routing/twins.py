@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import linalg  # noqa: F401 (it defines the primitives)
+from .. import _ops  # noqa: F401 (it defines the primitives)
 from .._dispatch import private, routes, thread
 from .._dispatch.autograd import Call
 from .._dispatch.failure import ANY_PHASE, MASKED, Fallible

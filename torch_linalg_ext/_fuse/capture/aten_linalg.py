@@ -10,7 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import linalg
+from ..._dispatch.failure import INFO_NON_FINITE
+from ..._ops.det import det, slogdet
+from ..._ops.eigh import eigh, eigvalsh
+from ..._ops.solve import solve_ex
+from ..._ops.svd import svd, svdvals
 from ..._routing.table import ROUTES
 from ..signals import RAISE_WHERE
 
@@ -18,22 +22,20 @@ UNKNOWN = object()
 
 
 def _check_errors(info: Tensor, caller: str, is_matrix: bool = False) -> None:
-    RAISE_WHERE(
-        info % linalg.INFO_NON_FINITE != 0, caller, "the input matrix is singular or not positive definite"
-    )
+    RAISE_WHERE(info % INFO_NON_FINITE != 0, caller, "the input matrix is singular or not positive definite")
 
 
 def _solve(A: Tensor, B: Tensor, left: bool = True, check_errors: bool = False) -> Any:
-    X, info = linalg.solve_ex(A, B, left=left, check_errors=check_errors)
+    X, info = solve_ex(A, B, left=left, check_errors=check_errors)
     return X, UNKNOWN, UNKNOWN, info
 
 
 def _eigh(A: Tensor, UPLO: str = "L", compute_v: bool = True) -> Any:
-    return linalg.eigh(A, UPLO) if compute_v else (linalg.eigvalsh(A, UPLO), UNKNOWN)
+    return eigh(A, UPLO) if compute_v else (eigvalsh(A, UPLO), UNKNOWN)
 
 
 def _svd(A: Tensor, full_matrices: bool = False, compute_uv: bool = True, driver: Any = None) -> Any:
-    return linalg.svd(A, full_matrices) if compute_uv else (UNKNOWN, linalg.svdvals(A), UNKNOWN)
+    return svd(A, full_matrices) if compute_uv else (UNKNOWN, svdvals(A), UNKNOWN)
 
 
 def _along(route: Any) -> Callable[..., Any]:
@@ -44,8 +46,8 @@ def _along(route: Any) -> Callable[..., Any]:
 _PRIVATE: dict[str, Callable[..., Any]] = {
     "_linalg_check_errors": _check_errors,
     "_linalg_solve_ex": _solve,
-    "_linalg_det": lambda A: (linalg.det(A), UNKNOWN, UNKNOWN),
-    "_linalg_slogdet": lambda A: (*linalg.slogdet(A), UNKNOWN, UNKNOWN),
+    "_linalg_det": lambda A: (det(A), UNKNOWN, UNKNOWN),
+    "_linalg_slogdet": lambda A: (*slogdet(A), UNKNOWN, UNKNOWN),
     "_linalg_eigh": _eigh,
     "_linalg_svd": _svd,
 }

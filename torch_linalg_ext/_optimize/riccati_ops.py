@@ -1,4 +1,4 @@
-"""The algebraic Riccati equations, in discrete and continuous time."""
+"""The ops that solve the algebraic Riccati equations. They stand here because their solver is fused."""
 
 import functools
 from typing import Any
@@ -17,19 +17,14 @@ from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import nan_of
 from .._formulas.algebra import H, hermitian_part, mm, total
 from .._formulas.schur import form_of
-from .solve import SOLVE
-from .sylvester import SYLVESTER, ResultEx
+from .._fuse.capture.recorder import record
+from .._fuse.function import fuse
+from .._fuse.graph import Slot
+from .._ops.sylvester import SYLVESTER, ResultEx
+from .riccati import closed_loop, stabilizing_solution
 
 # Below this batch, and above this size, fusing the solver does not repay its compilation.
 _LEAST_FUSED_BATCH, _MOST_FUSED_SIZE = 512, 12
-
-
-def closed_loop(A: Tensor, B: Tensor, R: Tensor, X: Tensor, discrete: bool) -> Tensors:
-    """A - B K; the gain K; and the matrix that weighs the inputs in it."""
-    pull = mm(H(B), X)
-    weight = R + mm(pull, B) if discrete else R
-    K = SOLVE(weight, mm(pull, A) if discrete else pull, *QUIET)[0]
-    return A - mm(B, K), K, weight
 
 
 def _lyapunov(A: Tensor, C: Tensor, discrete: bool) -> Tensor:
@@ -55,12 +50,6 @@ class _Riccati(Fallible):
         return [(A.shape[-2:], A.dtype), ((), torch.int32)]
 
     def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
-        # These are built on the public ops, of which this is one.
-        from .._fuse.capture.recorder import record
-        from .._fuse.function import fuse
-        from .._fuse.graph import Slot
-        from .._optimize.riccati import stabilizing_solution
-
         batch, solve = self.batch_shape(args), functools.partial(stabilizing_solution, discrete=args[4])
         operands = [M.expand(*batch, *M.shape[-2:]) for M in args[:4]]
         A, B = operands[:2]
