@@ -213,13 +213,15 @@ class _Lowering(private.DispatchMode):
         return map_tensors(own, result)
 
     def _assumed(self, x: Tensor) -> bool:
-        if x.dtype != torch.bool or not any(op.namespace == NAMESPACE for op in self._enclosing):
+        """A truth value, or an `info`, which is taken to be zero."""
+        is_ours = any(op.namespace == NAMESPACE for op in self._enclosing)
+        if not is_ours or x.dtype not in (torch.bool, torch.int32):
             raise Unsupported(
                 "Python reads a value that depends on the item", "use torch.where or torch.cond"
             )
         b, (word,) = self.memory.b, self.memory.read(x).words
         likely = word in self._likely
-        b.guard(b.apply("not", word) if likely else word)
+        b.guard(b.apply("not", word) if likely else b.convert(word, torch.bool))
         return likely
 
     def _rehearsed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
