@@ -81,8 +81,9 @@ bool run_visibly(int64_t request, const OptionalTensor* inputs, OptionalTensor* 
     AtenRecordFunctionHandle handle = nullptr;
     ~Record() { aoti_record_function_end(handle); }
   } record;
-  TORCH_ERROR_CODE_CHECK(
-      aoti_record_function_start(kernel_of(request).name, nullptr, nullptr, 0, &record.handle));
+  char name[64] = "torch_linalg_ext.";
+  std::strncat(name, kernel_of(request).name, sizeof name - std::strlen(name) - 1);
+  TORCH_ERROR_CODE_CHECK(aoti_record_function_start(name, nullptr, nullptr, 0, &record.handle));
   return run(request, inputs, outputs);
 }
 

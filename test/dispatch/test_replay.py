@@ -209,7 +209,7 @@ def test_a_profile_shows_the_kernels_of_a_repeat():
     linalg.inv(A)
     with torch.profiler.profile() as profile:
         linalg.inv(A)
-    assert [event.name for event in profile.events()].count("inv") == 1
+    assert [event.name for event in profile.events()].count("torch_linalg_ext.inv") == 1
 
 
 def test_threads_share_what_is_remembered():

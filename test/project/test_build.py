@@ -75,7 +75,7 @@ def test_import_under_an_old_torch(version, monkeypatch):
 @pytest.mark.parametrize("version", ["2.11.0", "2.11.0.dev20260101+cpu", "2.11.0a0+git1234567", "3.0.0"])
 def test_import_under_a_supported_torch(version, monkeypatch):
     monkeypatch.setattr(torch, "__version__", version)
-    assert runpy.run_path(private.__file__)["unpack_dual"] is private.unpack_dual
+    assert runpy.run_path(private.__file__)["is_subclass_like"] is private.is_subclass_like
 
 
 def test_import_names_a_missing_private_name(monkeypatch):
