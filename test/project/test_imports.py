@@ -9,10 +9,8 @@ import torch_linalg_ext
 
 PACKAGE = Path(torch_linalg_ext.__file__).parent
 # Each may import only those before it, as in docs/architecture.md.
-ORDER = (
-    "_dispatch _cuda _fallbacks _formulas _ops _routing _fuse _optimize _backend linalg optimize distributed"
-)
-ORDER = [*ORDER.split(), "", "testing", "__main__"]
+FOLDERS = "_dispatch _cuda _fallbacks _formulas _ops _routing _fuse _optimize _backend"
+ORDER = [*FOLDERS.split(), "linalg", "optimize", "distributed", "", "testing", "__main__"]
 
 
 def name_of(path):
