@@ -24,6 +24,7 @@ int PyGILState_Ensure();
 void PyGILState_Release(int);
 void PyErr_Fetch(PyObject** type, PyObject** value, PyObject** traceback);
 void PyErr_Clear();
+int PyErr_ExceptionMatches(PyObject* type);
 void PyErr_SetInterrupt();
 extern PyObject* PyExc_KeyboardInterrupt;
 PyObject* PyObject_Str(PyObject*);
@@ -90,7 +91,7 @@ Object call(PyObject* function, const Objects&... args) {
   return Object(PyObject_CallFunctionObjArgs(function, static_cast<PyObject*>(args)..., nullptr));
 }
 
-// Clears Python's error and returns its message. Ctrl-C is signalled again, so that it is not lost.
+// Clears Python's error and returns its message.
 inline std::string take_error() {
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
@@ -98,7 +99,6 @@ inline std::string take_error() {
   const char* const letters = text ? PyUnicode_AsUTF8AndSize(text, nullptr) : nullptr;
   const std::string message = letters ? letters : "";
   PyErr_Clear();
-  if (type == PyExc_KeyboardInterrupt) PyErr_SetInterrupt();
   for (PyObject* object : {type, value, traceback, text}) Py_DecRef(object);
   return message;
 }

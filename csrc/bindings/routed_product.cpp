@@ -16,14 +16,25 @@ struct Installed {
   int64_t request = 0, by_columns = 0;  // the kernel's, and its flag for such a B
 } installed;
 
-// Only the message of Python's error can pass the stable ABI.
+// Only the message of Python's error can pass the stable ABI. So Ctrl-C is put off until the
+// product is done, as it is in torch's kernel.
 Tensor by_python(const Tensor& a, const Tensor& b) {
   const py::Locked locked;
-  try {
-    const OptionalTensor operands[] = {a, b};
-    return tensor_of(py::Object(PyObject_Call(installed.gate, to_python(operands, 2), nullptr)));
-  } catch (const py::Raised&) {
-    throw std::runtime_error(py::take_error());
+  struct Postponed {
+    bool interrupt = false;
+    ~Postponed() {
+      if (interrupt) PyErr_SetInterrupt();
+    }
+  } postponed;
+  for (const OptionalTensor operands[] = {a, b};;) {
+    try {
+      return tensor_of(py::Object(PyObject_Call(installed.gate, to_python(operands, 2), nullptr)));
+    } catch (const py::Raised&) {
+      if (!PyErr_ExceptionMatches(PyExc_KeyboardInterrupt))
+        throw std::runtime_error(py::take_error());
+      PyErr_Clear();
+      postponed.interrupt = true;
+    }
   }
 }
 

@@ -5,6 +5,7 @@ import gc
 import math
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -254,3 +255,36 @@ def test_the_librarys_own_bmm_raises_torchs_error(other):
     with enabled(), pytest.raises(RuntimeError) as actual:
         torch.bmm(torch.ones(2, 3, 3), other)
     assert (actual.type, str(actual.value)) == (expected.type, str(expected.value))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda A, B: linalg.cholesky(A, upper=True),
+        lambda A, B: linalg.solve_triangular(A, B.mT, upper=False, left=False),
+        lambda A, B: linalg.solve(A, B[..., 0]),
+        lambda A, B: linalg.solve(A, B.repeat(4, 1, 1, 1)),
+    ],
+    ids=["upper", "right", "vectors", "broadcast"],
+)
+def test_a_repeat_that_goes_to_aten_has_the_strides_of_the_first_call(function):
+    A, B = torch.eye(71) + 0.01 * torch.randn(2, 71, 71), torch.randn(2, 71, 3)
+    with direct.looking_on():
+        expected = function(A, B)
+    for _ in range(2):
+        assert_close(function(A, B), expected, check_stride=True)
+
+
+def test_ctrl_c_in_the_librarys_own_bmm_is_no_other_error():
+    A = torch.ones(2, 3, 3, dtype=torch.complex64)
+
+    def interrupt(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "_first":
+            sys.setprofile(None)
+            raise KeyboardInterrupt
+
+    with enabled(), pytest.raises(KeyboardInterrupt) as caught:
+        sys.setprofile(interrupt)
+        torch.bmm(A, A)
+        time.sleep(1)
+    assert caught.value.__context__ is None

@@ -289,3 +289,11 @@ def test_run_refuses_a_missing_script(words, message, capsys):
         runner.run(words)
     assert message in capsys.readouterr().err
     assert not is_routed()
+
+
+@needs_torchscript
+def test_a_trace_with_python_numbers_passes_its_check():
+    """It compares the graph's constants with `isclose`, and they are tensors that wrap numbers."""
+    x = torch.randn(3)
+    enable()
+    assert_close(torch.jit.trace(lambda x: x * 2 + 1.5, x)(-x), 1.5 - 2 * x)

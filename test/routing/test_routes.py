@@ -4,11 +4,13 @@ import contextlib
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torch_linalg_ext
 from routing import enabled
 from torch_linalg_ext._dispatch import plan
+from torch_linalg_ext._routing.route import unannounced_levels
 from torch_linalg_ext.testing._op_db import op_db
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:torch\.\w+ is deprecated")
@@ -208,3 +210,36 @@ def test_older_names_have_torchs_values_and_gradients(function, routed):
     with routed(), torch_linalg_ext.report() as calls:
         assert_close(results(), expected)
     assert any(row.ours for row in calls.rows if "mm" not in row[0] and "matmul" not in row[0])
+
+
+@WAYS
+@pytest.mark.parametrize("batch", [(4,), (2, 4)], ids=str)
+def test_a_batch_of_solved_vectors_has_torchs_strides(batch, routed):
+    A, B = torch.eye(3) + 0.1 * torch.randn(*batch, 3, 3), torch.randn(*batch, 3)
+
+    def results():
+        solve, solve_ex = torch.linalg.solve, torch.linalg.solve_ex
+        return solve(A, B), solve(A, B.flatten()[:3]), solve(A, B, out=torch.empty(0)), *solve_ex(A, B)
+
+    expected = results()
+    with routed():
+        for _ in range(2):
+            assert_close(results(), expected, check_stride=True)
+
+
+@WAYS
+def test_a_compiled_graph_that_opens_forward_mode_keeps_its_tangents(routed):
+    def tangent(A):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(torch.linalg.inv(forward_ad.make_dual(A, A))).tangent
+
+    A = torch.eye(3) + 0.1 * torch.randn(5, 3, 3)
+    expected = -torch.linalg.inv(A)
+    try:
+        with routed():
+            torch.linalg.inv(A)
+            compiled = torch.compile(tangent, backend="eager", fullgraph=True)
+            for _ in range(2):
+                assert_close(compiled(A), expected)
+    finally:
+        unannounced_levels.clear()

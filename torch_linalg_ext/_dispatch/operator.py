@@ -20,7 +20,7 @@ from .failure import MASKED, PLAIN
 from .inspection import PLAIN_TYPES, are_unwatched, way_of
 from .kernel import Tensors
 from .primitive import LIBRARY, Primitive, define
-from .replay import Entry, Recording, Replays
+from .replay import Entry, Function, Recording, Replays
 
 # How a body calls a primitive: run(primitive, *args).
 Run = Callable[..., Tensors]
@@ -85,6 +85,10 @@ def _is_real_on_cpu(x: Tensor) -> bool:
     return x.is_cpu and x.is_floating_point()
 
 
+def _with_strides(y: Tensor, strides: tuple[int, ...]) -> Tensor:
+    return y if y.stride() == strides else y.new_empty_strided(y.shape, strides).copy_(y)
+
+
 def _is_default(argument: Any, value: Any) -> bool:
     default = argument.default_value
     return argument.has_default_value() and type(value) is type(default) and value == default
@@ -147,7 +151,7 @@ class Operator:
             and recording.went_to_aten()
             and _is_real_on_cpu(tensors[0])
         ):
-            entry = Entry(None, self._by_torch_first(args, function))
+            entry = Entry(None, self._by_torch_first(args, result, function))
         self._replays.remember(key, entry)
         return result
 
@@ -155,9 +159,11 @@ class Operator:
         namespace, _, name = self.name.rpartition(".")
         return getattr(torch.linalg if namespace else torch, name, None)
 
-    def _by_torch_first(self, args: tuple[Any, ...], function: Callable[..., Any]) -> Callable[..., Any]:
-        """For calls that the plan leaves to ATen, where a fallback's checks may cost more than the work."""
+    def _by_torch_first(self, args: tuple[Any, ...], first: Any, function: Function) -> Function:
+        """For calls that the plan leaves to ATen, where a fallback's checks may cost more than the work.
+        Their results have the strides of the first one."""
         count, is_single, all_finite = self._positional, self._outputs == 1, native.functions.all_finite
+        strides: Any = first.stride() if is_single else [y.stride() for y in first]
         torchs = functools.partial(
             self._torchs(), **dict(zip(self._names[count:], args[count:], strict=True))
         )
@@ -168,9 +174,9 @@ class Operator:
             except RuntimeError:
                 result = None
             if result is not None and is_single and all_finite(result) is True:
-                return result.detach()  # which may be a view
+                return _with_strides(result, strides).detach()  # it may be a view
             if result is not None and not is_single and all_finite(*result) is True:
-                return tuple(result)
+                return tuple(map(_with_strides, result, strides))
             return function(*args)
 
         return call

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._dispatch import private, thread
@@ -13,12 +14,14 @@ from .._dispatch.inspection import way_of
 from .._dispatch.replay import Entry, Recording, Replays
 from .._dispatch.routes import Declined, DeclinedForValues
 from . import report
-from .route import Route, tensors_among
+from .route import Route, tensors_among, unannounced_levels
 
 Kernel = Callable[..., Any]  # takes the dispatcher's keys, then the op's arguments
 Around = Callable[[Callable[[Sequence[Any]], Any], Sequence[Any]], Any]
 
 _wants_torch = functools.partial(getattr, thread.current, "wants_torch")
+_may_hide_tangents = functools.partial(bool, unannounced_levels)
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 def attempt(route: Route, around: Around, values: Sequence[Any]) -> Any:
@@ -48,13 +51,19 @@ class Gate:
 
     def __init__(self, route: Route, around: Around, original: Kernel) -> None:
         self._route, self._around, self._original = route, around, original
-        self._replays = Replays(self._first, private.is_any_autocast_enabled, _wants_torch)
+        self._replays = Replays(
+            self._first, private.is_any_autocast_enabled, _wants_torch, _may_hide_tangents
+        )
         self.kernel: Kernel = self._replays.call
 
     @private.never_compiled  # torch may call a gate from a function that is compiled in part
     def _first(self, key: bytes | None, args: tuple[Any, ...], keywords: dict[str, Any] | None) -> Any:
         route, keywords = self._route, keywords or {}
         values = route.complete(args[1:], keywords)
+        if self._has_numbers(values):
+            return self._with_tensors(args, keywords)
+        if key is None and private.in_dual_level() and type(values[0]) in private.TRACING_TYPES:
+            unannounced_levels.add(True)
         if key is None or private.is_any_autocast_enabled():
             result = attempt(route, self._around, values)
             return by_torch(self._original, *args, **keywords) if result is None else result
@@ -74,6 +83,22 @@ class Gate:
         except Declined:
             self._replays.remember(key, Entry(None, self._original))
         return self._original(*args, **keywords)
+
+    def _has_numbers(self, values: Sequence[Any]) -> bool:
+        """The dispatcher hands Python a number for a tensor that wraps one, as a trace's constants do."""
+        route = self._route
+        return any(
+            type(x) in _NUMBERS and name in route.tensor_names
+            for name, x in zip(route.names, values, strict=True)
+        )
+
+    def _with_tensors(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        def wrapped(name: str, x: Any) -> Any:
+            is_number = type(x) in _NUMBERS and name in self._route.tensor_names
+            return torch.scalar_tensor(x, dtype=_NUMBERS[type(x)], device="cpu") if is_number else x
+
+        given = map(wrapped, self._route.names, args[1:])
+        return self.kernel(args[0], *given, **{name: wrapped(name, x) for name, x in keywords.items()})
 
     @private.never_compiled
     def _again(self, keys: Any, /, *given: Any, **keywords: Any) -> Any:
@@ -107,6 +132,8 @@ class OutGate(Gate):
     def _first(self, key: bytes | None, args: tuple[Any, ...], keywords: Any) -> Any:
         route, outs = self._route, [keywords[name] for name in self._names]
         values = route.complete(args[1:], keywords)
+        if self._has_numbers(values):
+            return self._with_tensors(args, keywords)
         with private.disable_torch_function():
             result = filled(route, self._around, values, outs)
             if result is None and key is not None and (thread.current.wants_torch or route.refusal(values)):

@@ -11,7 +11,7 @@ from .._dispatch import native, plan, private, routes, thread
 from .._dispatch.direct import DIRECT, RECORDED, WATCHED
 from .._dispatch.dtypes import LOW_PRECISION
 from .._dispatch.failure import Fallible
-from .._dispatch.inspection import way_of
+from .._dispatch.inspection import has_tangent, way_of
 from .._dispatch.kernel import ROUTED, Tensors
 from .._dispatch.operator import in_float32
 from .._dispatch.primitive import IF_CLEAN, UNLESS_FAILED, Primitive
@@ -25,6 +25,11 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NO_KERNELS = "we have no kernels for the device"
 # The outputs whose empty `out` torch makes contiguous. The others get the strides of the usual result.
 _FILLED_BY_ROWS = (("cholesky", 0), ("cholesky_solve", 0), ("svd", 2))
+_VECTORS_AS_MATRIX = ("linalg_solve", "linalg_solve_ex")  # torch lays out their batch of vectors as one
+
+# Not empty once forward mode has been compiled. Such a graph opens its level without telling Python, so
+# from then on a call that seems plain may have tangents.
+unannounced_levels: set[bool] = set()
 
 
 class _Reached(Exception):
@@ -143,6 +148,7 @@ class Route:
         self._is_easy = EASY_FOR_TORCH.get(self.base)
         self.arguments = private.schema_arguments(aten)
         self.names = [argument.name for argument in self.arguments]
+        self.tensor_names = {x.name for x in self.arguments if "Tensor" in str(x.type)}
         self._defaults = [argument.default_value for argument in self.arguments]
 
     def complete(self, given: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
@@ -223,6 +229,11 @@ class Route:
             if self._is_easy(tensors[0].detach()):
                 raise routes.DeclinedForValues("torch is as fast on such values")
         run: Any = functools.partial(_replayable, recording) if recording else _RUNS[way_of(*tensors)]
+        if unannounced_levels:
+            if recording:
+                recording.reads_values()
+            if any(map(has_tangent, tensors)):
+                run = _dispatched
         if self._is_column_major is None:
             return self.body(run, *args)
         # The kernels can write that layout at no cost. The rest is copied.
@@ -233,6 +244,8 @@ class Route:
         finally:
             current.column_major = previous
         by_columns, depth = self._is_column_major(*args), max([x.ndim for x in tensors])
+        if depth > 2 and self.base in _VECTORS_AS_MATRIX:
+            depth = (result if isinstance(result, Tensor) else result[0]).ndim
         if isinstance(result, Tensor):
             return _laid_out(result, depth, by_columns)
         return tuple([_laid_out(y, depth, by_columns) for y in result])
