@@ -27,7 +27,7 @@ class BuildKernels(build_ext):
 
 
 class AnyPythonWheel(bdist_wheel):
-    """The libraries use torch's stable ABI and nothing of Python's, so one wheel serves every version."""
+    """The libraries use only the stable ABIs of torch and CPython, so one wheel serves every version."""
 
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]

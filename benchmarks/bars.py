@@ -213,8 +213,9 @@ SHORT_CALLS = Section(
     "Short batches: speed-up over torch",
     SPEEDUP,
     [
-        Row(IN_TORCH, {3: 0.75, 8: 0.75}, batch=1),
-        *(Row(IN_TORCH, {3: bar}, "backward", batch) for batch, bar in ((1, 0.9), (64, 1.2), (256, 1.8))),
+        Row(IN_TORCH, {3: bar}, direction, batch)
+        for direction in ("forward", "backward")
+        for batch, bar in ((1, 1), (64, 1.3))
     ],
     threads=1,
 )

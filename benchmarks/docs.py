@@ -134,6 +134,7 @@ MAKERS: dict[Callable[[], list[str]], tuple[str, ...]] = {
     on_one_thread(backend.tables): ("backend",),
     on_one_thread(loops.table): ("loops",),
     on_one_thread(lambda: solvers.report(bool(importlib.util.find_spec("optimistix")), None)): ("solvers",),
+    on_one_thread(overheads.routing): ("routing",),
     on_one_thread(overheads.calls): ("guards",),
     on_one_thread(overheads.compiling): ("compiling",),
     forward: ("machine", "forward", "headline"),

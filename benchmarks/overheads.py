@@ -1,4 +1,4 @@
-"""`python -m benchmarks.overheads`: what guards, traces and compiling for a GPU cost. It needs no GPU.
+"""`python -m benchmarks.overheads`: what routing, guards, traces and compiling for a GPU cost. It needs no GPU.
 
 Figures are of the process's CPU time, on one thread.
 """
@@ -16,9 +16,9 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from torch_linalg_ext import fuse, linalg
+from torch_linalg_ext import disable, enable, fuse, linalg
 from torch_linalg_ext._cuda.precompile import Precompiler
-from torch_linalg_ext._dispatch import plan
+from torch_linalg_ext._dispatch import direct, plan
 
 from .fused_steps import STEPS
 from .report import table
@@ -28,6 +28,30 @@ CAPABILITY, TRACED_OPS = 90, 100
 
 def _microseconds(call: Callable[[], Any], count: int) -> float:
     return 1e6 * min(timeit.repeat(call, timer=time.process_time, repeat=7, number=count)) / count
+
+
+def routing() -> str:
+    small, batch, large = torch.eye(3) + 0.1, torch.eye(3) + torch.full((64, 3, 3), 0.1), torch.eye(48) + 0.1
+    cases: dict[str, Callable[[], Any]] = {
+        "`bmm`, 1 of 3x3": functools.partial(torch.bmm, batch[:1], batch[:1]),
+        "`bmm`, 64 of 3x3": lambda: torch.bmm(batch, batch),
+        "`bmm`, 1 of 48x48, which stays with torch": functools.partial(torch.bmm, large[None], large[None]),
+    }
+    for name in ("solve_triangular", "cholesky", "eigh", "inv"):
+        options = {"upper": True} if name == "solve_triangular" else {}
+        for title, A in (
+            ("1 of 3x3", small),
+            ("64 of 3x3", batch),
+            ("1 of 48x48, which stays with torch", large),
+        ):
+            operands = (A, A[..., :1].clone()) if options else (A,)
+            cases[f"`{name}`, {title}"] = functools.partial(getattr(torch.linalg, name), *operands, **options)
+    theirs = [_microseconds(call, 300) for call in cases.values()]
+    enable()
+    ours = [_microseconds(call, 300) for call in cases.values()]
+    disable()
+    rows = ([name, f"{x:.1f}", f"{y:.1f}"] for name, x, y in zip(cases, theirs, ours, strict=True))
+    return table(["Microseconds for a call", "torch", "Under `enable()`"], rows)
 
 
 def calls() -> str:
@@ -57,7 +81,7 @@ def _compiled(title: str, call: Callable[[], Any]) -> list[str]:
     """The kernels that the call needs, compiled and then read from the cache."""
     found = Precompiler()
     found.sources.clear()
-    with mock.patch.object(plan, "precompiler", found):
+    with mock.patch.object(plan, "precompiler", found), direct.looking_on():
         call()
     seconds = []
     for _ in range(2):
@@ -88,4 +112,4 @@ def compiling() -> str:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print(calls(), compiling(), sep="\n\n")
+    print(routing(), calls(), compiling(), sep="\n\n")

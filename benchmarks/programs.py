@@ -116,7 +116,7 @@ def programs() -> Iterator[Result]:
     short = [*(case[:2] for case in cases), ("`MultivariateNormal`, batch of {}", workloads.NORMAL)]
     for case, workload in short:
         for batch in (64, 256):
-            yield _program(case, workload, batch, 0.95)
+            yield _program(case, workload, batch, 1)
     yield _program("Transformer training step, {} sequences", workloads.TRANSFORMER, 16, 0.97)
 
 
