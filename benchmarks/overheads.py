@@ -1,4 +1,4 @@
-"""`python -m benchmarks.overheads`: what routing, guards, traces and compiling for a GPU cost. It needs no GPU.
+"""`python -m benchmarks.overheads`: what routing, guards, traces and NVRTC cost. It needs no GPU.
 
 Figures are of the process's CPU time, on one thread.
 """
