@@ -1,6 +1,5 @@
 """A plain call that is repeated gives what a first call gives, whatever has changed in between."""
 
-import contextlib
 import gc
 import math
 import sys
@@ -11,20 +10,11 @@ import numpy as np
 import pytest
 import torch
 from ops.harness import MATRIX_OPS, as_tuple, matrices_for
+from routing import enabled
 from torch.testing import assert_close
 
-import torch_linalg_ext
 from torch_linalg_ext import linalg, override
 from torch_linalg_ext._dispatch import direct
-
-
-@contextlib.contextmanager
-def enabled():
-    torch_linalg_ext.enable()
-    try:
-        yield
-    finally:
-        torch_linalg_ext.disable()
 
 
 def outcome(function, arguments, options, with_gradients):
