@@ -90,5 +90,6 @@ def is_in_first_pass() -> bool:
     while frame is not None:
         if frame.f_code.co_name == "forward" and (verdict := _runs_again(frame.f_code, callee)) is not None:
             return verdict
-        frame, callee = frame.f_back, frame.f_code.co_name
+        callee = frame.f_code.co_name
+        frame = frame.f_back
     return False
