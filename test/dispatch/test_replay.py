@@ -1,5 +1,6 @@
 """A plain call that is repeated gives what a first call gives, whatever has changed in between."""
 
+import contextlib
 import gc
 import math
 import sys
@@ -278,3 +279,23 @@ def test_ctrl_c_in_the_librarys_own_bmm_is_no_other_error():
         torch.bmm(A, A)
         time.sleep(1)
     assert caught.value.__context__ is None
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("routed", [False, True])
+def test_a_repeated_solve_of_vectors_is_replayed_and_still_fails(routed, requires_grad):
+    solve = torch.linalg.solve if routed else linalg.solve
+    with enabled() if routed else contextlib.nullcontext():
+        for _ in range(3):
+            A = (torch.eye(3) + 0.1 * torch.randn(19, 3, 3)).double().requires_grad_(requires_grad)
+            B = torch.randn(19, 3, dtype=torch.float64)
+            X = solve(A, B)
+            assert_close(
+                X.detach().numpy(), np.linalg.solve(A.detach().numpy(), B.numpy()[..., None])[..., 0]
+            )
+            assert X.requires_grad == requires_grad
+        assert "check_square" not in frames_of(lambda: solve(A, B))
+        with torch.no_grad():
+            assert not any(solve(A, B).requires_grad for _ in range(2))
+        with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+            solve(A * 0, B)

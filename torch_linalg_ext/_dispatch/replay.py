@@ -2,7 +2,7 @@
 
 A body reads only its options and the metadata of its tensors. So if it did nothing but launch kernels, a
 call that agrees in all those takes the same launches, and the library runs them as a list of steps. A call
-with gradients takes the steps of each of its nodes. A body may end with a function of the outputs, by `then`.
+with gradients takes the steps of each of its nodes. Other work is followed only if it is done by `then`.
 """
 
 import array
@@ -49,18 +49,18 @@ class Replays:
         self._known[key] = entry
 
 
-class _Tail(NamedTuple):
+class _Then(NamedTuple):
     function: Function
     args: Tensors
     result: Any
 
 
 def then(function: Function, *values: Tensor | None) -> Any:
-    """function(*values), as a body's last step. A replay calls the same function again, so that must hold
+    """function(*values), as a step of a body. A replay calls the same function again, so that must hold
     neither `run` nor anything of the call's tensors but their metadata."""
-    result = function(*values)
-    if thread.current.tails is not None:
-        thread.current.tails.append(_Tail(function, values, result))
+    result, current = function(*values), thread.current
+    if current.stages is not None and not current.is_asking:
+        current.stages.append(_Then(function, values, result))
     return result
 
 
@@ -81,7 +81,7 @@ class Recording:
         self._is_direct = way == DIRECT
         self._is_spoiled = thread.current.column_major  # by a routed call around this one
         self._runs: list[_Run] = []
-        self._tails: list[_Tail] = []
+        self._stages: list[_Run | _Then] = []  # those among the body's other steps
         self.args = list(args)
         if self._is_direct:  # A tensor that is given twice may be two the next time.
             seen: set[int] = set()
@@ -91,11 +91,11 @@ class Recording:
                 seen.add(id(x))
 
     def __enter__(self) -> "Recording":
-        self._outer, thread.current.tails = thread.current.tails, self._tails
+        self._outer, thread.current.stages = thread.current.stages, self._stages
         return self
 
     def __exit__(self, *_: object) -> None:
-        thread.current.tails = self._outer
+        thread.current.stages = self._outer
 
     def run(self, primitive: Primitive, *args: Any, conditions: int = 0) -> Tensors:
         current = thread.current
@@ -109,6 +109,7 @@ class Recording:
         ran: Any = primitive.for_backward(args) if is_recorded else primitive
         own = ran.replay_conditions(args)
         self._runs.append(_Run(ran, args, outputs, None if own is None else own | conditions, launches))
+        self._stages.append(self._runs[-1])
         return outputs
 
     def reads_values(self) -> None:
@@ -121,14 +122,16 @@ class Recording:
 
     def entry(self, result: Any, given: Sequence[Any], function: Function) -> Entry:
         """For calls of `function` like this one, which was given these positional arguments."""
-        runs, finish = self._runs, None
+        runs = self._runs
         if self._is_spoiled or any(run.conditions is None for run in runs):
             return Entry(None, function)
-        if self._tails and (finish := _ending(self._tails[-1], result)):
-            result = self._tails[-1].args
-        if not self._is_direct or not runs:
-            return Entry(None, _through_nodes(runs, result, finish, given, function) or function)
-        return Entry(_steps([x for x in self.args if isinstance(x, Tensor)], runs, result), function, finish)
+        if self._is_direct and runs:
+            last, finish, outputs = self._stages[-1], None, result
+            if isinstance(last, _Then) and (finish := _ending(last, result)):
+                outputs = last.args
+            if steps := _steps([x for x in self.args if isinstance(x, Tensor)], runs, outputs):
+                return Entry(steps, function, finish)
+        return Entry(None, _by_stages(self._stages, self._is_direct, result, given, function) or function)
 
 
 def _places(values: Sequence[Any], wanted: Sequence[Any]) -> list[int] | None:
@@ -174,41 +177,51 @@ def _picker(values: Sequence[Any], wanted: Any) -> Callable[[Any], Any] | None:
     return operator.itemgetter(*places)
 
 
-def _ending(tail: _Tail, result: Any) -> Function | None:
-    """The tail's function, if the body has returned its result or some of that."""
-    function = tail.function
-    if result is tail.result:
+def _ending(last: _Then, result: Any) -> Function | None:
+    """The last step's function, if the body has returned its result or some of that."""
+    function = last.function
+    if result is last.result:
         return function
-    pick = _picker(tail.result, result) if type(tail.result) is tuple else None
+    pick = _picker(last.result, result) if type(last.result) is tuple else None
     return pick and private.never_compiled(lambda *values: pick(function(*values)))
 
 
-def _through_nodes(
-    runs: Sequence[_Run], result: Any, finish: Function | None, given: Sequence[Any], function: Function
+def _by_stages(
+    recorded: Sequence[_Run | _Then], is_direct: bool, result: Any, given: Sequence[Any], function: Function
 ) -> Function | None:
-    """`function` by the steps of each primitive, and its node if it has one. None unless all are known."""
-    values, stages, replay = list(given), [], native.functions.replay
-    for run in runs:
-        operands, options = run.primitive.split(run.args)
-        steps, pick = _steps(operands, [run], run.outputs), _picker(values, operands)
-        if steps is None or pick is None:
+    """`function` by the steps of each primitive, its node if it has one, and the functions in between. None
+    unless all are known."""
+    values, replay = list(given), native.functions.replay
+    stages: list[tuple[Any, ...]] = []
+    for stage in recorded:
+        if isinstance(stage, _Then):
+            is_tuple = type(stage.result) is tuple
+            stages.append((_picker(values, stage.args), None, stage.function, is_tuple))
+            values += stage.result if is_tuple else [stage.result]
+            continue
+        primitive = stage.primitive
+        operands, options = primitive.split(stage.args)
+        if (steps := _steps(operands, [stage], stage.outputs)) is None:
             return None
-        is_recorded = run.primitive.differentiable and private.any_requires_grad(*operands)
-        node = run.primitive.node if is_recorded else None
-        stages.append((steps, pick, node, run.primitive.facts(operands, options)))
-        values += run.outputs
-    if (pick_result := _picker(values, result)) is None:
+        is_recorded = not is_direct and primitive.differentiable and private.any_requires_grad(*operands)
+        node = primitive.node if is_recorded else None
+        stages.append((_picker(values, operands), steps, node, primitive.facts(operands, options)))
+        values += stage.outputs
+    if (pick_result := _picker(values, result)) is None or any(pick is None for pick, *_ in stages):
         return None
 
     @private.never_compiled
     def again(*args: Any, **keywords: Any) -> Any:
         values = args
-        for steps, pick, node, facts in stages:
+        for pick, steps, call, facts in stages:
             operands = pick(values)
+            if steps is None:
+                values += call(*operands) if facts else (call(*operands),)
+                continue
             outputs = replay(steps, operands)
             if outputs is NotImplemented:
                 return function(*args, **keywords)
-            values += node((facts, outputs), *operands) if node else outputs
-        return finish(*pick_result(values)) if finish else pick_result(values)
+            values += call((facts, outputs), *operands) if call else outputs
+        return pick_result(values)
 
     return again

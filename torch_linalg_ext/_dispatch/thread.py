@@ -10,7 +10,7 @@ class _Thread(threading.local):
     wants_torch = False  # a fallback of ours is running, whose calls must reach torch's own kernels
     column_major = False  # kernels are to lay out their matrices as LAPACK does
     launches: list[Any] | None = None  # replay.py is told the request, operands and outputs of each kernel
-    tails: list[Any] | None = None  # and of each function that ends a body
+    stages: list[Any] | None = None  # and of each function that a body calls by `then`
     twins: dict[Any, Any] | None = None  # what formulas are to trace in the place of each primitive
     is_asking = False  # a body is running on stand-ins, to find out whether it would take a call
     is_declined = False  # torch is running a call that a report has counted already

@@ -12,6 +12,7 @@ from .._dispatch.failure import QUIET, Fallible, Policy
 from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import COLUMN_MAJOR, INSIST, Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator, torchs_if_finite, unviewed
+from .._dispatch.replay import then
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import by_aten, large_lu_factor, nan_of
@@ -131,6 +132,14 @@ def invert_quietly(A: Tensor) -> Any:
     return INV(A, *QUIET)[0]
 
 
+def _as_columns(B: Tensor) -> Tensor:
+    return B.unsqueeze(-1)
+
+
+def _as_vectors(X: Tensor) -> Tensor:
+    return unviewed(X.squeeze(-1))
+
+
 def _solve_system(run: Run, op: str, policy: Policy, A: Tensor, B: Tensor, left: bool) -> Tensors:
     check_square(op, A)
     check_alike(op, "A", A, "B", B)
@@ -141,7 +150,7 @@ def _solve_system(run: Run, op: str, policy: Policy, A: Tensor, B: Tensor, left:
                 f"{op}: B of shape {tuple(B.shape)} holds vectors, which left=False does not support; "
                 "pass B[..., None, :]"
             )
-        B = B.unsqueeze(-1)
+        B = then(_as_columns, B)
     check_system(op, A, B, left)
     if not left:
         A, B = A.mT, B.mT
@@ -152,7 +161,7 @@ def _solve_system(run: Run, op: str, policy: Policy, A: Tensor, B: Tensor, left:
     if B.ndim > 2 and B.shape[:-2] != batch:
         own_info = run(SOLVE, A.detach(), A.detach().narrow(-1, 0, 0), *policy)[1]
     X, info = run(SOLVE, A, B, *policy)
-    X = unviewed(X.squeeze(-1)) if vectors else X if left else unviewed(X.mT)
+    X = then(_as_vectors, X) if vectors else X if left else unviewed(X.mT)
     return X, info if own_info is None else own_info
 
 

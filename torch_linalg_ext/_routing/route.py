@@ -1,6 +1,7 @@
 """A route from one of ATen's ops to a body of ours: whether a call takes it, and the call itself."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from .._dispatch.inspection import has_tangent, way_of
 from .._dispatch.kernel import ROUTED, Tensors
 from .._dispatch.operator import in_float32
 from .._dispatch.primitive import IF_CLEAN, UNLESS_FAILED, Primitive
-from .._dispatch.replay import Recording
+from .._dispatch.replay import Recording, then
 from .._dispatch.shapes import likely_shape
 from .easy import EASY_FOR_TORCH, is_worth_a_look
 from .twins import TWINS, unless_failed
@@ -261,5 +262,6 @@ def _laid_out(y: Tensor, depth: int, by_columns: bool) -> Tensor:
     *_, rows, columns = y.shape
     if (row_stride == 1 or rows < 2) and (column_stride == rows or columns < 2):
         return y
-    order = (*range(depth - 2), depth - 1, depth - 2)
-    return torch.empty_permuted(y.shape, order, dtype=y.dtype, device=y.device).copy_(y)
+    strides = (*[math.prod(y.shape[dim:]) for dim in range(1, y.ndim - 1)], 1, rows)
+    copied: Tensor = then(lambda y: y.new_empty_strided(y.shape, strides).copy_(y), y)
+    return copied
