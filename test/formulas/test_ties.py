@@ -11,6 +11,8 @@ from torch.func import jvp
 from torch_linalg_ext import linalg
 from torch_linalg_ext.testing import assert_close
 
+pytestmark = pytest.mark.costly(2)
+
 GAPS = [1, 0.1, 1e-2, 1e-3, 1e-4, 1e-6, 1e-8, 1e-10, 1e-13, 1e-15, 1e-16, 0]
 SCALES = [1e-12, 1e-6, 1, 1e6, 1e12]
 DTYPES = [torch.float32, torch.float64]

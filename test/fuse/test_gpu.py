@@ -138,6 +138,7 @@ def test_an_unrolled_loop_is_cut_into_kernels_that_repeat(simulated, monkeypatch
 
 
 @pytest.mark.parametrize("workload", [workloads.KALMAN, workloads.LQR], ids=["smoother", "lqr"])
+@pytest.mark.costly(1)
 def test_whole_programs_keep_their_values_when_they_are_cut(workload):
     inputs = workload.inputs(3)
     expected = workloads.forward_and_backward(workload, inputs)

@@ -12,6 +12,8 @@ from torch_linalg_ext import fuse, linalg, scan, set_fusing, while_loop
 
 from .oracle import assert_agree, definite, gradients, on, randn
 
+pytestmark = pytest.mark.costly(2)
+
 
 def python_scan(combine, carry, xs, reverse=False):
     ys = []

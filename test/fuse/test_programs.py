@@ -12,6 +12,8 @@ from torch_linalg_ext._fuse import execution
 
 from .oracle import assert_agree, check, definite, gradients, randn
 
+pytestmark = pytest.mark.costly(3)
+
 DTYPES = [torch.float32, torch.float64, torch.complex64, torch.complex128]
 
 

@@ -12,6 +12,8 @@ from torch_linalg_ext._dispatch import plan
 from . import generator
 from .oracle import assert_agree, assert_same_bits, gradients, on
 
+pytestmark = pytest.mark.costly(2)
+
 MORE = 50 if os.environ.get("TORCH_LINALG_EXT_LONG") else 1
 IN_DIMS = (0, 0, None, 0)
 

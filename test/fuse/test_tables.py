@@ -8,6 +8,8 @@ from torch_linalg_ext import fuse, linalg, scan, set_fusing
 
 from .oracle import assert_agree, check, definite, gradients, on, randn
 
+pytestmark = pytest.mark.costly(2)
+
 GATHERS = {
     "index": lambda table, i: table[i] * table[-1 - i[:1], 1:2],
     "two indices": lambda table, i: table[i, i % 3] + table.T[i[0] % 3, i],

@@ -10,11 +10,14 @@ from torch_linalg_ext import linalg
 from torch_linalg_ext._dispatch import native, plan
 from torch_linalg_ext.testing import accuracy, matrices
 
-pytestmark = pytest.mark.parametrize(
-    "dtype",
-    [torch.float32, torch.float64, torch.complex64, torch.complex128],
-    ids=lambda dtype: str(dtype).removeprefix("torch."),
-)
+pytestmark = [
+    pytest.mark.parametrize(
+        "dtype",
+        [torch.float32, torch.float64, torch.complex64, torch.complex128],
+        ids=lambda dtype: str(dtype).removeprefix("torch."),
+    ),
+    pytest.mark.costly(2),
+]
 
 ALL_SIZES = range(1, 33)
 LARGE_SIZES = [41, 128]  # on our kernels, even where the plan would prefer ATen

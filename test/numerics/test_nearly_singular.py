@@ -13,6 +13,7 @@ pytestmark = [
     pytest.mark.parametrize(
         "dtype", [torch.float32, torch.float64, torch.complex64, torch.complex128], ids=str
     ),
+    pytest.mark.costly(2),
 ]
 
 

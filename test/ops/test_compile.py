@@ -63,7 +63,7 @@ def passes(op, args, kwargs, tests):
 
 
 @over(WITH_RAW_OP, SINGLE, first_only=True)
-@pytest.mark.costly(8)
+@pytest.mark.costly(4)
 def test_opcheck(op, device, dtype):
     # opcheck's own loss depends on the phases of complex eigenvectors, which eager eig rightly refuses.
     requires_grad = op.supports_autograd and op.name != "linalg.eig"
@@ -95,7 +95,7 @@ def test_opcheck_of_the_primitives(op, device, dtype):
 
 @pytest.mark.usefixtures("fresh_compiler")
 @over(DISTINCT, SINGLE, first_only=True)
-@pytest.mark.costly(8)
+@pytest.mark.costly(4)
 def test_compile(op, device, dtype):
     sample = first_sample(op, device, dtype, op.supports_autograd)
     if op.supports_autograd:

@@ -37,6 +37,7 @@ SECOND_ORDER = {"check_fwd_over_rev": True, "check_batched_grad": True}
 
 
 @over(DIFFERENTIABLE, DOUBLE)
+@pytest.mark.costly(20)
 def test_gradcheck(op, device, dtype):
     for sample in samples(op, device, dtype, requires_grad=True, small=True):
         with note(sample.name):
@@ -44,7 +45,7 @@ def test_gradcheck(op, device, dtype):
 
 
 @over(DIFFERENTIABLE, DOUBLE)
-@pytest.mark.costly(15)
+@pytest.mark.costly(8)
 def test_gradgradcheck(op, device, dtype):
     for sample in samples(op, device, dtype, requires_grad=True, small=True):
         with note(sample.name):
@@ -73,7 +74,7 @@ def test_directional_derivative_of_every_sample(op, device, dtype):
 
 
 @over(DIFFERENTIABLE, (torch.complex128, torch.float64), first_only=True)
-@pytest.mark.costly(8)
+@pytest.mark.costly(4)
 def test_empty_inputs_are_differentiable_twice(op, device, dtype):
     for sample in filter(is_empty, samples(op, device, dtype, requires_grad=True)):
         with note(sample.name):

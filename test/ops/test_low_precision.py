@@ -1,5 +1,6 @@
 """float16 and bfloat16 are computed in float32, and autocast returns that float32."""
 
+import pytest
 import torch
 
 from torch_linalg_ext.testing._op_db import op_db
@@ -18,6 +19,8 @@ from .harness import (
     raw,
     samples,
 )
+
+pytestmark = pytest.mark.costly(20)
 
 # A product has torch's rules instead.
 LINALG = [op for op in op_db if op.name.startswith("linalg.") and op.name != "linalg.matmul"]

@@ -90,6 +90,7 @@ def test_the_fallback_has_the_least_norm_too(dtype, m, n, rcond):
 @pytest.mark.parametrize(
     ("dtype", "m", "n"), [(torch.float64, 18, 3), (torch.complex128, 3, 3), (torch.complex128, 3, 4)], ids=str
 )
+@pytest.mark.costly(1)
 def test_derivatives_along_matrices_of_constant_rank(dtype, m, n, rcond):
     def f(left, right, B):
         return linalg.lstsq(left @ right, B, rcond).solution

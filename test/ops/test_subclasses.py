@@ -25,6 +25,8 @@ from .harness import (
     samples,
 )
 
+pytestmark = pytest.mark.costly(10)
+
 COMPLEX_OR_REAL = (torch.complex64, torch.float32)
 
 
@@ -42,7 +44,6 @@ def test_composite_compliance(op, device, dtype):
 
 @over(DISTINCT_DIFFERENTIABLE, COMPLEX_OR_REAL, first_only=True)
 @pytest.mark.parametrize("mode", ["backward", "forward_ad"])
-@pytest.mark.costly(15)
 def test_composite_compliance_of_derivatives(op, device, dtype, mode):
     sample = first_sample(op, device, dtype, requires_grad=True)
     f, inputs = bind_smooth(op, raw(op, sample), sample)
@@ -88,7 +89,6 @@ def test_meta_outputs_describe_the_real_ones(op, device, dtype):
 
 
 @over(DISTINCT_DIFFERENTIABLE, COMPLEX_OR_REAL, first_only=True)
-@pytest.mark.costly(15)
 def test_fake_backward(op, device, dtype):
     for sample in samples(op, device, dtype, requires_grad=True, small=True):
         with note(sample.name):

@@ -29,6 +29,8 @@ from .harness import (
     tensors_of,
 )
 
+pytestmark = pytest.mark.costly(10)
+
 # The order of the small samples, so that a rule that mistakes the batch for a matrix dimension still finds
 # shapes that fit, and gives a wrong answer.
 BATCH = 3
@@ -64,7 +66,6 @@ def check_vmap(f, examples, mix, dim=0):
 
 
 @over(DISTINCT, DOUBLE)
-@pytest.mark.costly(15)
 def test_vmap(op, device, dtype):
     for versions in variants(op, device, dtype):
         sample = versions[0]

@@ -1,5 +1,6 @@
 """Any layout of the inputs gives the same answer, and no op writes to its inputs."""
 
+import pytest
 import torch
 
 from .harness import (
@@ -19,6 +20,8 @@ from .harness import (
     samples,
     tensors_of,
 )
+
+pytestmark = pytest.mark.costly(10)
 
 
 def conjugate_view(x):

@@ -18,7 +18,7 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
-@pytest.mark.costly(3)
+@pytest.mark.costly(1)
 def test_code_blocks_run(page, tmp_path):
     script = tmp_path / "page.py"
     package_parent = Path(torch_linalg_ext.__file__).parents[1]

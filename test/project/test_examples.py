@@ -18,7 +18,7 @@ def test_examples_are_found():
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.stem)
-@pytest.mark.costly(2)
+@pytest.mark.costly(1)
 def test_example(example, tmp_path):
     # The example imports the same copy of the package as the tests, whether or not that is installed.
     paths = [str(Path(torch_linalg_ext.__file__).parents[1]), os.environ.get("PYTHONPATH")]

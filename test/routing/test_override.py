@@ -390,6 +390,7 @@ def with_block(A):
 
 
 @pytest.mark.parametrize("where", ["around", "decorator", "inside"])
+@pytest.mark.costly(1)
 def test_compile(where, kernels):
     torch.compiler.reset()
     function = {"around": loss, "decorator": override()(loss), "inside": with_block}[where]

@@ -191,6 +191,7 @@ def test_out(route, way):
     [(route, way) for route in ROUTES for way in WAYS if way is not enabled or route.level != "composed"],
     ids=lambda x: getattr(x, "__name__", None) or x.aten.name()[6:],
 )
+@pytest.mark.costly(5)
 def test_compiled(route, way):
     def compiled(call):
         torch.compiler.reset()

@@ -59,6 +59,7 @@ def test_only_op_db_imports_torchs_test_internals():
 
 
 @pytest.mark.parametrize("missing", ["numpy", "expecttest"])
+@pytest.mark.costly(1)
 def test_only_op_db_needs_the_test_dependencies(missing):
     lines = output_of(f"""
         import sys
