@@ -1,6 +1,6 @@
 """DTensors over two gloo processes.
 
-Both run this file as a script, which goes through a part of the checks and writes down the outcomes.
+Both run this file as a script, which goes through every check and writes down the outcomes.
 """
 
 import datetime
@@ -31,7 +31,6 @@ from torch.distributed.tensor.debug import CommDebugMode
 import torch_linalg_ext.distributed
 
 WORLD = 2
-PARTS = 3
 RAW = torch.ops.torch_linalg_ext
 assert_close = torch.testing.assert_close
 
@@ -393,21 +392,15 @@ def under_override():
     assert X.placements == (Shard(0),)
 
 
-def checks_of(part):
-    """Every part has the checks that are not of one call, and some of those that are."""
-    of_calls = [name for name in CHECKS if "-" in name]
-    return [name for name in CHECKS if name not in of_calls] + of_calls[part::PARTS]
-
-
-def work(rank, part, directory):
+def work(rank, directory):
     torch.set_num_threads(1)
     store, timeout = (directory / "store").as_uri(), datetime.timedelta(seconds=60)
     dist.init_process_group("gloo", store, timeout, WORLD, rank)
     outcomes = {}
-    for name in checks_of(part):
+    for name, function in CHECKS.items():
         torch.manual_seed(0)
         try:
-            CHECKS[name]()
+            function()
             outcomes[name] = ""
         except (Exception, pytest.fail.Exception):
             outcomes[name] = traceback.format_exc()
@@ -421,16 +414,13 @@ def test_every_op_has_a_call():
     assert called >= {name.removesuffix("_ex") for name in linalg.__all__ if name.islower()}
 
 
-@pytest.mark.costly(1)
-@pytest.mark.parametrize("part", range(PARTS))
-def test_two_processes(part, tmp_path):
-    """One test for many checks, because the processes are slow to start."""
+def test_two_processes(tmp_path):
+    """One test for all checks, so that parallel test runners start the processes only once."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     package_parent = Path(torch_linalg_ext.__file__).parents[1]
     env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(package_parent)}
     workers = [
-        subprocess.Popen([sys.executable, __file__, str(rank), str(part), tmp_path], env=env)
-        for rank in range(WORLD)
+        subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=env) for rank in range(WORLD)
     ]
     try:
         codes = [worker.wait(timeout=600) for worker in workers]
@@ -441,10 +431,10 @@ def test_two_processes(part, tmp_path):
     assert codes == [0] * WORLD
     for rank in range(WORLD):
         outcomes = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert list(outcomes) == checks_of(part)
+        assert list(outcomes) == list(CHECKS)
         failures = [f"{name}, in process {rank}:\n{error}" for name, error in outcomes.items() if error]
         assert not failures, "\n".join(failures)
 
 
 if __name__ == "__main__":
-    work(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    work(int(sys.argv[1]), Path(sys.argv[2]))
