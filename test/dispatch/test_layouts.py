@@ -90,7 +90,7 @@ def test_aten_does_no_arithmetic_and_no_copy_on_our_shapes(name, n):
     names = {
         event.name for event in profile.events() if event.input_shapes and len(event.input_shapes[0]) > 1
     }
-    assert any(event.name.startswith("_torch_linalg_ext_") for event in profile.events())
+    assert any(event.name.startswith("torch_linalg_ext.") for event in profile.events())
     assert not {name for name in names if "aten::linalg" in name or name in ("aten::copy_", "aten::clone")}
 
 
@@ -105,7 +105,7 @@ def test_no_backward_uses_atens_product(name, create_graph):
     with torch.profiler.profile() as profile:
         torch.autograd.grad(loss, A, create_graph=create_graph)
     names = {event.name for event in profile.events()}
-    assert any(name.startswith("_torch_linalg_ext_") for name in names) and not names & {
+    assert any(name.startswith("torch_linalg_ext.") for name in names) and not names & {
         "aten::bmm",
         "aten::mm",
         "aten::matmul",
