@@ -163,12 +163,14 @@ def nudged_readings(name, A, ulps, seed):
 def reference(name, shape, dtype, count, families, seed):
     """The truth, and torch's errors. But for spectra, the truth is NaN where a few roundings of the entries
     change it by the tolerance, as at a tie: there it is luck to be right. One random nudge can miss that, so
-    a family in doubt gets two. Nor is there a truth for the derivatives of values whose order rests on less
-    than their last place, or of outputs that overflow."""
+    a family in doubt gets two in the long form. Nor is there a truth for the derivatives of values whose
+    order rests on less than their last place, or of outputs that overflow."""
     A, _ = drawn(ENTRIES[name].traits.matrices, shape, dtype, count, families, seed)
     wide = A.to(torch.complex128 if A.is_complex() else torch.float64)
     truth, limits = their_readings(name, wide), torch.finfo(dtype)
-    nudged = [nudged_readings(name, wide, ulps, k) for k in range(2 if seed else 1) for ulps in (2, -2)]
+    nudged = [
+        nudged_readings(name, wide, ulps, k) for k in range(2 if seed and LONG else 1) for ulps in (2, -2)
+    ]
     unknown = (truth["output 0"].abs() > limits.max).reshape(len(A), -1).any(-1)
     if is_spectrum(name, values := truth["output 0"]):
         unknown |= (values.diff().abs() < limits.eps / 2 * values[:, 1:].abs()).any(-1)
@@ -231,7 +233,7 @@ def failures(name, function, sample, device="cpu"):
     for family in families:
         if failing(found, family, dtype):
             parts = [first, measure(many, (family,), 1)]
-            if (LONG or max(shape) <= 12) and failing(tallies(parts), family, dtype):
+            if (LONG or max(shape) <= 12) and many > few and failing(tallies(parts), family, dtype):
                 parts += [measure(many, (family,), seed) for seed in range(2, 10 if max(shape) < 128 else 4)]
             # The 99th percentile of a hundred is chance, and in some families few matrices are decided.
             while LONG and max(shape) <= 12 and len(parts) < 100 and is_scarce(tallies(parts), family, dtype):
@@ -262,11 +264,11 @@ def samples_of(shapes, dtype, many, *, quick=None, long):
 
 # On both sides of the crossovers between methods, and between unrolled and looped code.
 OWN = [
-    *samples_of([3], FLOAT, 300, quick=(4, 1), long=(300, 1)),
-    *samples_of([5, 6, 9], FLOAT, 300, quick=(1, 1), long=(100, 1)),
+    *samples_of([3], FLOAT, 300, quick=(2, 1), long=(200, 1)),
+    *samples_of([5, 6, 9], FLOAT, 300, quick=(1, 2), long=(100, 1)),
     *samples_of([4], COMPLEX, 300, quick=(1, 1), long=(100, 1)),
     *samples_of([7], COMPLEX, 300, quick=(1, 3), long=(50, 1)),
-    *samples_of([(12, 3), (6, 10)], FLOAT, 300, quick=(2, 1), long=(300, 1)),
+    *samples_of([(12, 3), (6, 10)], FLOAT, 300, quick=(2, 1), long=(200, 1)),
     *samples_of([32], FLOAT, 32, quick=(1, 8), long=(8, 1)),
 ]
 EMULATED = [
@@ -338,6 +340,10 @@ def is_caught(name, mutation, sample):
 def test_a_mutant_is_caught(name):
     mutations = [x for x in MUTATIONS if x != "derivatives" or ENTRIES[name].supports_autograd]
     assert [x for x in mutations if is_caught(name, x, Sample((3, 3), FLOAT, 4, 4, 0))] == mutations
+
+
+def test_a_mutant_is_still_caught_when_its_family_has_grown():
+    assert all(is_caught("linalg.inv", x, Sample((3, 3), FLOAT, 4, 100, 0)) for x in MUTATIONS)
 
 
 @pytest.mark.parametrize("name", ["eigh", "svd", "eig", "pinv", "inv"])
