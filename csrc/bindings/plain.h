@@ -15,7 +15,7 @@ struct Torch {
 
   PyObject *none, *yes, *no, *not_implemented;
   PyObject *tensor, *parameter, *integer, *real, *text, *tuple, *list, *dtype, *key_set;  // types
-  PyObject *is_subclass_like, *is_conj, *is_neg, *is_profiling, *handle_of, *tensors_of;
+  PyObject *is_subclass_like, *is_conj, *is_neg, *handle_of, *tensors_of;
   PyObject *watchers, *onlookers, *forward_ad, *no_level, *is_forward_grad_enabled;
   PyObject *is_nested, *requires_grad, *level;  // the names of attributes
 };
@@ -25,6 +25,8 @@ enum class Way { kWatched, kDirect, kRecorded };
 
 // Of a tuple of tensors, among which None may stand.
 Way way_of(PyObject* tensors);
+
+Tensor tensor_of(PyObject* object);
 
 // A plain tensor whose memory holds its values or their conjugates. Nothing for any other object.
 OptionalTensor dense_tensor(PyObject* object);
@@ -66,5 +68,7 @@ class Description {
   int64_t words_[kMostWords];
   int size_ = 0;
 };
+
+PyObject* route_products(PyObject*, PyObject* args, PyObject*);  // routed_product.cpp
 
 }  // namespace tle

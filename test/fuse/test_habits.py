@@ -1,12 +1,18 @@
 """Habits of ordinary programs that a trace could miss, each beside torch.vmap."""
 
 import contextlib
+import functools
 import itertools
+import math
+import random
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, vmap
+from torch.utils.checkpoint import checkpoint
 
 from torch_linalg_ext import fuse, scan, set_fusing, while_loop
 
@@ -158,11 +164,108 @@ def test_a_body_that_counts_its_calls():
 
 
 @pytest.mark.filterwarnings("ignore:fuse")
-def test_a_function_that_cannot_be_fused_or_undone_is_tried_once():
-    steps = itertools.count()
-    fused = fuse(lambda x: x * next(steps) + torch.fft.fft(x).real * 0)
-    first, *others = (fused(torch.ones(1, 1)).item() for _ in range(3))
-    assert others == [first + 1, first + 2]
+@pytest.mark.parametrize("cause", ["a refusal", "its own except"])
+def test_draws_are_not_repeated_when_torch_vmap_takes_over(cause):
+    def run(way):
+        random.seed(1), np.random.seed(1)
+        steps, rng = itertools.count(), np.random.default_rng(1)
+        held, given = SimpleNamespace(squares=(k * k for k in range(99)), calls=0), iter(range(99))
+
+        def count():
+            held.calls += 1
+            return held.calls
+
+        def item(A, given):
+            drawn = next(steps), next(steps), random.uniform(0, 1), np.random.rand(), rng.normal()
+            y = A[0, 0] * torch.tensor([*drawn, next(held.squares), next(given), count()])
+            try:
+                return y * (A.as_strided((), ()) if cause == "a refusal" else torch.linalg.cholesky(A)[0])
+            except torch.linalg.LinAlgError:
+                return y
+
+        function = way(item, (0, None))
+        results = [function(sign * torch.ones(2, 1, 1), given) for sign in (1, -1, 1, -1, -1)]
+        assert type(steps) is itertools.count and type(held.squares).__name__ == "generator"
+        return results
+
+    assert_agree(run(fuse), run(vmap))
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+def test_a_late_failure_repeats_no_side_effect():
+    def run(way):
+        state, results = SimpleNamespace(calls=0, gains=(1 / k for k in range(14, -1, -1))), []
+
+        def item(x):
+            state.calls += 1
+            return x * state.calls * next(state.gains, 1) * (1 / (state.calls - 13))
+
+        function = way(item)
+        for _ in range(17):
+            try:
+                results.append(function(torch.ones(1)))
+            except ZeroDivisionError:
+                results.append(torch.zeros(1))
+        return results
+
+    assert_agree(run(fuse), run(vmap))
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+@pytest.mark.parametrize("of_time", [lambda t: t, math.cos])
+def test_a_checkpoint_whose_second_run_takes_another_trace(of_time):
+    def derivatives(way):
+        grid = functools.cache(lambda: torch.arange(3.0))
+        step, y = way(lambda x, t: (x * w * of_time(t) + grid()).sin(), (0, None)), x
+        for k in range(1, 8):
+            y = checkpoint(lambda y, t: step(y, t).cos(), y, k / 9, use_reentrant=False)
+        return gradients(y, [x, w])
+
+    x, w = randn(2, 3).requires_grad_(), randn(3).requires_grad_()
+    assert_agree(derivatives(fuse), derivatives(vmap))
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+@pytest.mark.parametrize("holder", [torch.ones(1), lambda: None])
+def test_a_counter_that_it_adds_to_a_tensor_or_a_function(holder):
+    def item(x):
+        holder.calls = getattr(holder, "calls", 0) + 1
+        return x * holder.calls
+
+    fused = fuse(item)
+    assert [fused(torch.ones(1)).item() for _ in range(3)] == [1, 2, 3]
+
+
+class SineAsCosine(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return (torch.cos if function is torch.sin else function)(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+@pytest.mark.parametrize(
+    ("item", "setting"),
+    [
+        (lambda x: x + torch.is_inference_mode_enabled(), torch.inference_mode),
+        (lambda x: x + torch.are_deterministic_algorithms_enabled(), deterministic),
+        (lambda x: x + torch.backends.cudnn.benchmark, lambda: torch.backends.cudnn.flags(benchmark=True)),
+        (nn.GELU(), lambda: mock.patch.object(nn.functional, "gelu", lambda x, **_: x)),
+        (lambda x: x.norm(), lambda: mock.patch.object(torch.Tensor, "norm", lambda x: x.sum())),
+        (lambda x: x.sin(), lambda: mock.patch.object(torch.Tensor, "sin", lambda x: x.cos())),
+        (lambda x: torch.sin(x), SineAsCosine),
+    ],
+)
+def test_torchs_own_state(item, setting):
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        agrees_after(lambda: stack.enter_context(setting()), item, randn(3, 2))
 
 
 def test_one_shared_tensor_as_two_arguments():
@@ -229,11 +332,87 @@ def test_a_backward_that_is_not_linear(item):
     assert_agree(*(torch.autograd.grad(way(item, (0, None))(x, w).sum(), w) for way in (fuse, vmap)))
 
 
-def test_autocast_does_not_reach_work_that_runs_once():
-    W, A, x = torch.rand(300, 3), torch.rand(3, 3), torch.rand(2, 3)
-    with torch.autocast("cpu"):
-        actual = fuse(lambda x: W @ A - x, strict=True)(x)
-    assert_agree(actual, W @ A - x[:, None])
+@pytest.mark.parametrize(
+    "item",
+    [
+        lambda x, A: torch.ones(300, 3) @ A - x,  # which runs once
+        lambda x, A: nn.functional.linear(x, A).sin() * (1 + torch.is_autocast_enabled("cpu")),
+        lambda x, A: torch.linalg.solve(A + 3 * torch.eye(3), (A @ x).float()),
+        lambda x, A: scan(lambda y, _: (y.sin(), A @ y), x, None, length=2)[1],
+        lambda x, A: torch.autocast("cpu", enabled=False)(torch.mv)(A, x),
+    ],
+)
+def test_autocast(item):
+    x, A, fused = torch.rand(2, 3), torch.rand(3, 3).requires_grad_(), fuse(item, (0, None), strict=True)
+    for dtype in (None, torch.bfloat16, torch.float16, None):
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            results = fused(x, A), vmap(item, (0, None))(x, A)
+        assert_agree(*results, ulps=8)
+        actual, expected = (torch.autograd.grad(y.sum(), A)[0].to(dtype) for y in results)
+        assert_agree(actual, expected, ulps=64 if dtype is None else 4)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo would take any fused attribute for a method")
+def test_a_method_that_is_assigned_to_a_finished_class():
+    class Model:
+        gain = 3.0
+
+    Model.scaled, x = fuse(lambda self, x: self.gain * x, strict=True), randn(2)
+    assert_agree(Model().scaled(x), 3 * x)
+
+
+@pytest.mark.parametrize("transformed", [False, True])
+def test_inputs_that_are_edited_before_the_backward_pass(transformed):
+    def loss(x, way):
+        h = x * 1
+        for _ in range(3):
+            h += way(h)
+            offset.add_(1)
+        return h.square().sum()
+
+    def item(h):
+        return (h + offset).tanh()
+
+    x, offset, fused = randn(4, 3).requires_grad_(), randn(3), fuse(item, strict=True)
+    fused(x).sum().backward()  # from a line that edits nothing
+    for _ in range(3):
+        found = []
+        for way in (fused, vmap(item)):
+            offset.fill_(-1)
+            if transformed:
+                offset = offset.clone()
+                found.append(torch.func.grad(lambda x: (y := x * 1).add_(way(y)).square().sum())(x))  # noqa: B023
+            else:
+                found.append(torch.autograd.grad(loss(x, way), x))
+        assert_agree(*found)
+
+
+@pytest.mark.filterwarnings("ignore:fuse")
+def test_a_copy_does_not_hide_its_edit_of_an_argument():
+    h = randn(4, 3).requires_grad_() * 1
+    expected = 2 * h
+    fuse(lambda h: h.mul_(2))(h)
+    assert_agree(h, expected)
+
+
+def test_an_input_whose_data_is_edited_before_the_backward_pass():
+    x, fused = randn(4, 3).requires_grad_(), fuse(torch.exp, strict=True)
+    for _ in range(3):
+        y = fused(x)
+        x.data.sub_(1)
+        assert_agree(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+@pytest.mark.parametrize("runs_backward", [False, True])
+def test_a_line_that_edits_no_input_stops_copying_them(runs_backward):
+    x, fused, saved = randn(4, 3).requires_grad_(), fuse(torch.sin, strict=True), []
+    for _ in range(3):
+        y = fused(x)
+        saved.append(y.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr())
+        if runs_backward:
+            y.sum().backward()
+        del y
+    assert saved == [False, True, True]
 
 
 @contextlib.contextmanager

@@ -126,6 +126,23 @@ def test_gradient_of_cholesky_solve_is_full_where_torchs_is(routed):
 
 
 @WAYS
+def test_values_that_are_easy_for_lapack_stay_with_torch_for_that_call_alone(routed):
+    general = torch.randn(16, 36, 36, dtype=torch.float64)
+    diagonal = general.diagonal(0, 1, 2).diag_embed()
+    unsorted = torch.linalg.eigvals(diagonal)
+    with routed():
+        for _ in range(2):
+            assert (torch.linalg.eigvals(general).real.diff() >= -1e-12).all()  # our order
+            assert torch.equal(torch.linalg.eigvals(diagonal), unsorted)
+
+
+@WAYS
+def test_eigvals_of_nan_raises_where_torch_would_corrupt_memory(routed):
+    with routed(), pytest.raises(RuntimeError, match="should not contain infs or NaNs"):
+        torch.linalg.eigvals(torch.full((3, 4, 4), torch.nan))
+
+
+@WAYS
 def test_report_counts_each_call_once_with_its_reason(routed):
     A, large = torch.randn(500, 3, 3), torch.randn(130, 130)
     with routed():
@@ -135,14 +152,14 @@ def test_report_counts_each_call_once_with_its_reason(routed):
                 torch.linalg.inv(A)
             torch.linalg.inv(large)
             torch.bmm(A, A)
-            torch.bmm(A[:2], A[:2])
+            torch.bmm(large[None], large[None])
             torch.bmm(A.int(), A.int())
             with pytest.raises(RuntimeError, match="square"):
                 torch.linalg.det(A[..., :2])
         torch.linalg.inv(A)
     assert [row[:5] for row in calls.rows] == [
         ("bmm", ((500, 3, 3),) * 2, "float32", 1, 0),
-        ("bmm", ((2, 3, 3),) * 2, "float32", 0, 1),
+        ("bmm", ((1, 130, 130),) * 2, "float32", 0, 1),
         ("bmm", ((500, 3, 3),) * 2, "int32", 0, 1),
         ("linalg.det", ((500, 3, 2),), "float32", 0, 1),
         ("linalg.inv", ((500, 3, 3),), "float32", 2, 0),

@@ -19,23 +19,12 @@ from .._dispatch.autograd import Call
 from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.primitive import Primitive
+from .._fallbacks.gaps import CLOSE_ULPS, gaps, largest_of, off_diagonal, tie_ratio
 from .._fallbacks.turns import turns_by_aten
 from . import ties
 from .algebra import H, conj, diagonal, eye, total
 from .higher_order import is_moving, unknown_slope, warned_nan
-from .ties import (
-    Ties,
-    gaps,
-    larger_of_pairs,
-    largest_of,
-    off_diagonal,
-    reciprocal_unless,
-    shares_of,
-    size_of,
-    sums,
-    too_close,
-    unresolved,
-)
+from .ties import Ties, larger_of_pairs, reciprocal_unless, shares_of, size_of, sums, too_close, unresolved
 
 _ARGUMENTS = "(Tensor X, Tensor terms, Tensor L, Tensor g, Tensor tolerance, bool with_values, str op)"
 
@@ -94,6 +83,12 @@ class _Turns(Primitive):
         dropped = lost | (eye(tolerance, L.shape[-1]) > 0)
         return conj(reciprocal_unless(dropped, gap)), lost, torch.where(dropped, 0, M)
 
+    def _is_idle(self, call: Call, change: Tensor | None) -> Tensor:
+        """The pairs with a real gap that neither the loss nor the direction couples, as across blocks."""
+        X, L, tolerance, _ = call.saved
+        is_zero = X == 0 if change is None else (X == 0) & (change == 0)
+        return is_zero & is_zero.mT & (size_of(gaps(L)) > larger_of_pairs(tolerance))
+
     def jvp(self, call: Call, *tangents: Tensor | None) -> Tensors:
         (F, lost, M), (dX, _, dL, dg, _) = self._parts(call), tangents
         change = total(None if dX is None else self._torque(dX), None if dL is None else -M * conj(gaps(dL)))
@@ -101,12 +96,13 @@ class _Turns(Primitive):
             None if change is None else F * change,
             None if dg is None else dg.unsqueeze(-2) * eye(M, M.shape[-1]),
         )
-        moving = is_moving((dX, 2), (dL, 1), (dg, 1))
+        moving = is_moving((dX, 2), (dL, 1), (dg, 1)) & ~self._is_idle(call, dX)
         return (warned_nan(dM, lost & moving, ties.HIGHER[call.options[1]]),)
 
     def vjp(self, call: Call, g: Tensor, _: None = None) -> Tensors:
         F, lost, M = self._parts(call)
-        scaled = warned_nan(conj(F) * g, lost & is_moving((g, 2)), ties.HIGHER[call.options[1]])
+        lost = lost & is_moving((g, 2)) & ~self._is_idle(call, g)
+        scaled = warned_nan(conj(F) * g, lost, ties.HIGHER[call.options[1]])
         of_gaps = conj(scaled) * M
         gL, gg = of_gaps.sum(-1) - of_gaps.sum(-2), diagonal(g)
         if self.is_hermitian:
@@ -164,8 +160,7 @@ class _LostDivisors(Primitive):
         if is_free_to_read(L):
             steps = torch.cat([L.diff(), L[..., -1:]], -1) if is_svd else L.diff()
             if not (
-                steps.abs()
-                <= largest_of(L.abs()) * (ties.tie_ratio(L) + ties.CLOSE_ULPS * torch.finfo(L.dtype).eps)
+                steps.abs() <= largest_of(L.abs()) * (tie_ratio(L) + CLOSE_ULPS * torch.finfo(L.dtype).eps)
             ).any():
                 return none, none.clone()
         if not is_svd:

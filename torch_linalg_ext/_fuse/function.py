@@ -4,23 +4,39 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._dispatch import private
 from . import arguments, compiled, execution, operator, stages
-from .capture.history import History, code_of, history_for
-from .capture.trace import Settings, Trace, Traced
+from .capture.kinds import is_trusted
 from .form.listing import listing
 from .gpu.run import dense_source
-from .limits import Unsupported
+from .limits import DependsOnStrides, Unsupported
 from .repeat import Repeat
-from .suspension import current
-from .unfused import by_vmap, for_debugging, switch
+from .saving import past_checkpoint
+from .suspension import autocasts, current
+from .tracing.backward import kept_true
+from .tracing.history import History, code_of, history_for
+from .tracing.trace import Settings, Trace, Traced
+from .unfused import by_torch, by_vmap, for_debugging, switch
 
 _Result = TypeVar("_Result", covariant=True)
+
+
+class _Refused(NamedTuple):
+    """A call that torch.vmap must make."""
+
+    error: Exception | None  # to report
+    replaced: dict[int, Any]  # by id, what stands for the arguments that a trace has drawn from
+
+
+def _users_mode() -> str:
+    """The name of a function mode that is neither torch's nor ours, if one is active."""
+    kinds = map(type, private.function_modes())
+    return next((kind.__name__ for kind in kinds if not is_trusted(kind.__module__)), "")
 
 
 class Fused(Generic[_Result]):
@@ -50,13 +66,24 @@ class Fused(Generic[_Result]):
                 result = compiled.call(self, given)
             else:  # inside another fused function, torch.vmap joins that trace
                 result = NotImplemented if current.recorder else self._call(given)
+            if type(result) is _Refused:
+                return self._unfused(result, in_dims, args, kwargs)
             if result is not NotImplemented:
                 return result
         if given is not None and not switch.is_on:
             return for_debugging(self._fn, in_dims, self._settings.out_dims, args, kwargs)
-        result = by_vmap(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
-        if not torch.compiler.is_dynamo_compiling() and (error := vars(self).pop("_unreported", None)):
-            self._report(error, stacklevel=2)  # only now, since torch.vmap raises if the function is at fault
+        return by_vmap(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
+
+    def _unfused(self, refused: _Refused, in_dims: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        error, replaced = refused
+        if replaced:
+            leaves, structure = private.tree_flatten(args)
+            args = private.tree_unflatten([replaced.get(id(x), x) for x in leaves], structure)
+            kwargs = {name: replaced.get(id(x), x) for name, x in kwargs.items()}
+        run = by_torch if isinstance(error, DependsOnStrides) else by_vmap
+        result = run(self._fn, in_dims, self._settings.out_dims, *args, **kwargs)
+        if error:  # only now, since torch.vmap raises if the function is at fault
+            self._report(error, stacklevel=3)
         return result
 
     @private.never_compiled
@@ -65,27 +92,38 @@ class Fused(Generic[_Result]):
 
     @private.never_compiled
     def _call(self, given: arguments.Arguments) -> Any:
+        if private.is_function_mode_enabled() and (mode := _users_mode()):
+            cause = Unsupported(f"the mode {mode} may change the calls in it", "call it outside that mode")
+            return _Refused(cause, {})
         trace, captured, undo, _ = self._find(given)
-        if trace.error:
-            if self._settings.strict and isinstance(trace.error, Unsupported):
-                self._report(trace.error)
-            undo()
-            self._unreported = trace.error
-            return NotImplemented
+        operands = [*given.tensors, *captured]
+        if refusal := trace.refusal(operands):
+            if self._settings.strict and isinstance(refusal, Unsupported):
+                self._report(refusal)
+            return _Refused(refusal, undo())
         try:
-            outputs = self._run(trace, given, [*given.tensors, *captured])
+            if torch.is_grad_enabled():
+                operands, run = trace.to_save(operands), functools.partial(self._run, trace, given)
+                with past_checkpoint(captured, operands[len(given.tensors) :]):
+                    outputs = kept_true(trace, operands, run) if trace.backwards else run(operands)
+            else:
+                outputs = self._run(trace, given, operands)
         except Exception as error:
             if not (trace.handles_errors and (hasattr(error, "is_an_items") or hasattr(error, "place"))):
                 raise
-            undo()
-            return NotImplemented  # so that the function's own `except` sees it
+            return _Refused(None, undo())  # so that the function's own `except` sees it
         return trace.packed(outputs)
 
     def _run(self, trace: Trace, given: arguments.Arguments, operands: list[Tensor]) -> Sequence[Tensor]:
         program, summed, is_direct = trace.program, trace.summed, operator.is_direct(operands)
         split = stages.split(program, trace.shared, summed, operands[trace.shared.index(False)].device)
         if split is None:
-            if is_direct and given.is_as_passed and trace.guard and not trace.handles_errors:
+            if (
+                is_direct
+                and given.is_as_passed
+                and trace.guard
+                and not (trace.handles_errors or trace.contiguous or trace.backwards)
+            ):
                 self._repeat = Repeat(trace, given.tensors, given.count)
             return operator.call(program, operands, summed, given.count)
         if not (is_direct or split.error):  # the op splits it, beneath the transforms and tracers
@@ -112,6 +150,7 @@ class Fused(Generic[_Result]):
             torch.compiler.is_exporting(),
             torch.get_default_dtype(),
             torch.is_grad_enabled(),
+            autocasts(),
             mode and mode.device,
         )
         history = self._histories.get(signature)
@@ -145,7 +184,7 @@ class Fused(Generic[_Result]):
         trace, captured, *_ = self._find(given)
         device = torch.device("cuda") if on_gpu else given.tensors[given.shared().index(False)].device
         split = trace.program and stages.split(trace.program, trace.shared, trace.summed, device)
-        if error := trace.error or (split and split.error):
+        if error := trace.refusal([*given.tensors, *captured]) or (split and split.error):
             execution.report(self._settings.name, True, error)
         if split:
             return split.forms(trace.summed)
@@ -170,8 +209,20 @@ class Fused(Generic[_Result]):
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._owners = (*self._owners, owner)
-        if hasattr(self._fn, "__get__") and not hasattr(self._fn, "__self__"):
+        if self._binds():
             setattr(owner, name, _Method(self))
+
+    def _binds(self) -> bool:
+        return hasattr(self._fn, "__get__") and not hasattr(self._fn, "__self__")
+
+    if torch.__version__ >= "2.13":  # for one that is assigned to a finished class; see _Method
+
+        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+            if instance is None or not self._binds():
+                return self
+            if not isinstance(instance, self._owners):
+                self._owners = (*self._owners, type(instance))
+            return _Bound(self, instance)
 
     def _dims_for(self, args: Sequence[Any]) -> Any:
         """All items share `self`, whether or not in_dims lists it."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch import routes
+from .._dispatch import routes, thread
 from .._dispatch.autograd import Call
 from .._dispatch.checks import check_alike, check_square
 from .._dispatch.failure import PLAIN, Policy
@@ -17,15 +17,16 @@ from .._dispatch.private import is_subclass_like
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.unused import spare_unused
 from .._fallbacks.eig import large_eig, large_eigvals
+from .._fallbacks.gaps import gaps
 from .._fallbacks.handover import by_aten
 from .._formulas import spectrum
 from .._formulas.algebra import H, conj, diagonal, eye, mm
 from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, holds_ties
 from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
 from .._formulas.left_vectors import judge
-from .._formulas.parting import parted_in_the_plane
+from .._formulas.parting import parted_in_the_plane, stirred_general
 from .._formulas.refinement import newton_step
-from .._formulas.ties import Ties, gaps, size_of_terms, unresolved
+from .._formulas.ties import Ties, size_of_terms, unresolved
 from .._formulas.turns import gradient_in_basis, tangent_in_basis
 from .eigh import EigenEx, EigenvaluesEx
 from .solve import invert_quietly
@@ -154,7 +155,7 @@ class _PartedEig(_Eig):
 
     def by_aten(self, A: Tensor) -> Tensors:
         L, V, info = super().by_aten(A)
-        return parted_in_the_plane(L), V, info
+        return parted_in_the_plane(L), stirred_general(L, V, A.dtype), info
 
 
 class _Eigvals(ValuesOnly):
@@ -217,6 +218,17 @@ def eigvals(input: Tensor, *, out: Out = None) -> Tensor:
 def eigvals_ex(input: Tensor, *, check_errors: bool = False, out: Outs = None) -> EigenvaluesEx:
     """`eigvals` that returns `(eigenvalues, info)` instead of raising."""
     return deliver_as(EigenvaluesEx, "linalg.eigvals_ex", _eigvals_ex(input, check_errors), out)
+
+
+@routes.alias("linalg_eigvals", level="above autograd")
+def _routed_eigvals(run: Run, A: Tensor) -> Any:
+    """Torch's eigvals corrupts memory on a NaN, so a failed call goes to its eig, which raises."""
+    try:
+        return _eigvals.body(run, A)
+    except routes.Failed:
+        pass
+    with thread.on_torch():
+        return torch.linalg.eig(A).eigenvalues.clone()
 
 
 routes.column_major(_eig)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import linalg  # noqa: F401 (it defines the primitives)
+from .. import _ops  # noqa: F401 (it defines the primitives)
 from .._dispatch import private, routes, thread
 from .._dispatch.autograd import Call
 from .._dispatch.failure import ANY_PHASE, MASKED, Fallible
@@ -19,8 +19,6 @@ from .._dispatch.inspection import is_capturing, is_finite
 from .._dispatch.kernel import Tensors
 from .._dispatch.primitive import Primitive
 from .._dispatch.shapes import broadcast_shapes
-
-FAILED = "a matrix failed, or is not finite"
 
 _linalg = torch.linalg
 
@@ -135,7 +133,7 @@ _BY_TORCH: dict[str, Callable[..., Any]] = {
     "det": _linalg.det,
     "eig": lambda A, *_: _linalg.eig(A),
     "eigh": lambda A, *_: _linalg.eigh(A),
-    "eigvals": lambda A, *_: _linalg.eigvals(A),
+    "eigvals": lambda A, *_: _linalg.eig(A).eigenvalues,  # torch's eigvals crashes on NaN
     "eigvalsh": lambda A, *_: _linalg.eigvalsh(A),
     "inv": _either_form("inv"),
     "lstsq": lambda A, B, rcond, *_: _lstsq(A, B, float(rcond)),

@@ -6,6 +6,7 @@ import contextvars
 import enum
 import functools
 import gc
+import sys
 import threading
 import types
 import weakref
@@ -22,10 +23,12 @@ from .guard import GuardWriter
 from .numbers import Varying
 from .paths import ATTRIBUTE, ITEM, Path
 from .reach import CACHE, Found, Reach, functions_in
+from .streams import Relay, Streams
 
 _MOST_OBJECTS, _MOST_VALUES, _MOST_BYTES = 5000, 100_000, 1 << 20
 _MOST_SEPARATE = 64  # plain values of a container that are checked one by one
 _CONTAINERS = (collections.OrderedDict, dict, list, tuple, set, frozenset, collections.deque)
+_HOOKS = ("ward_hooks", "ward_pre_hooks", "_hooks_with_kwargs", "_hooks_always_called")
 _PARTS = {
     functools.partial: ("func", "args", "keywords"),
     property: ("fget", "fset"),
@@ -54,10 +57,14 @@ def _value_of_variable(variable: contextvars.ContextVar[Any]) -> Any:
     return variable.get(MISSING)
 
 
+def _are_hooks(path: Path, parent: Found | None) -> bool:
+    return parent is not None and isinstance(parent.x, torch.nn.Module) and path.text.endswith(_HOOKS)
+
+
 class Inspector(Reach):
-    def __init__(self, writer: GuardWriter, guards: bool) -> None:
+    def __init__(self, writer: GuardWriter, streams: Streams | None) -> None:
         super().__init__(writer)
-        self._guards = guards
+        self._streams = streams
         self.numbers: dict[Any, tuple[Path, Any]] = {}  # by the key of its path
         self._functions: dict[int, list[Found]] = collections.defaultdict(list)  # by code, until that runs
         self._ran: dict[int, types.CodeType] = {}
@@ -65,13 +72,13 @@ class Inspector(Reach):
         self._values = 0
 
     def _drain(self) -> None:
-        while self._queue and not self.volatile:
+        while self._queue and not self.is_over:
             self._visit(*self._queue.popleft())
 
     def _visit(self, x: Any, source: str, path: Path, parent: Found | None) -> None:
         writer, kind = self.writer, type(x)
         if kind is Varying:
-            if self._guards and not x.claim(writer, source, path):
+            if self._streams and not x.claim(writer, source, path):
                 self._give_up(f"another thread is tracing with {path.text}")
             self.numbers[path.key] = path, x.value
         elif kinds.is_value(x):
@@ -81,8 +88,11 @@ class Inspector(Reach):
         elif id(x) in self.found:
             writer.require(f"{source} is {self.found[id(x)].source}", path)
             self._adopt(parent, self.found[id(x)])
+        elif kind is collections.OrderedDict and not x and _are_hooks(path, parent):
+            writer.require(f"not {source}", path)  # a module has many, and their type does not matter
+            self.changes.container(path, x, kind)
         elif len(self.found) >= _MOST_OBJECTS:
-            self._give_up(f"it can reach more than {_MOST_OBJECTS:,} objects, by way of {path.text}")
+            self._stop(f"it can reach more than {_MOST_OBJECTS:,} objects, by way of {path.text}")
         else:
             is_fixed = isinstance(x, (type, types.ModuleType, enum.Enum, CACHE)) or kinds.is_inert(x)
             is_fixed |= kind is types.FunctionType and x.__closure__ is None and kinds.is_torchs(x.__module__)
@@ -101,7 +111,9 @@ class Inspector(Reach):
             found = self.found[id(x)] = Found(
                 x, writer.constant(x) if is_fixed else writer.variable(source), path
             )
-            if not is_fixed:
+            if isinstance(x, Tensor):
+                writer.require_like(found.source, x, path)
+            elif not is_fixed:
                 writer.require(f"type({found.source}) is {writer.constant(kind)}", path)
             self._inspect(found, is_fixed)
             self._adopt(parent, found)
@@ -133,7 +145,8 @@ class Inspector(Reach):
         x, source, writer = found.x, found.source, self.writer
         kind: Any = type(x)
         if isinstance(x, Tensor):
-            self._inspect_tensor(found)
+            self._add_space(found, None, "", ("grad", *vars(x)))
+            self.changes.keys(found.path, vars(x))
         elif kind is types.FunctionType:
             self._inspect_function(found, is_fixed)
         elif kind is types.MethodType:
@@ -164,19 +177,12 @@ class Inspector(Reach):
             self._through(found, weakref.ReferenceType.__call__)
         elif kind is types.MappingProxyType:
             self._through(found, dict)
-        elif kinds.is_transparent(kind):
+        elif kinds.is_transparent(kind) and kind is not Relay and x is not sys.modules:
             self._inspect_instance(found)
         else:
+            if self._streams:
+                self._streams.add(x, found.path)
             self._give_up(f"it reads {found.path.text}, a {kind.__name__} that it cannot watch")
-
-    def _inspect_tensor(self, found: Found) -> None:
-        x, source, writer = found.x, found.source, self.writer
-        if x.layout == torch.strided and not x.is_nested:
-            shape = writer.constant(tuple(map(int, x.shape)))
-            writer.require(
-                f"{source}.shape == {shape} and {source}.dtype is {writer.constant(x.dtype)}", found.path
-            )
-        self._add_space(found, None, "", ("grad", *vars(x)))
 
     def _inspect_function(self, found: Found, is_fixed: bool) -> None:
         x, module = found.x, found.x.__globals__.get("__name__")
@@ -263,7 +269,7 @@ class Inspector(Reach):
             classmethod,
         ):
             own = writer.variable(f"{source}.__dict__")
-            writer.require(f"tuple({own}) == {writer.constant(tuple(vars(x)))}", found.path)
+            writer.require_keys(own, vars(x), found.path)
             self.changes.keys(found.path, vars(x))
             self._add_space(found, vars(x), own)
         slots = [
@@ -294,13 +300,16 @@ class Inspector(Reach):
         members = [dict.__getitem__(x, key) for key in keys] if is_dict else keys
         self._values += len(keys)
         if self._values > _MOST_VALUES:
-            return self._give_up(f"it can reach more than {_MOST_VALUES:,} values, by way of {path.text}")
+            return self._stop(f"it can reach more than {_MOST_VALUES:,} values, by way of {path.text}")
         if base not in (tuple, frozenset):
             self.changes.container(path, x, base)
         if not keys:
             return writer.require(
                 f"not {source if is_exact else f'{writer.constant(base)}.__len__({source})'}", path
             )
+        if type(x) is dict and all(type(key) is str for key in keys):
+            writer.require_keys(source, x, path)
+            return self._listed(found, writer.variable(f"[*{source}.values()]"), members, keys)
         listed = (
             source
             if is_exact and base in (list, tuple)

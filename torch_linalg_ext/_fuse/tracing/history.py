@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..arguments import Arguments
+from ..capture.kinds import same_value
 from ..limits import Unsupported
-from .kinds import same_value
 from .trace import Effort, Settings, Trace, Traced, trace
 
 _MOST_TRACES, _MOST_HISTORIES = 16, 512
@@ -32,7 +32,7 @@ class History:
 
     def find(self, roots: Sequence[Any], given: Arguments, device: torch.device) -> Traced:
         if self._watched and self._watched.is_opaque and isinstance(self._watched.error, Unsupported):
-            return Traced(self._watched, (), _nothing)  # another attempt would repeat its side effects
+            return Traced(self._watched, (), dict)  # another attempt would repeat its side effects
         cause = self._watched.unguarded if self._watched else ""
         for place, kept in enumerate(self.traces):
             tensors = kept.tensors(roots, given.tensors)
@@ -40,7 +40,7 @@ class History:
                 self.streak = 0
                 if place:
                     self.traces = [kept, *(other for other in self.traces if other is not kept)]
-                return Traced(kept, tensors, _nothing)
+                return Traced(kept, tensors, dict)
             cause = cause or tensors
         self.cause, self.streak = cause, (self.streak if cause == self.cause else 0) + bool(cause)
         effort = self._effort(roots) if given.tensors else Effort()
@@ -79,11 +79,7 @@ class History:
             any(count > _CHANGES for count in self._changes.values()) and "has changed" in self.cause
         )
         is_impure = bool(last.unguarded) and not last.unguarded.startswith("it changes")
-        return Effort(is_watched, is_impure or is_stubborn or streak > _LIFTING, varying)
-
-
-def _nothing() -> None:
-    pass
+        return Effort(is_watched, is_impure or is_stubborn or streak > _LIFTING, varying, last)
 
 
 def code_of(fn: Any) -> Any:

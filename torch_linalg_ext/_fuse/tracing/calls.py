@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from ..._dispatch import private
+from ..capture.numbers import Lifter, Numbers, pinned
+from ..capture.places import is_called_by_library
+from ..capture.recorder import Recorder
+from ..capture.stand_ins import StandIn, described
 from ..control import custom, flow
 from ..graph import map_tensors, tensors_in
 from ..indices import has_scalar_index, with_tensor_indices
-from ..limits import Unsupported
+from ..limits import DependsOnStrides, Unsupported
 from ..routes import WithOurOps
-from .numbers import Lifter, Numbers, pinned
-from .recorder import Recorder
-from .stand_ins import StandIn, described
 
 _EXPOSERS = (
     Tensor.numpy,
@@ -47,6 +48,11 @@ _READERS = (
     Tensor.__complex__,
     Tensor.__bool__,
 )
+# These give a view or a copy, as the strides allow; and so may any that takes a memory format.
+_RESHAPERS = ("reshape", "reshape_as", "flatten", "ravel")
+_RESOLVERS = ("contiguous", "resolve_conj", "resolve_neg")
+_CONVERTERS = ("to", "type", "cpu", "cuda", "half", "bfloat16", "float", "double", "int", "long", "bool")
+_STRIDE_READERS = ("stride", "is_contiguous", "dim_order", "is_conj", "is_neg", "storage_offset", "is_set_to")
 _SPECIAL = frozenset((*_EXPOSERS, *_BUILDERS, *_AUTOGRAD, *_LAYOUTS, *_READERS))
 
 
@@ -68,17 +74,21 @@ class _Calls(WithOurOps):
     def __init__(self, recorder: Recorder, numbers: Numbers | None) -> None:
         super().__init__()
         self._recorder, self._session = recorder, recorder.session
-        lifts = self._session.lifts_constants
+        lifts, self._has_numbers = self._session.lifts_constants, numbers is not None
         self._lifter = Lifter(numbers or Numbers(), lifts, self._constant) if numbers or lifts else None
 
     def _constant(self, data: Any, dtype: Any) -> Tensor:
         with private.no_dispatch_modes(), private.no_transforms():
-            return self._session.constant(torch.tensor(data, dtype=dtype, device="cpu"))
+            make: Any = (
+                torch.scalar_tensor if type(data) is float and dtype and abs(data) < 1e30 else torch.tensor
+            )
+            return self._session.constant(make(data, dtype=dtype, device="cpu"))
 
     @private.never_compiled
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            return self._call(function, *map_tensors(self._own, (args, kwargs or {})))
+            kwargs = map_tensors(self._own, kwargs) if kwargs else {}
+            return self._call(function, map_tensors(self._own, args), kwargs)
         except Unsupported as error:
             raise self._recorder.refuse(error) from None
 
@@ -105,11 +115,10 @@ class _Calls(WithOurOps):
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         recorder, name = self._recorder, getattr(function, "__name__", "")
-        is_innermost = private.current_level() == recorder.level
         if self._lifter:
             if (result := self._lifter.call(function, args, kwargs)) is not NotImplemented:
                 return result
-            args, kwargs = pinned((args, kwargs))
+            args, kwargs = pinned((args, kwargs)) if self._has_numbers else (args, kwargs)
         if name in ("__getitem__", "__setitem__") and type(args[1]) is tuple:
             self._read_listed(args[1])
         if (
@@ -119,26 +128,51 @@ class _Calls(WithOurOps):
         ):
             return bool(torch.ops.aten._is_all_true(args[0]))  # so an item that fails it raises
         if function in _SPECIAL:
-            self._check(function, [*args, *kwargs.values()], is_innermost)
+            self._check(function, [*args, *kwargs.values()], private.current_level() == recorder.level)
         elif name in ("__getitem__", "__setitem__") and has_scalar_index(
             args[1], lambda i: self._is_unknown(i, args[0])
         ):
             return with_tensor_indices(function, *args)
         elif name in ("__repr__", "__format__") and not recorder.has_values(_innermost(args[0])):
             return described(args[0])
+        elif args and (
+            name in _RESHAPERS or name in _RESOLVERS or (name in _CONVERTERS and "memory_format" in kwargs)
+        ):
+            return self._view_or_copy(function, name, args, kwargs)
+        elif name in _STRIDE_READERS and args and not is_called_by_library():
+            self._read_strides(name, _innermost(args[0]))
         elif name == "_set_grad_enabled":
             self._session.ignores_grad_mode = False
         elif function is private.custom_function_call:
             with self:
                 return (
                     custom.recorded_call(*args)
-                    if is_innermost
+                    if private.current_level() == recorder.level
                     else private.through_transform(function, *args)
                 )
         elif name == "cond" and function is torch.ops.higher_order.cond:
             with self:
                 return flow.cond(*args)
         return super().__torch_function__(function, (), args, kwargs)
+
+    def _view_or_copy(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        recorder, x = self._recorder, args[0]
+        recorder.may_copy = True
+        try:
+            y = function(*args, **kwargs)
+            if y is x and name not in _RESHAPERS and not (recorder.is_input(x) and recorder.has_values(x)):
+                return x[...]  # so that the graph tells the two sides apart
+            return y
+        finally:
+            recorder.may_copy = False
+
+    def _read_strides(self, name: str, x: Tensor) -> None:
+        recorder = self._recorder
+        if name != "is_set_to" and recorder.is_input(x) and recorder.has_values(x):
+            return  # the guard checks those of a tensor from outside
+        if name in ("storage_offset", "is_set_to"):
+            raise DependsOnStrides
+        recorder.read_strides(x)
 
     def _is_unknown(self, index: Tensor, base: Tensor) -> bool:
         """A shared index into an input is a load too, so that a new value needs no new trace."""
