@@ -167,7 +167,8 @@ class _OfSchurForm(Fallible):
             beyond = fragile_forms(A, T, torch.finfo(torch.float64).eps)
             fragile = fragile & ((V != W).any((-2, -1)) | (False if beyond is None else beyond))
         lost = fragile & (info == 0)
-        lost = lost.masked_scatter(lost, self._is_lost(*(x[lost] for x in (X, *args))))
+        if not (A.is_cuda and is_single(A)):  # which has had no second try yet
+            lost = lost.masked_scatter(lost, self._is_lost(*(x[lost] for x in (X, *args))))
         if not lost.any():
             return outputs
         better, codes = X[lost].fill_(nan_of(X)), info[lost] + 1
