@@ -226,3 +226,12 @@ def test_eig_sorts_a_dense_matrix_by_its_units(n, backend):
     truth = torch.tensor(np.linalg.eigvals(A.double().numpy())) + 0j
     assert errors.value_errors(values, truth)[dense].max() < 3e-3
     assert errors.relative_errors((A + 0j) @ V, V * values[:, None]).max() < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, torch.complex128], ids=str)
+def test_the_zeros_of_a_large_sparse_matrix_spoil_nothing_on_aten(dtype):
+    A = matrices.from_practice("hermitian", 33, dtype=dtype, count=30, families=["sparse_symmetric"]).matrices
+    with plan.forced(plan.ATEN):
+        (L, V), (U, S, Vh) = linalg.eigh(A), linalg.svd(A)
+    for product in (V * L[:, None] @ V.mH, U * S[:, None] @ Vh):
+        assert errors.relative_errors(product, A).max() < 300 * torch.finfo(dtype).eps

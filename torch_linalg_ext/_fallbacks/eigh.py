@@ -4,9 +4,14 @@ import torch
 from torch import Tensor
 
 from .._dispatch.kernel import Tensors
-from .grading import RESOLVED, Routine, can_widen, has_graded_variables, with_care_for
+from .grading import RESOLVED, WIDEST_TURN, Routine, can_widen, has_graded_variables, with_care_for
 from .handover import mirrored, one_by_one_on_failure
 from .signs import orient
+
+
+def _sorted(L: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
+    L, order = L.sort(stable=True)
+    return L, V[:, order]
 
 
 def _level_by_level(A: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,12 +23,13 @@ def _level_by_level(A: Tensor) -> tuple[Tensor, Tensor]:
         large, small = V[:, known], V[:, ~known]
         for _ in range(2):  # Each tiny rotation takes 16 digits of the large vectors out of the small ones.
             angles = large.mH @ (A @ small) / L[known, None]
+            if not angles.abs().max() < WIDEST_TURN:
+                return _sorted(L, V)
             large, small = large + small @ angles.mH, small - large @ angles
         values, W = torch.linalg.eigh(small.mH @ (A @ small))
         L, V = torch.cat([L[known], values]), torch.cat([large, small @ W], -1)
         known = torch.cat([known[known], ~(values.abs() < RESOLVED * values.abs().max())])
-    L, order = L.sort(stable=True)
-    return L, V[:, order]
+    return _sorted(L, V)
 
 
 def _graded_eigh(A: Tensor) -> Tensors:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._dispatch.kernel import Tensors
 from .basic_columns import pivoted_qr
-from .grading import RESOLVED
+from .grading import RESOLVED, WIDEST_TURN
 
 _STEPS = 3  # each takes at least 10 digits of the known vectors out of the others
 _RESOLVED_FOR_SINGLE = 1e-9
@@ -31,6 +31,8 @@ def _level_by_level(A: Tensor) -> Tensors:
         found, small = (small @ Wh.mH).tensor_split([count], 1)
         left, right = torch.cat([left, U[:, :count]], 1), torch.cat([right, found], 1)
         values = torch.cat([values, S[:count]])
+        if not (left.mH @ (A @ small) / values[:, None]).abs().lt(WIDEST_TURN**0.5).all():
+            break
         for _ in range(_STEPS):
             small = small - right @ (left.mH @ (A @ small) / values[:, None])
         rest = A @ small
@@ -52,6 +54,17 @@ def _preconditioned(A: Tensor, full: bool) -> Tensors:
     return _orthonormal(Q @ U, len(A)) if full else Q @ U, S, V[columns.argsort()].mH
 
 
+def _improved(A: Tensor, full: bool) -> Tensors | None:
+    """None if the result is no decomposition of A. A sparse singular matrix leaves noise at every level
+    down to underflow, and that has no vectors to go by."""
+    try:
+        U, S, Vh = _preconditioned(A, full)
+    except torch.linalg.LinAlgError:
+        return None
+    residual = (U[:, : len(S)] * S @ Vh[: len(S)] - A).abs().max()
+    return (U, S, Vh) if residual <= 8 * max(A.shape) * torch.finfo(A.dtype).eps * S[0] else None
+
+
 def _unresolved(S: Tensor, dtype: torch.dtype, rtol: float = 0) -> list[int]:
     resolved = _RESOLVED_FOR_SINGLE if dtype.to_real() == torch.float32 else RESOLVED
     return (S[:, -1] < resolved * S[:, 0]).nonzero().flatten().tolist() if rtol < resolved else []
@@ -61,12 +74,14 @@ def graded_svd(A: Tensor, full: bool, dtype: torch.dtype, rtol: float = 0) -> Te
     """Of a batch in double precision, for results in `dtype`. No value below `rtol` is wanted."""
     U, S, Vh = torch.linalg.svd(A, full)
     for i in _unresolved(S, dtype, rtol):
-        U[i], S[i], Vh[i] = _preconditioned(A[i], full)
+        if better := _improved(A[i], full):
+            U[i], S[i], Vh[i] = better
     return U, S, Vh
 
 
 def graded_svdvals(A: Tensor, dtype: torch.dtype) -> Tensor:
     S: Tensor = torch.linalg.svdvals(A)
     for i in _unresolved(S, dtype):
-        S[i] = _preconditioned(A[i], False)[1]
+        if better := _improved(A[i], False):
+            S[i] = better[1]
     return S

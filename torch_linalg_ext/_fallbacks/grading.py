@@ -14,6 +14,8 @@ Routine = Callable[[Tensor], Tensors]
 
 # LAPACK knows a value to an ulp of the largest. In double precision that is 10 digits of this share.
 RESOLVED = 1e-6
+# Vectors that need a wider turn than this belong to values that are only noise, as a singular matrix leaves.
+WIDEST_TURN = 1e-6
 
 
 def is_single(A: Tensor) -> bool:
