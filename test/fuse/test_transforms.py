@@ -226,12 +226,16 @@ def test_ties():
         L, V = torch.linalg.eigh(A)
         return V * L.exp() @ V.mT
 
+    def both(A):
+        L, V = torch.linalg.eigh(A)
+        return V * L.exp() @ V.mT, V * L.sqrt() @ V.mT
+
     A = definite(4, 3).requires_grad_()
     tied = torch.cat([A.detach(), torch.eye(3)[None]]).requires_grad_()
     fused = fuse(assembled, strict=True)
     actual = gradients(fused(tied), [tied])
     with pytest.warns(linalg.TieWarning):
-        fused(tied).sum().backward()
+        gradients(fuse(both, strict=True)(tied), [tied])
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         gradients(fused(A), [A])
