@@ -23,6 +23,7 @@ from .twins import TWINS, unless_failed
 SUBCLASS = "a tensor subclass"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NO_KERNELS = "we have no kernels for the device"
+_CUT_OFFS = ("rcond", "tol", "atol", "rtol")  # which need not have the matrix's dtype
 # The outputs whose empty `out` torch makes contiguous. The others get the strides of the usual result.
 _FILLED_BY_ROWS = (("cholesky", 0), ("cholesky_solve", 0), ("svd", 2))
 
@@ -192,7 +193,8 @@ class Route:
 
     def per_item(self, args: Sequence[Any]) -> Any:
         """For `fuse`: torch's cut-offs and gradients, but our layouts, 16-bit floats and failures."""
-        count = next((i for i, x in enumerate(args) if not isinstance(x, Tensor)), len(args))
+        ends = (i for i, x in enumerate(args) if not isinstance(x, Tensor) or self.names[i] in _CUT_OFFS)
+        count = next(ends, len(args))
         if not self.widens or all(x.dtype not in LOW_PRECISION for x in args[:count]):
             return self.body(_substituted, *args)
         operands = dict(zip(self.names, args[:count], strict=False))
@@ -232,6 +234,12 @@ class Route:
             result = self.body(run, *args)
         finally:
             current.column_major = previous
+        return self.laid_out(result, args, tensors)
+
+    def laid_out(self, result: Any, args: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
+        """With torch's strides."""
+        if self._is_column_major is None:
+            return result
         by_columns, depth = self._is_column_major(*args), max([x.ndim for x in tensors])
         if isinstance(result, Tensor):
             return _laid_out(result, depth, by_columns)
