@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -134,3 +135,77 @@ def test_a_backward_with_side_effects_runs_in_the_backward_pass():
     assert not calls
     y.sum().backward()
     assert calls == [1]
+
+
+@pytest.mark.parametrize("coefficients", [(1.0, 1.0, 2.0), (1.0, 0.5, 1.0), (1.0, 2.0, 3.0)])
+@pytest.mark.parametrize("name", ["a class", "a loop", "an inner vmap", "an object", "a new tensor"])
+def test_each_pass_of_a_second_derivative_reads_the_state_of_its_time(name, coefficients):
+    (item, put), inputs, found = cases()[name], (randn(5, 3).requires_grad_(), randn(3).requires_grad_()), []
+    for transform in (functools.partial(fuse, strict=True), vmap):
+        way = transform(lambda x, w: item(x, w).exp(), (0, None))
+        put(coefficients[0])
+        y = way(*inputs)
+        put(coefficients[1])  # the loss is small, so that the backward stays linear
+        (g,) = torch.autograd.grad(y.square().sum() / 1000, inputs[0], create_graph=True)
+        put(coefficients[2])
+        found.append((g, torch.autograd.grad((g + 1).square().sum(), inputs)))
+    assert_agree(*found)
+
+
+def test_a_second_derivative_stays_fused_if_the_backward_reads_only_its_ctx(monkeypatch):
+    class Scaled(Reversal):
+        @staticmethod
+        def backward(ctx, g):
+            return ctx.source * g.to(torch.float64) * torch.cos(ctx.saved_tensors[0]), None
+
+    monkeypatch.setattr("torch_linalg_ext._fuse.stages.mapped", None)
+    x = randn(5, 3).requires_grad_()
+    (g,) = torch.autograd.grad(fuse(lambda x: Scaled.apply(x, 2.0))(x).sum(), x, create_graph=True)
+    assert_agree(torch.autograd.grad(g.sum(), x)[0], -2 * x.sin())
+
+
+class Roots(torch.autograd.Function):
+    """The derivative of its second output is NaN for a negative number."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x.square(), x.sqrt(), x > 0
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx, of_square, of_root, of_sign):
+        assert of_sign is None
+        (x,) = ctx.saved_tensors
+        g = 0 if of_square is None else 2 * x * of_square
+        return g if of_root is None else g + of_root / (2 * x.sqrt())
+
+
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
+def test_an_unused_output_has_no_cotangent(used, monkeypatch):
+    monkeypatch.setattr("torch_linalg_ext._fuse.stages.mapped", None)  # so all of it is fused
+    x = randn(5, 3).requires_grad_()
+
+    def derivatives(way):
+        inside, outside = way(lambda x: sum(Roots.apply(x)[i] for i in used))(x), way(Roots.apply)(x)
+        (g,) = torch.autograd.grad(sum(outside[i] for i in used).sum(), x, create_graph=True)
+        return g, torch.autograd.grad(g.sum(), x), torch.autograd.grad(inside.sum(), x)
+
+    assert_agree(derivatives(functools.partial(fuse, strict=True)), derivatives(vmap))
+
+
+@pytest.mark.parametrize("cause", ["whether grad mode is on", "a count that it cannot watch"])
+def test_a_backward_that_no_trace_can_stand_for(cause):
+    def gradient(way):
+        steps = itertools.count(1)
+        source = (lambda: next(steps)) if "count" in cause else lambda: 2 + torch.is_grad_enabled()
+        return torch.autograd.grad(way(lambda x: Reversal.apply(x, source))(x).sum(), x), next(steps)
+
+    x = randn(5, 3).requires_grad_()
+    with pytest.warns(UserWarning, match=cause):
+        assert_agree(gradient(fuse), gradient(vmap))

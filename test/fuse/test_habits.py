@@ -340,6 +340,8 @@ def test_a_backward_that_is_not_linear(item):
         lambda x, A: torch.linalg.solve(A + 3 * torch.eye(3), (A @ x).float()),
         lambda x, A: scan(lambda y, _: (y.sin(), A @ y), x, None, length=2)[1],
         lambda x, A: torch.autocast("cpu", enabled=False)(torch.mv)(A, x),
+        lambda x, A: torch.nn.functional.linear(x.outer(x), A, bias=A[0]),
+        lambda x, A: A.mv(x) * x.dot(x),
     ],
 )
 def test_autocast(item):
@@ -395,17 +397,90 @@ def test_a_copy_does_not_hide_its_edit_of_an_argument():
     assert_agree(h, expected)
 
 
-def test_an_input_whose_data_is_edited_before_the_backward_pass():
-    x, fused = randn(4, 3).requires_grad_(), fuse(torch.exp, strict=True)
+@pytest.mark.parametrize("count", [4, 30_000])
+def test_an_input_whose_data_is_edited_before_the_backward_pass(count):
+    x, fused = randn(count, 3).requires_grad_(), fuse(torch.exp, strict=True)
     for _ in range(3):
         y = fused(x)
         x.data.sub_(1)
         assert_agree(torch.autograd.grad(y.sum(), x)[0], y)
 
 
+@pytest.mark.parametrize("edit", ["in place", "data", "batch norm", "numpy", "expanded"])
+def test_a_line_that_starts_to_edit_an_input_after_its_first_backward_pass(edit):
+    def gradients(way):
+        norm, w, buffer = torch.nn.BatchNorm1d(3).double(), start.clone().requires_grad_(), x.numpy().copy()
+        mapped, found = way(lambda h: (h + w - norm.running_mean).tanh()), []
+        for step in range(3):
+            h = {"numpy": torch.from_numpy(buffer), "expanded": norm.running_var.expand_as(x)}.get(
+                edit, x[:4] * 1
+            )
+            y = mapped(h)
+            if step:
+                {
+                    "in place": functools.partial(h.add_, y),
+                    "data": lambda: w.data.add_(1),
+                    "batch norm": lambda: norm(x + 1),
+                    "numpy": lambda: buffer.fill(1),
+                    "expanded": lambda: norm.running_var.add_(1),
+                }[edit]()
+            found += torch.autograd.grad(y.sum(), w)
+        return found
+
+    x, start = randn(30_000, 3), randn(3)
+    assert_agree(gradients(functools.partial(fuse, strict=True)), gradients(vmap))
+
+
+def test_one_layer_whose_second_caller_edits_a_large_input():
+    def gradient(mapped):
+        def layer(h):
+            return mapped(h)
+
+        torch.autograd.grad(layer(x).sum(), x)
+        h = x * 1
+        h += layer(h)
+        return torch.autograd.grad(h.sum(), x)
+
+    x = randn(30_000, 3).requires_grad_()
+    assert_agree(gradient(fuse(torch.tanh, strict=True)), gradient(vmap(torch.tanh)))
+
+
+class Labelled(torch.Tensor):
+    pass
+
+
+class InDegrees(torch.Tensor):
+    def sin(self):
+        return torch.sin(self.deg2rad())
+
+
+@pytest.mark.parametrize("kind", [Labelled, InDegrees])
+@pytest.mark.parametrize("place", [0, 1])
+def test_tensor_subclasses(kind, place):
+    def item(x, w):
+        return (x * w).sin()
+
+    args = [randn(4, 3), randn(3)]
+    args[place] = args[place].as_subclass(kind)
+    with (
+        pytest.warns(match="a shared InDegrees") if place and kind is InDegrees else contextlib.nullcontext()
+    ):
+        actual = fuse(item, (0, None))(*args)
+    expected = vmap(item, (0, None))(*args)
+    assert type(actual) is type(expected)
+    assert_agree(actual, expected)
+
+
+@pytest.mark.parametrize("function", [torch.linalg.pinv, torch.linalg.matrix_rank])
+def test_a_cut_off_in_float32_for_16_bit_matrices(function):
+    A, cut_off = randn(4, 3, 2).bfloat16(), torch.tensor(0.5)
+    actual = fuse(lambda A: function(A, atol=cut_off), strict=True)(A)
+    assert_agree(actual, function(A.float(), atol=cut_off).to(actual.dtype), ulps=2)
+
+
 @pytest.mark.parametrize("runs_backward", [False, True])
 def test_a_line_that_edits_no_input_stops_copying_them(runs_backward):
-    x, fused, saved = randn(4, 3).requires_grad_(), fuse(torch.sin, strict=True), []
+    x, fused, saved = randn(30_000, 3).requires_grad_(), fuse(torch.sin, strict=True), []
     for _ in range(3):
         y = fused(x)
         saved.append(y.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr())

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn, vmap
 
-from torch_linalg_ext import fuse, scan
+from torch_linalg_ext import fuse, scan, set_fusing
 
 from .oracle import assert_agree, check, definite, randn
 
@@ -145,3 +145,17 @@ def test_random_programs():
             assert_agree(fuse(names["item"], (0, None))(A, W), expected)
         fused_calls += not caught
     assert fused_calls > 15
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", ["inv", "cholesky", "eigh", "qr", "svd", "lu", "pinv", "matrix_exp"])
+def test_linear_algebra_has_torchs_strides_in_eager_mode(name):
+    def item(A):
+        results = getattr(torch.linalg, name)(A @ A.mT + torch.eye(3))
+        for y in results if isinstance(results, tuple) else [results]:
+            y.flatten().zero_()
+        return [y.abs() for y in results] if isinstance(results, tuple) else results
+
+    A = randn(4, 3, 3)
+    with set_fusing(False):
+        assert_agree(fuse(item)(A), torch.vmap(item)(A))

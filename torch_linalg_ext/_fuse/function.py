@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch import private
-from . import arguments, compiled, execution, operator, stages
+from . import arguments, compiled, execution, operator, stages, subclasses
 from .capture.kinds import is_trusted
 from .form.listing import listing
 from .gpu.run import dense_source
@@ -101,6 +101,7 @@ class Fused(Generic[_Result]):
             if self._settings.strict and isinstance(refusal, Unsupported):
                 self._report(refusal)
             return _Refused(refusal, undo())
+        operands = list(map(subclasses.plain, operands))
         try:
             if torch.is_grad_enabled():
                 operands, run = trace.to_save(operands), functools.partial(self._run, trace, given)

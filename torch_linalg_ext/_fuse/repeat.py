@@ -41,6 +41,8 @@ class Repeat:
         if isinstance(captured, str) or (captured and not operator.is_direct(captured)):
             return NotImplemented
         operands = [*args, *captured]
-        if torch.is_grad_enabled() and private.any_requires_grad(*operands) and not trace.saves_plainly():
-            return NotImplemented
+        if torch.is_grad_enabled() and private.any_requires_grad(*operands):
+            if private.checkpoint_hooks():
+                return NotImplemented
+            operands = trace.to_save(operands)
         return trace.packed(operator.directly(trace.program, operands, trace.summed, self._count))

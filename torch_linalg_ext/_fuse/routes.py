@@ -15,6 +15,8 @@ _ROUTED = {f: x for f, x in FUNCTIONS.items() if not (x[0].route.is_product or x
 
 
 class WithOurOps(TorchFunctionMode):
+    has_torchs_strides = False  # which a program has no use for
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in _ROUTED:
@@ -24,5 +26,10 @@ class WithOurOps(TorchFunctionMode):
                 if is_dynamo_compiling():
                     return overload.returned(overload.traced(values))
                 with contextlib.suppress(Declined):
-                    return overload.returned(overload.route.per_item(values))
+                    result = overload.route.per_item(values)
+                    if self.has_torchs_strides:
+                        result = overload.route.laid_out(
+                            result, values, [x for x in values if isinstance(x, Tensor)]
+                        )
+                    return overload.returned(result)
         return function(*args, **kwargs)

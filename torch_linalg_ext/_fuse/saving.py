@@ -1,8 +1,9 @@
 """What a call saves for its backward pass, which needs every input, where torch's ops may need none.
 
 A program may edit an input before then, as in `h += fused(h)`. Nothing tells of an edit before it happens,
-and copying always would cost time and memory. So each calling line copies all its inputs until one backward
-pass has shown which of them it edits, and only those from then on.
+and one through `data`, NumPy or a batch norm leaves no mark. So small inputs are always copied, and so is a
+batch that NumPy can reach. Copying all the large ones would cost time and memory: each chain of calling lines
+does that until one backward pass has shown which of them it edits, and copies only those from then on.
 """
 
 import contextlib
@@ -14,16 +15,27 @@ from torch import Tensor
 
 from .._dispatch import private
 from .._dispatch.inspection import PLAIN_TYPES, is_free_to_read
-from .capture.places import users_call
+from .capture.places import users_calls
+
+_MOST_ALWAYS_COPIED = 1 << 16  # entries
+
+
+def _stored(x: Tensor) -> Tensor:
+    """Without the repeats of an expanded tensor, whose copy could be huge."""
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())] if 0 in x.stride() else x
 
 
 def _may_copy(x: Tensor) -> bool:
-    """Not an expanded tensor, whose copy could be huge."""
-    return (
-        type(x) in PLAIN_TYPES
-        and not x.is_inference()
-        and all(stride or size < 2 for size, stride in zip(x.shape, x.stride(), strict=True))
-    )
+    """A copy without the repeats would give all their gradients to the first."""
+    return not x.requires_grad or _stored(x).shape == x.shape
+
+
+def _copy(x: Tensor) -> Tensor:
+    return x.clone() if (own := _stored(x)).shape == x.shape else own.clone().expand(x.shape)
+
+
+def _is_lent_to_numpy(x: Tensor) -> bool:
+    return is_free_to_read(x) and not (x.untyped_storage().resizable() or x.is_shared())
 
 
 class _Witness:
@@ -41,10 +53,7 @@ class _Witness:
 
     def in_backward(self, gradient: Tensor) -> None:
         changed = self._changed()
-        for i, (
-            x,
-            _,
-        ) in self._versions.items():  # an edit through `data` or NumPy leaves the version as it was
+        for i, (x, _) in self._versions.items():  # not every edit changes the version
             if is_free_to_read(x) and not torch.equal(x, self._copies[i]):
                 changed.add(i)
         self._edited[self._line] = self._edited.get(self._line, set()) | changed
@@ -57,27 +66,37 @@ class _Witness:
 
 class Copies:
     def __init__(self) -> None:
-        self._edited: dict[Any, set[int]] = {}  # by the calling line, the places of the operands
+        self._edited: dict[Any, set[int]] = {}  # by the calling lines, the places of the large operands
 
-    def are_needless(self) -> bool:
-        edited = self._edited.get(users_call())
-        return edited is not None and not edited
-
-    def of(self, operands: Sequence[Tensor]) -> list[Tensor]:
+    def of(self, operands: Sequence[Tensor], shared: Sequence[bool]) -> list[Tensor]:
         """What a call that autograd records should take in their place."""
+        saved, large = list(operands), {}
         if private.is_jit_tracing() or torch.compiler.is_compiling():
-            return list(operands)
-        edited = self._edited.get(line := users_call())
-        places = range(len(operands)) if edited is None else edited
-        originals = {i: operands[i] for i in places if _may_copy(operands[i])}
-        copies = {i: x.clone() for i, x in originals.items()}
+            return saved
+        for i, x in enumerate(operands):
+            if type(x) not in PLAIN_TYPES or x.is_inference():
+                continue
+            if x.numel() <= _MOST_ALWAYS_COPIED:
+                saved[i] = x.clone()
+            elif not _may_copy(x):
+                continue
+            elif _stored(x).numel() <= _MOST_ALWAYS_COPIED or (not shared[i] and _is_lent_to_numpy(x)):
+                saved[i] = _copy(x)
+            else:
+                large[i] = x
+        if not large:
+            return saved
+        edited = self._edited.get(lines := (users_calls(), *large))
+        copies = {i: _copy(x) for i, x in large.items() if edited is None or i in edited}
+        saved = [copies.get(i, x) for i, x in enumerate(saved)]
         if edited is None:
             # Autograd calls a hook only if it needs that tensor's gradient, so each has one.
-            witness = _Witness(self._edited, line, originals, copies)
-            copies |= {i: x.view_as(x) for i, x in enumerate(operands) if i not in copies and x.requires_grad}
-            for x in filter(lambda x: x.requires_grad, copies.values()):
-                x.register_hook(witness.in_backward)
-        return [copies.get(i, x) for i, x in enumerate(operands)]
+            witness = _Witness(self._edited, lines, large, copies)
+            for i, x in enumerate(saved):
+                if x.requires_grad:
+                    saved[i] = x.view_as(x) if x is operands[i] else x
+                    saved[i].register_hook(witness.in_backward)
+        return saved
 
 
 def past_checkpoint(captured: Sequence[Tensor], saved: Sequence[Tensor]) -> Any:

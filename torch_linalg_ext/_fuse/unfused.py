@@ -37,6 +37,8 @@ class set_fusing:
 class _AsInFused(WithOurOps):
     """What a fused function may do, and torch.vmap alone does not."""
 
+    has_torchs_strides = True
+
     def __init__(self, routes: bool) -> None:
         super().__init__()
         self._routes = routes
@@ -73,7 +75,7 @@ def by_vmap(fn: Callable[..., Any], in_dims: Any, out_dims: Any, /, *args: Any, 
 
 
 def by_torch(fn: Callable[..., Any], in_dims: Any, out_dims: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """With torch's own linear algebra, whose results have other strides than ours."""
+    """With torch's own linear algebra, so that every stride is exactly as under torch.vmap."""
     return _mapped(fn, in_dims, out_dims, args, kwargs, routes=False)
 
 
@@ -107,7 +109,7 @@ def for_debugging(fn: Callable[..., Any], in_dims: Any, out_dims: Any, args: Any
     results = []
     for i in range(next(x.shape[dim] for x, dim in pairs if dim is not None)):
         item = private.tree_unflatten([x if dim is None else x.select(dim, i) for x, dim in pairs], structure)
-        with WithOurOps():
+        with _AsInFused(routes=True):
             outputs, returned = private.tree_flatten(fn(*item, **kwargs))
         results.append(outputs)
     columns = zip(zip(*results, strict=True), output_dims(out_dims, returned) or (), strict=True)

@@ -13,6 +13,8 @@ from ..suspension import suspended
 from .guard import GuardWriter
 from .kinds import same_value
 from .numbers import Varying
+from .paths import ITEM
+from .streams import Streams
 from .surroundings import Surroundings
 
 
@@ -33,9 +35,20 @@ class State(NamedTuple):
 class EarlyReading:
     def __init__(self, roots: Sequence[Any], names: Sequence[str]) -> None:
         """The code is to run while `seen` watches."""
-        self._roots = roots
+        self._roots, self.streams = roots, Streams(list(roots))
         with private.disable_torch_function():
-            self.seen = Surroundings(roots, names, GuardWriter())
+            self.seen = Surroundings(roots, names, GuardWriter(), self.streams)
+
+    def reads_state(self) -> bool:
+        """Whether it reads data that the user's code could change. The last root is private to the call, with
+        its attributes and their tuples."""
+        return any(
+            isinstance(x, (list, dict))
+            or path.root != len(self._roots) - 1
+            or any(kind != ITEM for kind, _ in path.steps[1:])
+            for x, path in self.seen.data
+            if not any(str(key).endswith("defaults__") for _, key in path.steps)
+        )
 
     def close(self) -> None:
         seen = self.seen

@@ -62,9 +62,10 @@ def _are_hooks(path: Path, parent: Found | None) -> bool:
 
 
 class Inspector(Reach):
-    def __init__(self, writer: GuardWriter, streams: Streams | None) -> None:
+    def __init__(self, writer: GuardWriter, streams: Streams | None, takes_numbers: bool) -> None:
         super().__init__(writer)
-        self._streams = streams
+        self._streams, self._takes_numbers = streams, takes_numbers
+        self.data: list[tuple[Any, Path]] = []  # the values, tensors and containers
         self.numbers: dict[Any, tuple[Path, Any]] = {}  # by the key of its path
         self._functions: dict[int, list[Found]] = collections.defaultdict(list)  # by code, until that runs
         self._ran: dict[int, types.CodeType] = {}
@@ -77,8 +78,17 @@ class Inspector(Reach):
 
     def _visit(self, x: Any, source: str, path: Path, parent: Found | None) -> None:
         writer, kind = self.writer, type(x)
+        is_librarys = (
+            parent is not None
+            and isinstance(parent.x, types.ModuleType)
+            and kinds.is_trusted(parent.x.__name__)
+        )
+        if not is_librarys and (
+            kinds.is_value(x) or kinds.is_array(x) or isinstance(x, (Varying, Tensor, *_CONTAINERS))
+        ):
+            self.data.append((x, path))
         if kind is Varying:
-            if self._streams and not x.claim(writer, source, path):
+            if self._takes_numbers and not x.claim(writer, source, path):
                 self._give_up(f"another thread is tracing with {path.text}")
             self.numbers[path.key] = path, x.value
         elif kinds.is_value(x):
@@ -99,12 +109,7 @@ class Inspector(Reach):
             is_fixed |= kind is types.BuiltinFunctionType and isinstance(
                 x.__self__, (type, types.ModuleType, type(None))
             )
-            is_fixed |= (
-                callable(x)
-                and parent is not None
-                and isinstance(parent.x, types.ModuleType)
-                and kinds.is_trusted(parent.x.__name__)
-            )
+            is_fixed |= callable(x) and is_librarys
             if is_fixed:
                 writer.require(f"{source} is {writer.constant(x)}", path)
                 path = Path.fixed(x, path.text)
@@ -182,6 +187,7 @@ class Inspector(Reach):
         else:
             if self._streams:
                 self._streams.add(x, found.path)
+            kind = type(x.source) if kind is Relay else kind
             self._give_up(f"it reads {found.path.text}, a {kind.__name__} that it cannot watch")
 
     def _inspect_function(self, found: Found, is_fixed: bool) -> None:

@@ -39,9 +39,12 @@ def is_called_by_library() -> bool:
     return bool(frame.f_code.co_filename.startswith(_LIBRARIES))
 
 
-def users_call() -> Any:
-    """As `users_line`, but a key, which is cheaper."""
+def users_calls() -> int:
+    """A key for the chain of lines that has led here: one layer's `forward` may serve several callers."""
     frame: Any = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+    calls = []
+    while frame:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            calls.append((id(frame.f_code), frame.f_lineno))
         frame = frame.f_back
-    return id(frame.f_code), frame.f_lasti
+    return hash(tuple(calls))

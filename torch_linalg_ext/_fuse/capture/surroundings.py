@@ -47,10 +47,15 @@ _TENSOR_FACTS = (
 
 class Surroundings(Inspector):
     def __init__(
-        self, roots: Sequence[Any], names: Sequence[str], writer: GuardWriter, streams: Streams | None = None
+        self,
+        roots: Sequence[Any],
+        names: Sequence[str],
+        writer: GuardWriter,
+        streams: Streams | None = None,
+        takes_numbers: bool = False,
     ) -> None:
-        """`streams` is for the walk of a whole function, whose guard takes the varying numbers."""
-        super().__init__(writer, streams)
+        """Only the guard of a whole function takes the varying numbers."""
+        super().__init__(writer, streams, takes_numbers)
         self.handles_errors = self.asks_types = False
         self._nested: set[int] = set()  # the code of functions that followed code may define
         self._packages: set[str] = set()
@@ -162,6 +167,10 @@ class Surroundings(Inspector):
     def variables(self) -> set[str]:
         """The names of the globals that were read, among others."""
         return {name for _, name in self._variables}
+
+    def is_named(self, name: str) -> bool:
+        """Whether the user's code has it as an attribute or a global."""
+        return name in self._users_names or name in self.variables()
 
     def _settings_of(self, found: Found) -> list[str]:
         """How to read the settings of torch's that an object gives, which no walk can see."""

@@ -3,12 +3,16 @@
 The op's operands are the function's own tensors, then those that each of the graphs closes over. `forward`
 takes its own tensors; `backward` those, the outputs and their cotangents; and `jvp` those, the outputs and
 the tangents. Each then takes what it closes over. The op's text is the JSON of those fields.
+
+A `backward` that asks for None in the place of unused cotangents is recorded once for each set of those, in
+one graph. The sets are numbered by their bits, and set n returns operand i's gradient at n * own + i.
 """
 
 import contextlib
 import copy
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +29,7 @@ from ..list_op import Call, Gradients, ListOp, spread
 from ..suspension import current, suspended
 from .loop import LOOP
 
+_MOST_OPTIONAL = 4  # outputs whose cotangents may be None
 _SHARED_CALL = "an autograd.Function of shared tensors needs the sum of all the items' gradients"
 
 
@@ -40,6 +45,8 @@ class Function:
     inert: Sequence[int]  # the outputs that have none
     mapped: int = 0  # how many dimensions of torch.vmap lead all operands
     number: int = -1  # of its `Backward`, among those of the trace
+    optional: Sequence[int] = ()  # the outputs whose cotangents may be None
+    renewal: int = -1  # a key of RENEWALS
 
     @functools.cached_property
     def text(self) -> str:
@@ -66,6 +73,9 @@ FUNCTIONS: Texts[Function] = Texts(
         **stored | {"graphs": {name: Graph(graph) for name, graph in stored["graphs"].items()}}
     )
 )
+
+# For a graph that runs in eager mode: what gives a function the backward that Python's state now calls for.
+RENEWALS: "weakref.WeakValueDictionary[int, Callable[[Function], Function]]" = weakref.WeakValueDictionary()
 
 
 def _or_zeros(derivatives: Gradients, like: Sequence[Tensor]) -> list[Tensor]:
@@ -103,8 +113,13 @@ class _Custom(ListOp):
 
     def vjp(self, call: Call, cotangents: Gradients) -> Gradients:
         function = FUNCTIONS[call.options[0]]
+        if renewed := RENEWALS.get(function.renewal):
+            function = renewed(function)
         gradients = function.run("backward", call.operands, *call.saved, *_or_zeros(cotangents, call.saved))
-        return spread(gradients, function.returned["backward"], len(call.operands))
+        unused = sum(1 << bit for bit, i in enumerate(function.optional) if cotangents[i] is None)
+        found = dict(zip(function.returned["backward"], gradients, strict=True))
+        own = [found.get(unused * function.own + i) for i in range(function.own)]
+        return [*own, *[None] * (len(call.operands) - function.own)]
 
     def jvp(self, call: Call, tangents: Gradients) -> Gradients:
         function = FUNCTIONS[call.options[0]]
@@ -124,7 +139,7 @@ class _Context:
         self.needs_input_grad = tuple(isinstance(x, Tensor) and Slot.of(x).is_differentiable for x in args)
         self.saved_tensors: Sequence[Any] = ()
         self.inert: Sequence[Tensor] = ()
-        self._method = method
+        self._method, self._materializes = method, True
 
     def attributes(self) -> dict[str, Any]:
         """Those that the user has set."""
@@ -145,7 +160,14 @@ class _Context:
         self.inert = tensors
 
     def set_materialize_grads(self, value: bool) -> None:
-        """Zeros serve a method that is ready for None."""
+        self._materializes = value
+
+    def optional_among(self, outputs: Sequence[Tensor]) -> list[int] | None:
+        """The places of those that may or may not get a cotangent; None if all get one."""
+        if self._materializes:
+            return None
+        inert = set(map(id, self.inert))
+        return [i for i, y in enumerate(outputs) if Slot.of(y).is_differentiable and id(y) not in inert]
 
     def mark_dirty(self, *tensors: Tensor) -> None:
         raise Unsupported("an autograd.Function edits its argument in place", "let it return a new tensor")
@@ -185,29 +207,53 @@ class Backward:
     closed: Sequence[Tensor]
     outside: set[int]  # the ids of those that are the user's
 
-    def __init__(self, kind: Any, arguments: _Mixed, results: _Mixed, context: _Context) -> None:
+    def __init__(
+        self, kind: Any, arguments: _Mixed, results: _Mixed, context: _Context, optional: list[int] | None
+    ) -> None:
         """While the method's graph is being recorded, once `setup_context` has run."""
         self.name, self._arguments, self._results = kind.__name__, arguments, results
         self._method = kind.backward if _overrides(kind, "backward") else kind.vjp
-        recorder, self._context = current.recorder, context
+        recorder, self._context, self._optional = current.recorder, context, optional
         made = [x for x in tensors_in(vars(context)) if not recorder.is_from_outside(x)]
         self._made, self._setup = made, recorder.graph(made)
         self.reading = EarlyReading([self._method, kind, context], [self.name, self.name, "ctx"])
+        recorder.session.undo.append(self.reading.streams.undo)
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
         made = self._setup.run(tensors[: len(self._setup.inputs)])
         return self.run_with(dict(zip(map(id, self._made), made, strict=True)), tensors)
 
     def run_with(self, made: dict[int, Tensor], tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
+        own, count = len(self._arguments.places), len(self._results.places)
+        cotangents, like = tensors[own + count : own + 2 * count], list(map(Slot.of, tensors[:own]))
+        if self._optional is None:
+            return self._run_once(made, cotangents, like)
+        gradients, places = list[Tensor](), list[int]()
+        for unused in range(max(2 ** len(self._optional) - 1, 1)):
+            used = [i for bit, i in enumerate(self._optional) if not unused >> bit & 1]
+            try:
+                found = self._run_once(made, spread([cotangents[i] for i in used], used, count), like)
+            except (
+                AttributeError,
+                TypeError,
+            ):  # this None would make it fail in torch too
+                if not unused:
+                    raise
+                found = self._run_once(made, cotangents, like)
+            gradients += found[0]
+            places += [unused * own + i for i in found[1]]
+        return gradients, places
+
+    def _run_once(
+        self, made: dict[int, Tensor], cotangents: Sequence[Any], like: Sequence[Slot]
+    ) -> tuple[list[Tensor], list[int]]:
         context = copy.copy(self._context)
         for name, x in vars(self._context).items():
             if any(id(y) in made for y in tensors_in(x)):
                 setattr(context, name, map_tensors(lambda y: made.get(id(y), y), x))
-        own, count = len(self._arguments.places), len(self._results.places)
-        cotangents = self._results.of(tensors[own + count : own + 2 * count], alone=True)
         with private.disable_autocast():
-            found = _tuple(self._method(context, *cotangents))
-        return _picked(self._arguments.picked(found), list(map(Slot.of, tensors[:own])))
+            found = _tuple(self._method(context, *self._results.of(cotangents, alone=True)))
+        return _picked(self._arguments.picked(found), like)
 
 
 def recorded_call(kind: Any, *args: Any) -> Any:
@@ -245,8 +291,12 @@ def recorded_call(kind: Any, *args: Any) -> Any:
         for name, x in context.attributes().items():
             setattr(context, name, x := users.get(id(x), x))
             session.keeps_tensors |= not all(map(current.recorder.is_from_outside, tensors_in(x)))
-        attempts.append(Backward(kind, arguments, mixed, context))
-        with watching(attempts[-1].reading.seen):
+        optional = context.optional_among(tensors[len(own) : len(own) + len(made)])
+        function.optional = optional or ()
+        if len(function.optional) > _MOST_OPTIONAL:
+            raise Unsupported(f"more than {_MOST_OPTIONAL} gradients of {kind.__name__} may each be None")
+        attempts.append(Backward(kind, arguments, mixed, context, optional))
+        with contextlib.closing(attempts[-1].reading.streams), watching(attempts[-1].reading.seen):
             gradients, function.returned["backward"] = attempts[-1].run_with({}, tensors)
         return gradients
 
@@ -264,7 +314,11 @@ def recorded_call(kind: Any, *args: Any) -> Any:
             last, seen = attempts[-1], attempts[-1].reading.seen
             with suspended():
                 change = seen.changes.first()
-            if cause := seen.volatile or (change and f"it changes {change.text}"):
+            cause = seen.volatile or (change and f"it changes {change.text}")
+            if last.reading.streams.paths or seen.is_named("is_grad_enabled"):
+                cause = cause or "it asks whether grad mode is on"
+                break
+            if cause:
                 continue
             last.slots, last.closed = graph.inputs, closed
             last.outside = {id(x) for x in closed if recorder.is_from_outside(x)}

@@ -1,7 +1,10 @@
 """Keeps a backward pass true if an autograd.Function's `backward` reads something that has changed since the
-forward pass. It is then recorded again, and that one backward pass runs in eager mode."""
+forward pass. It is then recorded again, and that one backward pass runs in eager mode. So does one that will
+be differentiated, if such a method reads any state: the later pass calls the method again."""
 
+import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +17,7 @@ from .. import stages
 from ..capture.draft import Session
 from ..capture.early import State
 from ..capture.recorder import Recorder
-from ..control.custom import CUSTOM, Backward
+from ..control.custom import CUSTOM, RENEWALS, Backward, Function
 from ..control.loop import LOOP
 from ..graph import Graph, encode, text_of
 from ..limits import Unsupported
@@ -24,6 +27,8 @@ from ..suspension import suspended
 from .calls import around_users_code
 from .scripts import scripts_interpreted
 from .trace import Trace
+
+_keys = itertools.count()
 
 
 def _recorded_again(backward: Backward, before: State | None, device: torch.device) -> tuple[Any, Any]:
@@ -59,7 +64,9 @@ def _recorded_again(backward: Backward, before: State | None, device: torch.devi
     return stored | {"inputs": inputs, "nodes": [*constants, *stored["nodes"]]}, places
 
 
-def _with_backwards(stored: dict[str, Any], fresh: dict[int, tuple[Any, Any]]) -> dict[str, Any]:
+def _with_backwards(
+    stored: dict[str, Any], fresh: dict[int, tuple[Any, Any]], renewal: int
+) -> dict[str, Any]:
     """A stored graph, with other graphs for the backward methods of those numbers."""
     nodes = list(stored["nodes"])
     for index, (name, args, *rest) in enumerate(nodes):
@@ -67,13 +74,34 @@ def _with_backwards(stored: dict[str, Any], fresh: dict[int, tuple[Any, Any]]) -
             continue
         held = json.loads(args[1])
         if name == str(LOOP):
-            held["body"] = _with_backwards(held["body"], fresh)
+            held["body"] = _with_backwards(held["body"], fresh, renewal)
         else:
-            held["graphs"] = {key: _with_backwards(graph, fresh) for key, graph in held["graphs"].items()}
+            held["graphs"] = {
+                key: _with_backwards(graph, fresh, renewal) for key, graph in held["graphs"].items()
+            }
+            held["renewal"] = renewal
             if held["number"] in fresh:
                 held["graphs"]["backward"], held["returned"]["backward"] = fresh[held["number"]]
         nodes[index] = [name, [args[0], text_of(held)], *rest]
     return stored | {"nodes": nodes}
+
+
+class _Renewal:
+    """Serves the backward passes through the gradients of one."""
+
+    def __init__(self, call: "_Call", device: torch.device) -> None:
+        self._call, self._device, self.key = call, device, next(_keys)
+
+    def __call__(self, function: Function) -> Function:
+        if function.number < 0:
+            return function
+        backward, state = self._call.trace.backwards[function.number], self._call.states[function.number]
+        stored, places = _recorded_again(backward, state, self._device)
+        return dataclasses.replace(
+            function,
+            graphs=function.graphs | {"backward": Graph(stored)},
+            returned=function.returned | {"backward": places},
+        )
 
 
 class _Call:
@@ -84,6 +112,11 @@ class _Call:
     def changed(self) -> list[int]:
         return [i for i, x in enumerate(self.trace.backwards) if not x.reading.is_as(self.states[i])]
 
+    def may_change_later(self) -> bool:
+        """Whether the user's code can run between this backward pass and one through its results."""
+        is_kept = torch.is_grad_enabled() and not private.are_transforms_active()
+        return is_kept and any(x.reading.reads_state() for x in self.trace.backwards)
+
     def gradients(
         self,
         changed: Sequence[int],
@@ -93,7 +126,9 @@ class _Call:
     ) -> list[Any]:
         trace, device = self.trace, operands[self.trace.shared.index(False)].device
         fresh = {i: _recorded_again(trace.backwards[i], self.states[i], device) for i in changed}
-        graph = Graph(_with_backwards(trace.program.graph.stored, fresh), trace.program.graph.places)
+        renewal = _Renewal(self, device) if torch.is_grad_enabled() else None
+        stored = _with_backwards(trace.program.graph.stored, fresh, renewal.key if renewal else -1)
+        graph = Graph(stored, trace.program.graph.places)
         program = Program(trace.program.name, trace.program.strict, graph).for_backward
         given = {i: g for i, g in zip(self.moving, cotangents, strict=True) if g is not None}
         wrt = [i for i in range(len(operands)) if needed[i] and any(i in graph.sources[y] for y in given)]
@@ -105,6 +140,9 @@ class _Call:
             return [outputs[i] for i in given]
 
         found = private.pulled_back(function, [operands[i] for i in wrt], list(given.values())) if wrt else ()
+        for g in found:
+            if renewal and g.grad_fn:
+                RENEWALS[renewal.key] = g.grad_fn.metadata["fuse"] = renewal  # which keeps it alive
         return spread(found, wrt, len(operands))
 
 
@@ -129,7 +167,7 @@ class _Diverted(torch.autograd.Function):
     @private.never_compiled
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         count = len(cotangents)
-        if not (changed := ctx.call.changed()):
+        if not ((changed := ctx.call.changed()) or ctx.call.may_change_later()):
             return None, *cotangents, *[None] * len(ctx.call.trace.shared)
         needed = ctx.needs_input_grad[1 + count :]
         return None, *[None] * count, *ctx.call.gradients(changed, ctx.saved_tensors, needed, cotangents)

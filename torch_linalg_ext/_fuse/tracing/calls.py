@@ -1,6 +1,7 @@
 """The function mode around a traced function: it sees what a dispatch mode would not."""
 
 import contextlib
+import functools
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from ..graph import map_tensors, tensors_in
 from ..indices import has_scalar_index, with_tensor_indices
 from ..limits import DependsOnStrides, Unsupported
 from ..routes import WithOurOps
+from ..suspension import autocasts
 
 _EXPOSERS = (
     Tensor.numpy,
@@ -53,6 +55,11 @@ _RESHAPERS = ("reshape", "reshape_as", "flatten", "ravel")
 _RESOLVERS = ("contiguous", "resolve_conj", "resolve_neg")
 _CONVERTERS = ("to", "type", "cpu", "cuda", "half", "bfloat16", "float", "double", "int", "long", "bool")
 _STRIDE_READERS = ("stride", "is_contiguous", "dim_order", "is_conj", "is_neg", "storage_offset", "is_set_to")
+# torch.vmap makes these of other ops, and autocast sees only those.
+_CAST_IN_PARTS = (
+    *("linear", "addmm", "addmv", "addbmm", "baddbmm", "mv", "dot", "vdot", "inner", "tensordot"),
+    *("conv1d", "conv2d", "conv3d", "prelu", "trace", "l1_loss", "cross_entropy"),
+)
 _SPECIAL = frozenset((*_EXPOSERS, *_BUILDERS, *_AUTOGRAD, *_LAYOUTS, *_READERS))
 
 
@@ -141,6 +148,8 @@ class _Calls(WithOurOps):
             return self._view_or_copy(function, name, args, kwargs)
         elif name in _STRIDE_READERS and args and not is_called_by_library():
             self._read_strides(name, _innermost(args[0]))
+        elif name in _CAST_IN_PARTS and autocasts():
+            return self._mapped(function, args, kwargs)
         elif name == "_set_grad_enabled":
             self._session.ignores_grad_mode = False
         elif function is private.custom_function_call:
@@ -154,6 +163,17 @@ class _Calls(WithOurOps):
             with self:
                 return flow.cond(*args)
         return super().__torch_function__(function, (), args, kwargs)
+
+    def _mapped(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The call, under torch.vmap of one item."""
+        items = [x for x in tensors_in((args, kwargs)) if not self._recorder.has_values(_innermost(x))]
+        call = functools.partial(super().__torch_function__, function, ())
+
+        def on_items(*mapped: Tensor) -> Any:
+            own = dict(zip(map(id, items), mapped, strict=True))
+            return call(*map_tensors(lambda x: own.get(id(x), x), (args, kwargs)))
+
+        return torch.vmap(on_items)(*[x[None] for x in items])[0] if items else call(args, kwargs)
 
     def _view_or_copy(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         recorder, x = self._recorder, args[0]

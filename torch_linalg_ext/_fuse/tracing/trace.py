@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._dispatch import private
 from ..._dispatch.inspection import is_plain
-from .. import arguments
+from .. import arguments, subclasses
 from ..capture.changes import Changes
 from ..capture.draft import Condition, Session
 from ..capture.guard import Guard, GuardWriter
@@ -96,17 +96,15 @@ class Trace:
         for i, place in self.contiguous.items():
             if not has_contiguous_items(operands[i], self.shared[i]):
                 return DependsOnStrides(place)
-        return self.error
+        return self.error or subclasses.refusal(operands, self.shared)
 
     def to_save(self, operands: list[Tensor]) -> list[Tensor]:
         """For a call in grad mode."""
         if read := {id(x) for y in self.backwards if y.reading.first for x in y.reading.first.tensors}:
             operands = [x.clone() if id(x) in read else x for x in operands]
-        return self.copies.of(operands) if self.copies and private.any_requires_grad(*operands) else operands
-
-    def saves_plainly(self) -> bool:
-        """Whether a call that autograd records needs nothing of saving.py."""
-        return not private.checkpoint_hooks() and (self.copies is None or self.copies.are_needless())
+        if self.copies and private.any_requires_grad(*operands):
+            return self.copies.of(operands, self.shared)
+        return operands
 
     def packed(self, outputs: Sequence[Tensor]) -> Any:
         if self.packing:
@@ -191,7 +189,9 @@ def trace(
         recorder = Recorder(session)
         names = [settings.name, *["an argument"] * (len(roots) - 1)]
         with private.disable_torch_function():
-            surroundings = Surroundings(roots, names, writer, streams) if effort.is_watched else None
+            surroundings = (
+                Surroundings(roots, names, writer, streams, takes_numbers=True) if effort.is_watched else None
+            )
             changes = surroundings.changes if surroundings else None
             if effort.like and not surroundings:
                 changes = effort.like.changes and effort.like.changes.anew()
