@@ -141,8 +141,9 @@ class _Call:
 
         found = private.pulled_back(function, [operands[i] for i in wrt], list(given.values())) if wrt else ()
         for g in found:
-            if renewal and g.grad_fn:
-                RENEWALS[renewal.key] = g.grad_fn.metadata["fuse"] = renewal  # which keeps it alive
+            node: Any = g.grad_fn
+            if renewal and node:
+                RENEWALS[renewal.key] = node.metadata["fuse"] = renewal  # which keeps it alive
         return spread(found, wrt, len(operands))
 
 
