@@ -224,12 +224,16 @@ def test_ties():
         L, V = torch.linalg.eigh(A)
         return V * L.exp() @ V.mT
 
+    def two_functions(A):
+        L, V = torch.linalg.eigh(A)
+        return V * L.exp() @ V.mT, V * L.sin() @ V.mT
+
     A = definite(4, 3).requires_grad_()
     tied = torch.cat([A.detach(), torch.eye(3)[None]]).requires_grad_()
     fused = fuse(assembled, strict=True)
     actual = gradients(fused(tied), [tied])
     with pytest.warns(linalg.TieWarning):
-        fused(tied).sum().backward()
+        assert gradients(fuse(two_functions, strict=True)(tied), [tied])[0][-1].isnan().any()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         gradients(fused(A), [A])
