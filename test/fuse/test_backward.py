@@ -204,7 +204,13 @@ def test_a_backward_that_no_trace_can_stand_for(cause):
     def gradient(way):
         steps = itertools.count(1)
         source = (lambda: next(steps)) if "count" in cause else lambda: 2 + torch.is_grad_enabled()
-        return torch.autograd.grad(way(lambda x: Reversal.apply(x, source))(x).sum(), x), next(steps)
+
+        class Counted(Reversal):
+            @staticmethod
+            def backward(ctx, g):
+                return source() * g, None
+
+        return torch.autograd.grad(way(lambda x: Counted.apply(x, None))(x).sum(), x), next(steps)
 
     x = randn(5, 3).requires_grad_()
     with pytest.warns(UserWarning, match=cause):

@@ -562,3 +562,13 @@ def test_a_wide_layer_is_left_to_blas():
     fused, learned = fuse(model, strict=True), list(model.parameters())
     assert_agree(*((y, gradients(y, learned)) for y in (fused(x), model(x))))
     assert fused.program(x).count("for all items, in eager mode") == 1
+
+
+def test_a_compiled_function_whose_static_method_closes_over_a_tensor():
+    class Helper:
+        @staticmethod
+        def scaled(x):
+            return x * w
+
+    x, w, fused = randn(4, 3), randn(3), fuse(lambda x: Helper.scaled(x), strict=True)
+    assert_agree(torch.compile(lambda x: fused(x), backend="eager", fullgraph=True)(x), x * w)

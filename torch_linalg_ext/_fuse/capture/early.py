@@ -14,7 +14,6 @@ from .guard import GuardWriter
 from .kinds import same_value
 from .numbers import Varying
 from .paths import ITEM
-from .streams import Streams
 from .surroundings import Surroundings
 
 
@@ -35,9 +34,9 @@ class State(NamedTuple):
 class EarlyReading:
     def __init__(self, roots: Sequence[Any], names: Sequence[str]) -> None:
         """The code is to run while `seen` watches."""
-        self._roots, self.streams = roots, Streams(list(roots))
+        self._roots = roots
         with private.disable_torch_function():
-            self.seen = Surroundings(roots, names, GuardWriter(), self.streams)
+            self.seen = Surroundings(roots, names, GuardWriter())
 
     def reads_state(self) -> bool:
         """Whether it reads data that the user's code could change. The last root is private to the call, with

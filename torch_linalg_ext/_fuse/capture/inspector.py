@@ -62,9 +62,9 @@ def _are_hooks(path: Path, parent: Found | None) -> bool:
 
 
 class Inspector(Reach):
-    def __init__(self, writer: GuardWriter, streams: Streams | None, takes_numbers: bool) -> None:
+    def __init__(self, writer: GuardWriter, streams: Streams | None) -> None:
         super().__init__(writer)
-        self._streams, self._takes_numbers = streams, takes_numbers
+        self._streams = streams
         self.data: list[tuple[Any, Path]] = []  # the values, tensors and containers
         self.numbers: dict[Any, tuple[Path, Any]] = {}  # by the key of its path
         self._functions: dict[int, list[Found]] = collections.defaultdict(list)  # by code, until that runs
@@ -88,7 +88,7 @@ class Inspector(Reach):
         ):
             self.data.append((x, path))
         if kind is Varying:
-            if self._takes_numbers and not x.claim(writer, source, path):
+            if self._streams and not x.claim(writer, source, path):
                 self._give_up(f"another thread is tracing with {path.text}")
             self.numbers[path.key] = path, x.value
         elif kinds.is_value(x):

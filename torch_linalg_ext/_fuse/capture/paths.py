@@ -26,7 +26,10 @@ class Path(NamedTuple):
     def follow(self, roots: Any, end: int | None = None) -> Any:
         x = roots[self.root] if isinstance(self.root, int) else self.root[0]
         for kind, key in self.steps[:end]:
-            x = x[key] if kind == ITEM else getattr(x, key)
+            if kind == ITEM:
+                x = x[key]
+            elif key != "__func__" or hasattr(x, key):  # a class has already unwrapped its static method
+                x = getattr(x, key)
         return x
 
     def put(self, roots: list[Any], value: Any) -> None:

@@ -47,15 +47,10 @@ _TENSOR_FACTS = (
 
 class Surroundings(Inspector):
     def __init__(
-        self,
-        roots: Sequence[Any],
-        names: Sequence[str],
-        writer: GuardWriter,
-        streams: Streams | None = None,
-        takes_numbers: bool = False,
+        self, roots: Sequence[Any], names: Sequence[str], writer: GuardWriter, streams: Streams | None = None
     ) -> None:
-        """Only the guard of a whole function takes the varying numbers."""
-        super().__init__(writer, streams, takes_numbers)
+        """`streams` is for the walk of a whole function, whose guard takes the varying numbers."""
+        super().__init__(writer, streams)
         self.handles_errors = self.asks_types = False
         self._nested: set[int] = set()  # the code of functions that followed code may define
         self._packages: set[str] = set()

@@ -217,7 +217,6 @@ class Backward:
         made = [x for x in tensors_in(vars(context)) if not recorder.is_from_outside(x)]
         self._made, self._setup = made, recorder.graph(made)
         self.reading = EarlyReading([self._method, kind, context], [self.name, self.name, "ctx"])
-        recorder.session.undo.append(self.reading.streams.undo)
 
     def run(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[int]]:
         made = self._setup.run(tensors[: len(self._setup.inputs)])
@@ -296,7 +295,7 @@ def recorded_call(kind: Any, *args: Any) -> Any:
         if len(function.optional) > _MOST_OPTIONAL:
             raise Unsupported(f"more than {_MOST_OPTIONAL} gradients of {kind.__name__} may each be None")
         attempts.append(Backward(kind, arguments, mixed, context, optional))
-        with contextlib.closing(attempts[-1].reading.streams), watching(attempts[-1].reading.seen):
+        with watching(attempts[-1].reading.seen):
             gradients, function.returned["backward"] = attempts[-1].run_with({}, tensors)
         return gradients
 
@@ -315,7 +314,7 @@ def recorded_call(kind: Any, *args: Any) -> Any:
             with suspended():
                 change = seen.changes.first()
             cause = seen.volatile or (change and f"it changes {change.text}")
-            if last.reading.streams.paths or seen.is_named("is_grad_enabled"):
+            if seen.is_named("is_grad_enabled"):
                 cause = cause or "it asks whether grad mode is on"
                 break
             if cause:

@@ -189,9 +189,7 @@ def trace(
         recorder = Recorder(session)
         names = [settings.name, *["an argument"] * (len(roots) - 1)]
         with private.disable_torch_function():
-            surroundings = (
-                Surroundings(roots, names, writer, streams, takes_numbers=True) if effort.is_watched else None
-            )
+            surroundings = Surroundings(roots, names, writer, streams) if effort.is_watched else None
             changes = surroundings.changes if surroundings else None
             if effort.like and not surroundings:
                 changes = effort.like.changes and effort.like.changes.anew()
