@@ -163,6 +163,10 @@ class Surroundings(Inspector):
         """The names of the globals that were read, among others."""
         return {name for _, name in self._variables}
 
+    def is_named(self, name: str) -> bool:
+        """Whether the user's code has it as an attribute or a global."""
+        return name in self._users_names or name in self.variables()
+
     def _settings_of(self, found: Found) -> list[str]:
         """How to read the settings of torch's that an object gives, which no walk can see."""
         x = found.x
