@@ -258,12 +258,12 @@ def test_the_librarys_own_bmm_raises_torchs_error(other):
     ],
     ids=["upper", "right", "vectors", "broadcast"],
 )
-def test_a_repeat_that_goes_to_aten_has_the_strides_of_the_first_call(function):
+def test_a_repeat_that_goes_to_aten_has_the_bits_and_strides_of_the_first_call(function):
     A, B = torch.eye(71) + 0.01 * torch.randn(2, 71, 71), torch.randn(2, 71, 3)
     with direct.looking_on():
         expected = function(A, B)
     for _ in range(2):
-        assert_close(function(A, B), expected, check_stride=True)
+        assert_close(function(A, B), expected, rtol=0, atol=0, check_stride=True)
 
 
 def test_ctrl_c_in_the_librarys_own_bmm_is_no_other_error():

@@ -117,8 +117,12 @@ class Recording:
         self._is_spoiled = True
 
     def went_to_aten(self) -> bool:
-        launches = [launch for run in self._runs[:1] for launch in run.launches]
-        return bool(launches) and launches[0][2] is None
+        """With the caller's own matrix. On a transposed or shared one, ATen rounds in another way."""
+        launches = [launch for run in self._runs for launch in run.launches]
+        if len(launches) != 1:
+            return False
+        _, operands, outputs = launches[0]
+        return outputs is None and any(x is given for x in operands[:1] for given in self.args)
 
     def entry(self, result: Any, given: Sequence[Any], function: Function) -> Entry:
         """For calls of `function` like this one, which was given these positional arguments."""
