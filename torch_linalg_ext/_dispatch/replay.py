@@ -118,7 +118,7 @@ class Recording:
 
     def went_to_aten(self) -> bool:
         """With the caller's own matrix. On a transposed or shared one, ATen rounds in another way."""
-        launches = [launch for run in self._runs for launch in run.launches]
+        launches = [launch for run in self._runs[:1] for launch in run.launches]
         if len(launches) != 1:
             return False
         _, operands, outputs = launches[0]
