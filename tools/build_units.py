@@ -32,7 +32,7 @@ _COMPARE = ["-O3", "-ffp-contract=off"]
 # a kernel that is not listed has a unit of its own, so adding one compiles nothing else.
 _SHARING = {
     "lu": "adjugate det inv inv_backward lu_factor lu_factor_backward lu_permute lu_solve "
-    "solve solve_backward",
+    "lu_solve_backward lu_unpack solve solve_adjoint solve_backward",
     "triangular": "cholesky cholesky_backward cholesky_inverse cholesky_inverse_backward "
     "cholesky_with_jitter solve_triangular solve_triangular_backward",
     "products": "congruence matmul matrix_exp matrix_exp_frechet matrix_function_backward "

@@ -44,6 +44,7 @@ inline constexpr int kRealLockstep = is_complex<T> ? 0 : 32;
 
 // clang-format off
 template <class T> struct Solve;
+template <class T> struct SolveAdjoint;
 template <class T> struct SolveBackward;
 template <class T> struct Inv;
 template <class T> struct Det;
@@ -59,6 +60,7 @@ template <class T> struct Svd;
 template <class T> struct Pinv;
 
 template <class T> inline constexpr int lockstep_max<Solve<T>> = 32;
+template <class T> inline constexpr int lockstep_max<SolveAdjoint<T>> = kRealLockstep<T>;
 template <class T> inline constexpr int lockstep_max<SolveBackward<T>> = kRealLockstep<T>;
 template <class T> inline constexpr int lockstep_max<Inv<T>> = 32;
 template <class T> inline constexpr int lockstep_max<Det<T>> = 32;

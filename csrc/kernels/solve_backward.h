@@ -1,7 +1,7 @@
-// The vjp of solve in one pass: gB = A^-H gX and gA = -gB X^H. The first input is A^H.
+// The vjp of solve in one pass: gB = A^-H gX and gA = -gB X^H.
 #pragma once
 
-#include "algorithms/lu.h"
+#include "algorithms/lu_adjoint.h"
 #include "algorithms/product.h"
 #include "algorithms/unused.h"
 #include "core/kernel.h"
@@ -26,7 +26,7 @@ struct SolveBackward {
   template <class Team>
   TLE_FN R run(Team team) const {
     const auto unused = is_unused(team, g);
-    const R info = lu_solve(team, a, swaps, g);
+    const R info = lu_solve_adjoint(team, a, swaps, g);
     assign(team, x, [&](int i, int j) { return -x(i, j); });
     multiply(team, g, Adjoint<T>(x), a);
     clear_where(team, unused, a);

@@ -115,3 +115,16 @@ def test_the_forward_derivative_of_cholesky_inverse():
     """torch's is wrong."""
     _, derivative = jvp(linalg.cholesky_inverse, (torch.tensor([[3.0]]),), (torch.ones(1, 1),))
     assert_close(derivative, torch.tensor([[-2 / 27]]))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("name", ["solve", "slogdet"])
+def test_a_gradient_uses_the_factors_that_served_the_forward_pass(backend, name, create_graph):
+    """Of these matrices, whose rows differ in scale, some have a zero pivot only when they are transposed."""
+    scales = torch.tensor([0.0, 1.0, -1.0, 1e-9])
+    A = scales[torch.randint(4, (4000, 4, 4))].to(backend.device)
+    A = A[(linalg.lu_factor_ex(A).info == 0) & (linalg.lu_factor_ex(A.mT).info != 0)]
+    b = torch.ones_like(A[..., :1])
+    A = A[linalg.inv(A).abs().amax((1, 2)) < 1e12].requires_grad_()
+    y = linalg.solve(A, b[: len(A)]) if name == "solve" else linalg.slogdet(A).logabsdet
+    assert len(A) and torch.autograd.grad(y.sum(), A, create_graph=create_graph)[0].isfinite().all()

@@ -85,7 +85,12 @@ def test_those_ops_reach_every_kernel_under_both_gpu_schemes(n):
                     gradients_of(op, A, create_graph=False)
         A = torch.randn(2, n, n, dtype=torch.float64)
         assert_close(OPS["linalg.lstsq"].op(A, A, 1e-10).solution, torch.eye(n).expand_as(A).double())
-        for name in ("linalg.eigh", "linalg.eig", "linalg.lu"):  # whose formulas have kernels of their own
+        for name in (
+            "linalg.eigh",
+            "linalg.eig",
+            "linalg.lu",
+            "linalg.solve",
+        ):  # whose formulas have kernels of their own
             op, A = OPS[name], matrices_for(OPS[name], 2, n, n, dtype=torch.float64)
             gradients_of(op, A, create_graph=True)
         # Only an equation too large for one kernel's shared memory takes its triangular step alone.

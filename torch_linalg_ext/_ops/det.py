@@ -103,11 +103,11 @@ class _Slogdet(Primitive):
 
     def fused_vjp(self, call: Call, *cotangents: Tensor | None) -> Tensors | None:
         A, g = call.saved[0], self._of_logarithm(call, *cotangents)
-        return None if g is None else _weighed(INV.compute(A.mH, *QUIET)[0], g.to(A.dtype))
+        return None if g is None else _weighed(INV.compute(A, *QUIET)[0].mH, g.to(A.dtype))
 
     def vjp(self, call: Call, *cotangents: Tensor | None) -> Tensors:
         A, g = call.saved[0], self._of_logarithm(call, *cotangents)
-        return (torch.zeros_like(A) if g is None else per_matrix(g, 2) * invert_quietly(H(A)),)
+        return (torch.zeros_like(A) if g is None else per_matrix(g, 2) * H(invert_quietly(A)),)
 
 
 _ADJUGATE, DET, _SLOGDET = _Adjugate(), _Det(), _Slogdet()

@@ -35,6 +35,7 @@ class _Solve(_ByLu):
     schema = "_linalg_solve(Tensor A, Tensor B, str caller, int mode) -> (Tensor, Tensor)"
     kernel = Kernel("solve")
     saved_ranks = (2, 2)
+    adjoint = 0  # the option of the kernel that substitutes
     only_launches = True  # or it launches on views, which no replay follows
 
     def planned(self, flags: int, args: tuple[Any, ...]) -> Tensors:
@@ -62,11 +63,11 @@ class _Solve(_ByLu):
             # As columns of one system, the vectors share each load of the factors.
             n = B.shape[-2]
             outputs = _SUBSTITUTE(
-                INSIST | COLUMN_MAJOR, LU.reshape(n, n), pivots.view(n), B.reshape(-1, n).mT
+                INSIST | COLUMN_MAJOR | self.adjoint, LU.reshape(n, n), pivots.view(n), B.reshape(-1, n).mT
             )
             outputs = outputs and (outputs[0].mT.view(B.shape).detach(),)
         else:
-            outputs = _SUBSTITUTE(INSIST, LU, pivots, B)
+            outputs = _SUBSTITUTE(INSIST | self.adjoint, LU, pivots, B)
         if not outputs:  # a GPU's kernel did not compile
             return None
         (X,) = outputs
@@ -89,16 +90,45 @@ class _Solve(_ByLu):
 
     def fused_vjp(self, call: Call, gX: Tensor) -> Tensors | None:
         A, X = call.saved
-        return _SOLVE_BACKWARD(0, A.mH, gX, X) if wants_each_gradient(call) else None
+        return _SOLVE_BACKWARD(0, A, gX, X) if wants_each_gradient(call) else None
 
     def vjp(self, call: Call, gX: Tensor) -> Tensors:
         # gB = A^-H gX and gA = -gB X^H (Giles, "Collected matrix derivative results", 2008).
-        gB, _ = self(H(call.saved[0]), gX, *QUIET)
+        gB, _ = _SOLVE_ADJOINT(call.saved[0], gX, *QUIET)
         return matrix_gradient(call, gX, gB) if call.needed[0] else None, gB
 
     def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None) -> Tensors:
         A, X = call.saved
         return self(A, total(dB, mm(dA, -X)), *QUIET)[:1]
+
+
+class _SolveAdjoint(_Solve):
+    """X with A^H X = B, by the factors of A itself (csrc/algorithms/lu_adjoint.h)."""
+
+    schema = _Solve.schema.replace("solve", "solve_adjoint")
+    kernel = Kernel("solve_adjoint")
+    adjoint = _SUBSTITUTE.bits["adjoint"]
+
+    def by_aten(self, A: Tensor, B: Tensor) -> Tensors:
+        return by_aten(lambda A: substituting(solve_adjoint_by_torch, A, B), A)
+
+    def fused_vjp(self, call: Call, gX: Tensor) -> None:
+        return None
+
+    def vjp(self, call: Call, gX: Tensor) -> Tensors:
+        A, X = call.saved
+        gB, _ = SOLVE(A, gX, *QUIET)
+        return mm(-X, H(gB)) if call.needed[0] else None, gB
+
+    def jvp(self, call: Call, dA: Tensor | None, dB: Tensor | None) -> Tensors:
+        A, X = call.saved
+        return self(A, total(dB, None if dA is None else mm(H(dA), -X)), *QUIET)[:1]
+
+
+def solve_adjoint_by_torch(A: Tensor, B: Tensor) -> Tensors:
+    LU, pivots, info = torch.linalg.lu_factor_ex(A)
+    X = torch.linalg.lu_solve(LU, pivots, B, adjoint=True)
+    return X, info.expand(X.shape[:-2])
 
 
 class _Inv(_ByLu):
@@ -124,7 +154,7 @@ class _Inv(_ByLu):
         return (-mm(X, dA, X),)
 
 
-SOLVE, INV = _Solve(), _Inv()
+SOLVE, _SOLVE_ADJOINT, INV = _Solve(), _SolveAdjoint(), _Inv()
 
 
 def invert_quietly(A: Tensor) -> Any:

@@ -19,6 +19,7 @@ from .._dispatch.inspection import is_capturing, is_finite
 from .._dispatch.kernel import Tensors
 from .._dispatch.primitive import Primitive
 from .._dispatch.shapes import broadcast_shapes
+from .._ops.solve import solve_adjoint_by_torch
 
 _linalg = torch.linalg
 
@@ -150,6 +151,7 @@ _BY_TORCH: dict[str, Callable[..., Any]] = {
     "qr_r": lambda A: _linalg.qr(A, "r").R,
     "slogdet": _linalg.slogdet,
     "solve": _solve,
+    "solve_adjoint": lambda A, B, *_: solve_adjoint_by_torch(A, B),
     "solve_triangular": lambda A, B, upper, unit: _linalg.solve_triangular(
         A, B, upper=upper, unitriangular=unit
     ),
