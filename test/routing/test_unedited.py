@@ -149,6 +149,8 @@ def calls_of(route, *, differentiable=False):
 
 def flaws_of(route, differentiable=False):
     """At a singular matrix torch's `lstsq` is wrong, as is its gradient of `det`, and others have none."""
+    if route.short_name == "eigvals":  # torch's corrupts memory on values that are not finite; ours raises
+        return [None, "singular"]
     spared = ["lstsq", *["det", "qr", "svd", "svdvals", "norm", "matrix_norm", "cond"] * differentiable]
     return [None, math.nan, *["singular"] * (route.short_name not in spared), math.inf]
 
