@@ -1,5 +1,6 @@
 """det and slogdet, and the adjugate that is det's derivative at every rank."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, operator, torchs_if_finite
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
-from .._dispatch.shapes import per_matrix
+from .._dispatch.shapes import likely_shape, per_matrix
 from .._fallbacks.det import large_adjugate, large_det, large_slogdet
 from .._fallbacks.handover import by_aten
 from .._formulas.algebra import H, conj, eye, total
@@ -29,6 +30,11 @@ def _trace_of_product(A: Tensor, B: Tensor) -> Tensor:
 def _weighed(X: Tensor, g: Tensor) -> Tensors:
     """g X, and zero where g is."""
     return _WEIGH(0, X, g) or (torch.where(per_matrix(g, 2) == 0, 0, per_matrix(g, 2) * X),)
+
+
+def _inverse_adjoint(A: Tensor, invert: Callable[[Tensor], Any] = invert_quietly) -> Any:
+    """By the factors that served the determinant: our kernel's are A's, and ATen's those of its transpose."""
+    return H(invert(A)) if likely_shape(A)[-1] <= 32 else invert(H(A))
 
 
 class _Adjugate(Primitive):
@@ -103,11 +109,13 @@ class _Slogdet(Primitive):
 
     def fused_vjp(self, call: Call, *cotangents: Tensor | None) -> Tensors | None:
         A, g = call.saved[0], self._of_logarithm(call, *cotangents)
-        return None if g is None else _weighed(INV.compute(A, *QUIET)[0].mH, g.to(A.dtype))
+        if g is None:
+            return None
+        return _weighed(_inverse_adjoint(A, lambda A: INV.compute(A, *QUIET)[0]), g.to(A.dtype))
 
     def vjp(self, call: Call, *cotangents: Tensor | None) -> Tensors:
         A, g = call.saved[0], self._of_logarithm(call, *cotangents)
-        return (torch.zeros_like(A) if g is None else per_matrix(g, 2) * H(invert_quietly(A)),)
+        return (torch.zeros_like(A) if g is None else per_matrix(g, 2) * _inverse_adjoint(A),)
 
 
 _ADJUGATE, DET, _SLOGDET = _Adjugate(), _Det(), _Slogdet()
