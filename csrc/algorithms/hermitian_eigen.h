@@ -51,7 +51,7 @@ struct HermitianEigen {
     }
     assign(team, values.as_column(), [&](int i, int) { return values[i] * input.scale.up; });
     if (parted) {
-      stir_equal(team, values, v);
+      stir_alike(team, values, v);
       part_equal(team, values, true);
     }
     if (vectors) {

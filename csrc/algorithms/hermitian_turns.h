@@ -10,6 +10,9 @@
 
 namespace tle {
 
+// The widest gap between values whose vectors were stirred, once they are parted.
+inline constexpr int kStirredUlps = 13;
+
 template <class T>
 struct HermitianPair : NearPair<Real<T>> {
   using R = Real<T>;
@@ -38,7 +41,12 @@ struct HermitianPair : NearPair<Real<T>> {
     return R(Limits<R>::ulp) * this->larger * this->likely_slope(torque, this->gap + this->gap);
   }
 
-  TLE_OP R likely_error() const { return size * R(Limits<R>::ulp / 8) + moved() * R(0.5); }
+  TLE_OP Mask<R> vanishes() const { return R(64) * on < this->pull * this->larger; }
+
+  // Where f all but vanishes it may have cancelled, and so have been rounded once more.
+  TLE_OP R likely_error() const {
+    return size * R(Limits<R>::ulp / 8) + moved() * select(vanishes(), R(1), R(0.5));
+  }
 
   // Whether a fit may do better than the quotient.
   TLE_OP Mask<R> wants_fit() const {
@@ -58,7 +66,8 @@ struct HermitianPair : NearPair<Real<T>> {
   // How far the torque is from the one that this entry would have.
   TLE_OP R miss(T entry) const { return modulus(entry * (rise + rise) - (a - b)); }
 
-  TLE_OP Mask<R> agrees(T entry) const { return miss(entry) <= noise + R(16) * moved(); }
+  // With sparse cotangents, this may be all that shows a second function.
+  TLE_OP Mask<R> agrees(T entry) const { return miss(entry) <= noise * R(0.25) + R(2) * moved(); }
 
   // Whether the torque has kept its digits, and gives this entry too.
   TLE_OP Mask<R> confirms(T entry) const {
@@ -154,7 +163,7 @@ struct ClusterFits {
       }
     };
     const R own_x = real(turns.x(i, i)), own_g = turns.g[i];
-    R count = 1, low = own_x, high = own_x, top = abs(own_g), change = 0, blur = 0;
+    R count = 1, low = own_x, high = own_x, top = abs(own_g), change = 0, blur = 0, span = 0;
     bool any_near = false;
     for_others([&](Mask<R> joins, const HermitianPair<T>& pair, int) {
       any_near = true;
@@ -167,6 +176,7 @@ struct ClusterFits {
       low = min(low, x), high = max(high, x);
       top = max(top, select(joins, abs(pair.g_j), R(0)));
       change = max(change, select(joins, its_change, R(0)));
+      span = max(span, select(joins, a, R(0)));
       blur = max(blur, select(joins, pair.size * (b / max(a, b)), R(0)));
     });
     slope[i] = unit[i] = single[i] = R(0);
@@ -212,9 +222,14 @@ struct ClusterFits {
       is_function = is_function && fits(g - through_zero * x, through_zero);
       is_sum = is_sum && fits(g - g_mean - affine * (x - x_mean), affine);
     });
-    // Equal abscissae would fit a projector and a function alike.
+    // Equal abscissae would fit a projector and a function alike. So may those that only the
+    // stirring has made, whose slope is lost in the slack and yet counts off the diagonal.
+    span = span / x_unit;
+    const auto is_short =
+        top > R(0) && R(32) * root_ulp<R>() * span > R(1) && high - low < R(16) * slack * span;
     const auto known = count > R(1) && high - low > R(4) * (slack + blur) &&
-                       blur < R(16) * root_ulp<R>() && (is_even || is_function || is_sum);
+                       blur < R(16) * root_ulp<R>() && (is_even || is_function || is_sum) &&
+                       !(is_even && is_short);
     slope[i] = select(known && !is_even, select(is_function, through_zero, affine) * top, R(0));
     unit[i] = select(known, x_unit, R(0));
   }
@@ -238,18 +253,20 @@ TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> 
   // A function that vanishes on the cluster leaves the block blank, as an unused cluster does. It
   // cannot vanish at two different values but by cancellation, which is usual only at 1. There
   // cotangents in proportion to L - 1 are those of an energy at rest.
+  const auto differ = pair.pulls_differ(scales);
+  const R difference = abs(pair.g_i - pair.g_j), root = root_ulp<R>();
   const R from_i = turns.values[i] - R(1), from_j = turns.values[j] - R(1);
   const auto at_one = pair.tied && min(abs(from_i), abs(from_j)) <= R(Limits<R>::ulp) &&
-                      abs(pair.g_i * from_j - pair.g_j * from_i) > pull * gap * root_ulp<R>();
+                      abs(pair.g_i * from_j - pair.g_j * from_i) > pull * gap * (root / R(64));
   // The block is blank too if G's is, as when data are whitened by their own deficient covariance.
   // Then g is its rounding times f' / f, and f changes no faster than the values can be resolved.
   // A second function could hide beneath that, unless it would be negligible.
   const R span = pair.larger + R(8) * max(turns.tolerance[i], turns.tolerance[j]);
-  const auto is_negligible = abs(pair.g_i - pair.g_j) < R(kToleratedError) * scales.typical;
+  const auto is_negligible = difference < min(R(kToleratedError), sqrt(root)) * scales.typical;
   const auto is_rounding = pull * span < pair.noise && (is_single || is_negligible);
   const auto is_blank = off <= pair.noise && on <= max(pair.noise, R(64) * off);
-  const auto is_hidden = is_blank && pair.pulls_differ(scales) && !is_rounding &&
-                         (pair.size > R(0) || gap == R(0) || at_one);
+  const auto is_hidden =
+      is_blank && differ && !is_rounding && (pair.size > R(0) || gap == R(0) || at_one);
 
   // With nothing on the diagonal there is no telling, and the quotient is never wrong.
   const R limit = R(2) * pair.steepest();
@@ -262,19 +279,28 @@ TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> 
       is_confirmed || (pair.resolves(torque, gap + gap, pair.likely_error(), scales) &&
                        (!pair.tied || (is_function && !is_hidden)));
 
+  // Only values that are alike were stirred. On a null space of rounded zeros, g differs by noise.
+  const auto is_stirred = differ && gap < R(kStirredUlps * Limits<R>::ulp) * pair.larger;
+
   // The loss changes as tied vectors turn, so it has no derivative, unless that is the rounding of
   // 16-bit products.
-  const auto has_none =
-      pair.tied && torque > pair.noise && (!is_function || (torque > off * R(0.25) && on > limit));
+  const auto has_none = pair.tied && torque > pair.noise &&
+                        !(is_stirred && pair.may_be_stirred_in(torque, scales)) &&
+                        (!is_function || (torque > off * R(0.25) && on > limit));
+  // Zero is no answer if the stirring shows an entry in g, or the torque one across a real gap.
+  const auto shows_entry = pair.tied && is_stirred && difference < R(32) * root * scales.strongest;
+  const auto is_slight =
+      pull * (off / on) < root * max(pull, scales.typical) &&
+      ((pair.tied && (!is_stirred || pair.vanishes())) || (!pair.tied && pair.agrees(zero<T>())));
   const auto is_nothing =
-      !is_hidden &&
-      (off <= pair.noise || pull * (off / on) < root_ulp<R>() * max(pull, scales.typical));
+      !is_hidden && ((off <= pair.noise && (is_blank || !shows_entry)) || is_slight);
 
   // A function may be too steep for one fit over its cluster.
-  const auto is_local = is_single && !is_blank && abs(pair.d_i - pair.d_j) > on * R(1. / 256) &&
-                        pair.fits_within(slack_for(torque / off));
-
   const T local = pair.by_its_diagonal();
+  const auto is_local = is_single && !is_blank && abs(pair.d_i - pair.d_j) > on * R(1. / 256) &&
+                        pair.fits_within(slack_for(torque / off)) &&
+                        (pair.tied || pair.agrees(local));
+
   const T held = select(pair.fits_within(R(1. / 32)), local, zero<T>());
   const T otherwise = select(is_nothing, zero<T>(), select(is_local, local, T(R(Limits<R>::nan))));
   return select(is_fitted, fitted, select(divides, quotient, select(has_none, held, otherwise)));

@@ -113,6 +113,13 @@ struct NearPair {
     return modulus(g_i - g_j) > slack * scales.strongest && !is_zero(g_i) && !is_zero(g_j);
   }
 
+  // Whether the torque may be that of a function's entry, which the stirring shows as a difference
+  // of the two cotangents, of sqrt(ulp) times its size.
+  TLE_OP Mask<R> may_be_stirred_in(R torque, GradientScales<R> scales) const {
+    const R reach = R(4) * (gap + R(Limits<R>::ulp) * larger) * modulus(g_i - g_j);
+    return pulls_differ(scales) && torque * root_ulp<R>() <= reach;
+  }
+
   // Whether torque / divisor has a small error, beside itself or beside the rest of the gradient.
   TLE_OP Mask<R> resolves(R torque, R divisor, R error, GradientScales<R> scales) const {
     return gap > R(0) &&

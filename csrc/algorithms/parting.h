@@ -69,24 +69,43 @@ TLE_FN Real<T> count_zeros(Vector<T> values) {
 }
 
 inline constexpr int kSalt = 29, kOtherSalt = 101;
+inline constexpr int kAlikeUlps = 12;
 
-// Turns the orthonormal vectors of equal values a little into each other.
+template <class R>
+TLE_OP Mask<R> are_alike(R x, R y) {
+  return abs(x - y) <= min(abs(x), abs(y)) * R(kAlikeUlps * Limits<R>::ulp);
+}
+
+// Turns the orthonormal vectors of sorted values that are alike a little into each other. The turns
+// lengthen a vector by a few ulps, which is taken off at once so that it is rounded only once.
 template <class Team, class T, class R>
-TLE_FN void stir_equal(Team team, Vector<R> values, Matrix<T> v, bool conjugated = false) {
-  if (!anywhere(team, has_close_neighbours(values, R(0)))) return;
+TLE_FN void stir_alike(Team team, Vector<R> values, Matrix<T> v, bool conjugated = false) {
+  Mask<R> wanted = R(0) > R(0);
   TLE_UNROLL for (int j = 1; j < values.size; ++j) {
-    R count = 0;
+    wanted = wanted || are_alike(values[j - 1], values[j]);
+  }
+  if (!anywhere(team, wanted)) return;
+  const auto weight_of = [&](int i, int j) {
+    const T weight = stirring_weight<T>(i < j ? j * (j - 1) / 2 + i : i * (i - 1) / 2 + j, kSalt);
+    return conjugated ? conj(weight) : weight;
+  };
+  TLE_UNROLL for (int j = 0; j < values.size; ++j) {
+    R count = 1, squares = 0;
     TLE_UNROLL for (int i = 0; i < values.size; ++i) {
-      count = count + select(values[i] == values[j], R(1), R(0));
+      const Mask<R> alike = are_alike(values[i], values[j]);
+      if (i == j || !any(alike)) continue;
+      count = count + select(alike, R(1), R(0));
+      squares = squares + select(alike, abs2(weight_of(i, j)), R(0));
     }
+    const R shrink = R(1) - squares / count * R(Limits<R>::ulp);
+    TLE_UNROLL for (int k : team.share(0, v.rows)) v(k, j) = v(k, j) * shrink;
     TLE_UNROLL for (int i = 0; i < j; ++i) {
-      const Mask<R> equal = values[i] == values[j];
-      if (!any(equal)) continue;
-      const T weight = stirring_weight<T>(j * (j - 1) / 2 + i, kSalt);
-      const T turn = (conjugated ? conj(weight) : weight) * (root_ulp<R>() * sqrt(R(2) / count));
+      const Mask<R> alike = are_alike(values[i], values[j]);
+      if (!any(alike)) continue;
+      const T turn = weight_of(i, j) * (root_ulp<R>() * sqrt(R(2) / count));
       TLE_UNROLL for (int k : team.share(0, v.rows)) {
         const T x = v(k, i), y = v(k, j);
-        v(k, i) = select(equal, x - y * conj(turn), x), v(k, j) = select(equal, y + x * turn, y);
+        v(k, i) = select(alike, x - y * conj(turn), x), v(k, j) = select(alike, y + x * turn, y);
       }
     }
   }
@@ -97,8 +116,8 @@ TLE_FN void stir_equal(Team team, Vector<R> values, Matrix<T> v, bool conjugated
 // vectors, or else out of the span. `along` is scratch.
 template <class Team, class T, class R>
 TLE_FN void stir_singular(Team team, Vector<R> s, Matrix<T> u, Matrix<T> w, Vector<T> along) {
-  stir_equal(team, s, u);
-  stir_equal(team, s, w, true);
+  stir_alike(team, s, u);
+  stir_alike(team, s, w, true);
   const R zeros = count_zeros(s), angle = root_ulp<R>() / (zeros + R(u.cols - s.size));
   if (!anywhere(team, zeros > R(0))) return;
   const bool is_thin = u.rows > u.cols;

@@ -379,6 +379,18 @@ def test_whitening_fewer_samples_than_features(backend, op, dtype):
             assert ((found - expected).norm(dim=(1, 2)) < 0.01 * expected.norm(dim=(1, 2))).all()
 
 
+def test_the_norm_of_whitened_samples(backend):
+    """It hardly depends on them, so the rounding on their null space is large beside its gradient."""
+    X = torch.randn(3 if backend.emulated else 30, 3, 6)
+    for context in (contextlib.nullcontext(), plan.forced(plan.ATEN)):
+        leaf, wide = X.to(backend.device, copy=True).requires_grad_(), X.double().requires_grad_()
+        with context:
+            L, V = linalg.eigh(covariance(leaf))
+            (leaf @ (V * (L[:, None] + 0.01).rsqrt() @ V.mT)).square().sum().backward()
+        (wide @ torch.linalg.inv(covariance(wide) + 0.01 * torch.eye(6)) * wide).sum().backward()
+        assert_close(leaf.grad.cpu().double(), wide.grad, rtol=0, atol=1e-3)
+
+
 def test_whitening_without_turning_back(backend):
     X, G = torch.randn(2, 3 if backend.emulated else 50, 3, 8)
     problem = Problem("eigh", (covariance(X),), X.mT @ G)
@@ -605,3 +617,62 @@ def test_values_alone_beside_a_cotangent_of_zeros(backend, op):
             expected = problem.gradients(linalg, plus_sum(lambda *_: 0, f), backend.device)
             for found in every_way(problem, loss, backend):
                 assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def small_integers(*shape):
+    return (torch.randint(-2, 3, shape) * (torch.rand(shape) < 0.4)).float()
+
+
+def nearly_diagonal(op, values, count, ulps=0):
+    """With sparse cotangents, and each value moved by up to so many ulps."""
+    problem = with_values(op, values, count, rotated=False)
+    A, *others = problem.operands
+    A = A * (1 + torch.randint(-ulps, ulps + 1, (count, len(values), 1)) * torch.finfo(FLOAT).eps)
+    return Problem(op, (A, *others), small_integers(*problem.G.shape))
+
+
+def sparse_shares(problem, loss, backend):
+    return list(map(shares, map(problem.judge(loss, floor=1), every_way(problem, loss, backend))))
+
+
+@pytest.mark.parametrize("op", ["eigh", "svd"])
+def test_a_body_at_rest_that_has_turned(backend, op):
+    """F^T F is the identity but for rounding, so its values differ and yet its vectors are the axes."""
+    count = 5 if backend.emulated else 200
+    F = torch.linalg.qr(torch.randn(count, 3, 3)).Q
+    problem = Problem(op, (F.mT @ F,), torch.ones(1, count, 3, 3))
+    for loss in (plus_sum(of(torch.reciprocal), torch.log), of(lambda L: L.log() - L.log().mean(-1, True))):
+        for found in sparse_shares(problem, loss, backend):
+            assert found.wrong == 0 and (found.right > 0.6 or backend.emulated)
+    problem = nearly_diagonal(op, [1, 1, 1], count, ulps=2)
+    assert all(x.wrong == 0 and x.right > 0.95 for x in sparse_shares(problem, SINGLE[0], backend))
+
+
+@pytest.mark.parametrize("op", ["eigh", "svd"])
+def test_sparse_cotangents_of_a_cancelling_function_and_of_a_sum(backend, op):
+    for values in ([1, 1], [1, 1, 3], [2, 2, 2]):
+        problem = nearly_diagonal(op, values, 5 if backend.emulated else 400)
+        for loss in (of(lambda L: L.sqrt() - 1), plus_sum(of(torch.sqrt), torch.square)):
+            assert all(x.wrong == 0 for x in sparse_shares(problem, loss, backend))
+
+
+@pytest.mark.parametrize("op", ["eigh", "svd"])
+def test_a_second_function_with_one_entry_is_not_dropped(backend, op):
+    G = torch.tensor([[[[2.0, 1], [0, 1]], [[2, 0], [0, 0]]], [[[0, 1], [0, 0]]] * 2])
+    G[0] -= G[1]
+    problem = Problem(op, (torch.eye(2).repeat(2, 1, 1),), G)
+    assert all(x.wrong == 0 for x in sparse_shares(problem, of(torch.ones_like, torch.clone), backend))
+
+
+def test_the_torque_shows_a_second_function_across_a_small_gap(backend):
+    A, G = torch.tensor([1, 1 + 100 * torch.finfo(FLOAT).eps]).diag(), torch.tensor([[0.0, 1], [0, 0]])
+    G = torch.stack([G + torch.tensor([1.0, 0]).diag(), G])
+    assert all(x.wrong == 0 for x in sparse_shares(Problem("eigh", (A[None],), G[:, None]), TWO, backend))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, torch.float64], ids=str)
+@pytest.mark.parametrize("n", [2, 3])
+def test_the_angle_of_no_rotation(backend, n, dtype):
+    """Vectors that the stirring had lengthened would put its cosine above 1."""
+    U, _, Vh = linalg.svd(torch.eye(n, dtype=dtype, device=backend.device, requires_grad=True))
+    assert n - 2 * torch.finfo(dtype).eps <= (U @ Vh).trace() <= n

@@ -17,6 +17,7 @@ from .parts import diagonal
 _TOLERATED = 0.01  # the error of a quotient that nothing better replaces
 _STEEPEST = 256  # how far a function's quotient may exceed the cotangents of its values
 _FIT_ULPS = 64
+_STIRRED_ULPS = 13  # the widest gap between values whose vectors were stirred, once they are parted
 
 
 def _first_of(*choices: tuple[Tensor, Any], otherwise: Any) -> Tensor:
@@ -84,6 +85,10 @@ class _Pairs:
         least = self.slack_for(self.change()) * torch.where(self.modulus == 0, 0.25, 1) * self.strongest
         return ((self.g_i - self.g_j).abs() > least) & (self.g_i != 0) & (self.g_j != 0)
 
+    def may_be_stirred_in(self, torque: Tensor) -> Tensor:
+        reach = 4 * (self.gap + self.ulp * self.modulus) * (self.g_i - self.g_j).abs()
+        return self.pulls_differ() & (torque * self.root <= reach)
+
     def steepest(self) -> Tensor:
         return _STEEPEST * (self.gap + self.ulp * self.modulus) * self.pull
 
@@ -121,7 +126,7 @@ class _HermitianPairs(_Pairs):
         return (entry * (2 * (self.L_j - self.L_i)) - (self.a - self.b)).abs()
 
     def agrees(self, entry: Tensor) -> Tensor:
-        return self._miss(entry) <= self.noise + 16 * self.moved
+        return self._miss(entry) <= self.noise / 4 + 2 * self.moved
 
     def confirms(self, entry: Tensor) -> Tensor:
         has_digits = self.torque * self.root > self.size * (self.ulp / 8)
@@ -176,8 +181,10 @@ class _HermitianPairs(_Pairs):
         is_vouched = (is_vouched & self.agrees(entry)) | self.confirms(entry)
         is_vouched = (others & is_vouched).gather(-1, j) & (_sum(others) == 1)
         spread = torch.where(is_vouched, high - low, _most(torch.minimum(x - low, high - x), members))
+        span = _most(a.abs(), others) / unit
+        is_short = (high - low < 16 * slack * span) & (32 * root * span > 1)
         r = _first_of(
-            (fits(0, g_mean), 0),
+            (fits(0, g_mean), torch.where(is_short & (top > 0), torch.nan, 0)),
             (fits(through_zero, 0), through_zero),
             ((spread > 16 * (slack + blur)) & fits(affine, g_mean - affine * x_mean), affine),
             otherwise=torch.nan,
@@ -190,7 +197,8 @@ class _HermitianPairs(_Pairs):
     def settled(self, quotient: Tensor, like: Tensor) -> Tensors:
         ulp, root, a, b = self.ulp, self.root, self.a, self.b
         torque, gap, pull, on, off = self.torque, self.gap, self.pull, self.on, self.off
-        error = self.size * (ulp / 8) + self.moved / 2
+        vanishes = 64 * on < pull * self.modulus
+        error = self.size * (ulp / 8) + self.moved * torch.where(vanishes, 1, 0.5)
         wanted = self.tied | ~(torque * root > error)
         if not (wanted & self.near).any():
             return quotient, wanted
@@ -208,26 +216,32 @@ class _HermitianPairs(_Pairs):
         is_function = (torque <= limit) | ((on == 0) & (pull == 0))
         is_resolved = self.resolves(torque, 2 * gap, error)
         is_confirmed = self.confirms(self.g_i * (b / self.d_i)) | self.confirms(self.g_j * (a / self.d_j))
-        has_none = self.tied & (torque > self.noise)
+        differ, difference = self.pulls_differ(), (self.g_i - self.g_j).abs()
+        is_stirred = differ & (gap < _STIRRED_ULPS * ulp * self.modulus)
+        has_none = self.tied & (torque > self.noise) & ~(is_stirred & self.may_be_stirred_in(torque))
         has_none &= ~is_function | ((torque > off / 4) & (on > limit))
 
         is_blank = (off <= self.noise) & (on <= self.noise.maximum(64 * off))
         is_rounding = pull * (self.modulus + 8 * self.tolerance) < self.noise
-        is_rounding &= is_single | ((self.g_i - self.g_j).abs() < _TOLERATED * self.typical)
-        is_hidden = is_blank & self.pulls_differ() & ~is_rounding
+        is_rounding &= is_single | (difference < min(_TOLERATED, root**0.5) * self.typical)
+        is_hidden = is_blank & differ & ~is_rounding
         from_i, from_j = self.L_i - 1, self.L_j - 1
         at_one = self.tied & (torch.minimum(from_i.abs(), from_j.abs()) <= ulp)
-        at_one &= (self.g_i * from_j - self.g_j * from_i).abs() > pull * gap * root
+        at_one &= (self.g_i * from_j - self.g_j * from_i).abs() > pull * gap * (root / 64)
         is_hidden &= (self.size > 0) | (gap == 0) | at_one
-        is_nothing = ~is_hidden & ((off <= self.noise) | (pull * (off / on) < root * scale))
+        shows_entry = self.tied & is_stirred & (difference < 32 * root * self.strongest)
+        is_slight = pull * (off / on) < root * scale
+        is_slight &= torch.where(self.tied, ~is_stirred | vanishes, self.agrees(torch.zeros_like(a)))
+        is_nothing = ~is_hidden & (((off <= self.noise) & (is_blank | ~shows_entry)) | is_slight)
         local, misfit = self._by_its_diagonal()
         is_distinct = ~is_blank & ((self.d_i - self.d_j).abs() > on / 256)
+        is_local = is_single & is_distinct & (misfit < self.slack_for(torque / off))
         result = _first_of(
             (wanted & (count > 0) & (self.tied | self.agrees(fitted)), fitted),
             (is_confirmed | (is_resolved & (~self.tied | (is_function & ~is_hidden))), quotient),
             (has_none, torch.where(misfit < 1 / 32, local, 0)),
             (is_nothing, 0),
-            (is_single & is_distinct & (misfit < self.slack_for(torque / off)), local),
+            (is_local & (self.tied | self.agrees(local)), local),
             otherwise=torch.nan,
         )
         return result, result.isnan() & (torque + pull).isfinite()

@@ -7,7 +7,8 @@ neighbouring numbers. Zeros stay exact, because programs test for them.
 Their vectors, which are arbitrary, are *stirred*: turned into each other by about sqrt(ulp), which leaves
 them orthonormal to rounding. The backward pass tells losses apart by the diagonal of their cotangent in the
 vectors' basis. Along the axes that is often even or zero, as for `.sum()` or one entry. In the stirred basis
-it is even only if nothing lies beside it.
+it is even only if nothing lies beside it. Values that are *alike*, within a few last places, are stirred too:
+F^T F of a rotation has them, and its vectors come out along the axes.
 """
 
 import math
@@ -18,6 +19,7 @@ from torch import Tensor
 from .._fallbacks.signs import orient
 
 _SALT, _OTHER_SALT = 29, 101
+_ALIKE_ULPS = 12
 
 
 def parted(L: Tensor, *, ascending: bool = True) -> Tensor:
@@ -56,14 +58,24 @@ def _root_ulp(V: Tensor) -> float:
     return math.sqrt(torch.finfo(V.dtype).eps)
 
 
+def _are_alike(x: Tensor, y: Tensor) -> Tensor:
+    return (x - y).abs() <= torch.minimum(x.abs(), y.abs()) * (_ALIKE_ULPS * torch.finfo(x.dtype).eps)
+
+
+def _has_alike(L: Tensor) -> Tensor:
+    return _are_alike(L[..., 1:], L[..., :-1]).any(-1)
+
+
 def _stirred(L: Tensor, V: Tensor) -> Tensor:
-    equal, j = L.unsqueeze(-1) == L.unsqueeze(-2), _columns(V)
+    alike, j = _are_alike(L.unsqueeze(-1), L.unsqueeze(-2)), _columns(V)
     weights = _weights(j * (j - 1) // 2 + j.unsqueeze(-1), _SALT, V.dtype).triu(1)
-    return V + V @ (equal * (weights - weights.mH) * (_root_ulp(V) * (2 / _count(V, equal)).sqrt()))
+    turns = alike * weights * (_root_ulp(V) * (2 / _count(V, alike)).sqrt().mT)
+    turns = turns - turns.mH
+    return V + V @ (turns + turns @ turns / 2)
 
 
 def stirred_hermitian(L: Tensor, V: Tensor) -> Tensor:
-    wanted = (L.diff() == 0).any(-1)[..., None, None]
+    wanted = _has_alike(L)[..., None, None]
     return torch.where(wanted, orient(_stirred(L, V))[0], V) if wanted.any() else V
 
 
@@ -81,7 +93,7 @@ def _with_null_space_stirred(S: Tensor, X: Tensor) -> Tensor:
 
 def stirred_singular(U: Tensor, S: Tensor, Vh: Tensor) -> tuple[Tensor, Tensor]:
     """The two sides turn alike, but at zeros they need not, and a loss can tell that too."""
-    wanted = ((S.diff() == 0).any(-1) | (S == 0).any(-1))[..., None, None]
+    wanted = (_has_alike(S) | (S == 0).any(-1))[..., None, None]
     if not wanted.any():
         return U, Vh
     k, longer = S.shape[-1], int(U.shape[-2] < Vh.shape[-1])
