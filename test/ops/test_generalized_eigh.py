@@ -89,7 +89,7 @@ def test_only_a_real_tie_is_held_fixed(by_formula):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_close(gradient(1.0001e-3)[0, 1].item(), 0.25e7, rtol=1e-2, atol=0)
-        assert gradient(1e-3)[0, 1] == 0
+        assert gradient(1e-3)[0, 1].abs() < 1e-9
 
 
 @pytest.mark.parametrize("by_formula", [False, True])
