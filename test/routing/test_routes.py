@@ -139,9 +139,12 @@ def test_values_that_are_easy_for_lapack_stay_with_torch_for_that_call_alone(rou
 
 
 @WAYS
-def test_eigvals_of_nan_raises_where_torch_would_corrupt_memory(routed):
-    with routed(), pytest.raises(RuntimeError, match="should not contain infs or NaNs"):
-        torch.linalg.eigvals(torch.full((3, 4, 4), torch.nan))
+def test_eigvals_of_nan_are_nan_where_torch_would_corrupt_memory(routed):
+    A = torch.randn(3, 4, 4)
+    expected = torch.linalg.eigvals(A)
+    A[1], expected[1] = torch.nan, complex(torch.nan, torch.nan)
+    with routed():
+        torch.testing.assert_close(torch.linalg.eigvals(A), expected, equal_nan=True)
 
 
 @WAYS

@@ -18,7 +18,7 @@ from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.unused import spare_unused
 from .._fallbacks.eig import large_eig, large_eigvals
 from .._fallbacks.gaps import gaps
-from .._fallbacks.handover import by_aten
+from .._fallbacks.handover import by_aten, nan_of
 from .._formulas import spectrum
 from .._formulas.algebra import H, conj, diagonal, eye, mm
 from .._formulas.decomposition import Decomposition, ValuesOnly, fused_backward, holds_ties
@@ -220,15 +220,20 @@ def eigvals_ex(input: Tensor, *, check_errors: bool = False, out: Outs = None) -
     return deliver_as(EigenvaluesEx, "linalg.eigvals_ex", _eigvals_ex(input, check_errors), out)
 
 
+def eigvals_by_torch(A: Tensor) -> Tensor:
+    """Torch's, which is given no NaN: it would corrupt memory. Such a matrix has NaN for its values."""
+    finite = A.isfinite().flatten(-2).all(-1, keepdim=True)
+    with thread.on_torch():
+        values = torch.linalg.eigvals(torch.where(finite.unsqueeze(-1), A, 0))
+    return torch.where(finite, values, nan_of(values))
+
+
 @routes.alias("linalg_eigvals", level="above autograd")
 def _routed_eigvals(run: Run, A: Tensor) -> Any:
-    """Torch's eigvals corrupts memory on a NaN, so a failed call goes to its eig, which raises."""
     try:
         return _eigvals.body(run, A)
     except routes.Failed:
-        pass
-    with thread.on_torch():
-        return torch.linalg.eig(A).eigenvalues.clone()
+        return eigvals_by_torch(A)
 
 
 routes.column_major(_eig)

@@ -84,7 +84,7 @@ def _refusal(A: Tensor, B: Tensor) -> str | None:
         batch = LONG_BATCH  # torch would gather some shardings that we keep
     elif private.are_transforms_active():
         batch *= LONG_BATCH if thread.current.is_asking else max(_mapped(A), _mapped(B))
-    flags = _flags(A, B) | AT_ONCE * (way_of(A, B) == DIRECT)
+    flags = _flags(A, B) | AT_ONCE * (max(len(a), len(b)) > 2 and way_of(A, B) == DIRECT)
     if flags & _FOLDED and B.requires_grad and torch.is_grad_enabled():
         return routes.SLOWER  # its gradient is one large product too
     return None if _KERNEL.scheme_of(backend, flags, A.dtype, m, n, k, batch) else routes.SLOWER

@@ -19,6 +19,7 @@ from .._dispatch.inspection import is_capturing, is_finite
 from .._dispatch.kernel import Tensors
 from .._dispatch.primitive import Primitive
 from .._dispatch.shapes import broadcast_shapes
+from .._ops.eig import eigvals_by_torch
 from .._ops.solve import solve_adjoint_by_torch
 
 _linalg = torch.linalg
@@ -134,7 +135,7 @@ _BY_TORCH: dict[str, Callable[..., Any]] = {
     "det": _linalg.det,
     "eig": lambda A, *_: _linalg.eig(A),
     "eigh": lambda A, *_: _linalg.eigh(A),
-    "eigvals": lambda A, *_: _linalg.eig(A).eigenvalues,  # torch's eigvals crashes on NaN
+    "eigvals": lambda A, *_: eigvals_by_torch(A),
     "eigvalsh": lambda A, *_: _linalg.eigvalsh(A),
     "inv": _either_form("inv"),
     "lstsq": lambda A, B, rcond, *_: _lstsq(A, B, float(rcond)),
