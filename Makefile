@@ -73,7 +73,8 @@ sanitize: gpu-build
 # Every kernel and the tape, compiled by Clang, under AddressSanitizer and UBSan.
 # Optimized, that code would take many times longer to compile than to run.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all -shared-libsan
-SANITIZED_TESTS := test/ops/test_kernels.py::test_kernels_agree_with_aten_and_the_formulas \
+SANITIZED_TESTS := test/dispatch/test_replay.py \
+  test/ops/test_kernels.py::test_kernels_agree_with_aten_and_the_formulas \
   test/ops/test_kernels.py::test_the_triangular_sylvester_kernel_solves_the_kronecker_system \
   test/dispatch/test_layouts.py::test_every_layout_gives_the_product test/dispatch/test_layouts.py::test_any_number_of_right_hand_sides \
   test/ops/test_isclose.py test/fuse/test_tape.py test/fuse/test_random.py test/fuse/test_programs.py::test_programs_of_matrices
