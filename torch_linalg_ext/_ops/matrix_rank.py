@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .._dispatch import routes
 from .._dispatch.checks import check_matrix, check_square
+from .._dispatch.direct import DIRECT
 from .._dispatch.failure import Policy
-from .._dispatch.inspection import are_unwatched
+from .._dispatch.inspection import way_of
 from .._dispatch.kernel import Tensors
 from .._dispatch.operator import Operator, Run, detached, fallible_operator
 from .._dispatch.replay import then
@@ -27,28 +28,25 @@ def _count(
     (check_square if hermitian else check_matrix)(op, A)
     absolute, relative = tolerances(op, A, atol, rtol)
     values, info = run(EIGVALSH if hermitian else SVDVALS, detached(A), *policy)
-    count = functools.partial(_count_values, absolute, relative, hermitian)
-    return count(values) if isinstance(atol, Tensor) or isinstance(rtol, Tensor) else then(
-        count, values
-    ), info
+    count = functools.partial(_count_values, None if atol is rtol is None else absolute, relative, hermitian)
+    is_constant = not isinstance(atol, Tensor) and not isinstance(rtol, Tensor)
+    return then(count, values) if is_constant else count(values), info
 
 
-def _count_values(absolute: Tensor, relative: Tensor, hermitian: bool, values: Tensor) -> Tensor:
+def _count_values(absolute: Tensor | None, relative: Tensor, hermitian: bool, values: Tensor) -> Tensor:
     if values.shape[-1] == 0:
         largest = values.sum(-1)
     elif hermitian:
         largest, values = torch.maximum(-values.select(-1, 0), values.select(-1, -1)), values.abs()
     else:
         largest = values.select(-1, 0)
-    cut_off = torch.maximum(absolute, relative * largest)
-    # ATen sums short rows slowly, so a batch of full rank is spared that.
-    count = values.shape[-1]
-    if not hermitian and values.is_cpu and are_unwatched(values, cut_off) and values.numel() > _SHORT:
-        is_full = values.select(-1, -1) > cut_off
-        if is_full.all():
-            return torch.full_like(is_full, count, dtype=torch.int64)
-    if cut_off.ndim == 0 and are_unwatched(values):
-        return torch.count_nonzero(values > cut_off)
+    cut_off = relative * largest if absolute is None else torch.maximum(absolute, relative * largest)
+    if values.is_cpu and way_of(values, cut_off) == DIRECT:
+        if cut_off.ndim == 0:
+            return torch.count_nonzero(values > cut_off)
+        # ATen sums short rows slowly, so a batch of full rank is spared that.
+        if not hermitian and values.numel() > _SHORT and (is_full := values.select(-1, -1) > cut_off).all():
+            return torch.full_like(is_full, values.shape[-1], dtype=torch.int64)
     return (values > cut_off.unsqueeze(-1)).sum(-1)
 
 
