@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +47,14 @@ def backend(request):
 @pytest.fixture(params=["cpu", *GROUPS["cuda"]])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def interruptible():
+    """A background job ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True)

@@ -266,6 +266,7 @@ def test_a_repeat_that_goes_to_aten_has_the_bits_and_strides_of_the_first_call(f
         assert_close(function(A, B), expected, rtol=0, atol=0, check_stride=True)
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_in_the_librarys_own_bmm_is_no_other_error():
     A = torch.ones(2, 3, 3, dtype=torch.complex64)
 

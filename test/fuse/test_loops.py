@@ -276,9 +276,8 @@ def test_a_failure_inside_a_loop_names_the_item_and_the_line():
         fuse(chain, strict=True)(As)
 
 
-def test_ctrl_c_stops_a_loop(request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+@pytest.mark.usefixtures("interruptible")
+def test_ctrl_c_stops_a_loop():
     endless = fuse(
         lambda x: while_loop(lambda x: x > 0, lambda x: (x.sin() + 1,), (x,), max_steps=2**31 - 1)[0],
         strict=True,
