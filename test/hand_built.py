@@ -17,15 +17,17 @@ def pencil_by_torch(A, B):
 
 
 def factors(module, op, A, B=None):
-    """(U, L, W), with L ascending, of which a matrix function is U f(L) W."""
+    """(U, L, W), with L ascending, of which a matrix function is U f(L) W. An "untapped eig" has an inverse
+    that `eig` cannot see."""
     if op == "svd":
         U, S, Vh = module.svd(A, full_matrices=False)
         return U.flip(-1), S.flip(-1), Vh.flip(-2)
-    if op == "eig":
+    if op in ("eig", "untapped eig"):
         L, V = module.eig(A)
+        W = (module if op == "eig" else torch.linalg).inv_ex(V).inverse
         order = L.real.argsort(stable=True)
-        V = V.gather(-1, order.unsqueeze(-2).expand_as(V))
-        return V, L.gather(-1, order), torch.linalg.inv_ex(V).inverse
+        columns = order.unsqueeze(-2).expand_as(V)
+        return V.gather(-1, columns), L.gather(-1, order), W.gather(-2, columns.mT)
     A = (A + A.mH) / 2
     if op == "eigh":
         L, V = module.eigh(A)
@@ -113,7 +115,7 @@ def with_values(op, values, count, dtype=torch.float32, *, rotated=True, ulps=0,
         left = orthonormal(rows or n)
     elif op != "eigh":
         left = skew @ left
-        right = left.inverse().mH if op == "eig" else left
+        right = left.inverse().mH if op.endswith("eig") else left
     A = (left * values.unsqueeze(-2) @ right.mH).to(dtype)
     operands = (A, (skew @ skew.mH).to(dtype)) if op == "generalized_eigh" else (A,)
     return Problem(op, operands, torch.randn(2, *A.shape, dtype=dtype))

@@ -27,10 +27,19 @@ TLE_FN void part_equal(Team team, Vector<R> values, bool ascending) {
 }
 
 // Complex values in any order. Each moves by two or four ulps, according to how many later ones
-// equal it.
+// equal it. First a 1 that is near another value takes the next number below.
 template <class Team, class R>
 TLE_FN void part_equal(Team team, Vector<Complex<R>> values) {
   if (team.leader()) {
+    R near_one = 0;
+    TLE_UNROLL for (int i = 0; i < values.size; ++i) {
+      const R distance = max(abs(values[i].re - R(1)), abs(values[i].im));
+      near_one = near_one + select(distance < root_ulp<R>(), R(1), R(0));
+    }
+    TLE_UNROLL for (int i = 0; i < values.size; ++i) {
+      const auto moves = near_one > R(1) && values[i].re == R(1) && values[i].im == R(0);
+      values[i].re = select(moves, R(1 - Limits<R>::ulp / 2), values[i].re);
+    }
     TLE_UNROLL for (int i = 0; i < values.size; ++i) {
       R steps = 0;
       TLE_UNROLL for (int j = i + 1; j < values.size; ++j) {
@@ -145,20 +154,44 @@ TLE_FN void stir_singular(Team team, Vector<R> s, Matrix<T> u, Matrix<T> w, Vect
   team.sync();
 }
 
-// Vectors that need not be orthogonal, of a matrix of type T. Only those of zeros are stirred, and
-// their lengths change.
+// Vectors that need be neither orthogonal nor of unit length, of a matrix of type T. A real one's
+// stay real. `lengths` is scratch.
 template <class T, class Team, class R>
-TLE_FN void stir_general(Team team, Vector<Complex<R>> values, Matrix<Complex<R>> v) {
+TLE_FN void stir_general(Team team, Vector<Complex<R>> values, Matrix<Complex<R>> v,
+                         Vector<R> lengths) {
   using C = Complex<R>;
-  const R count = count_zeros(values);
-  if (!anywhere(team, count > R(1))) return;
-  const auto is_null = [&](int j) { return count > R(1) && is_zero(values[j]); };
-  TLE_UNROLL for (int i : team.share(0, v.rows)) {
-    C sum = zero<C>();
-    TLE_UNROLL for (int j = 0; j < v.cols; ++j) sum = sum + select(is_null(j), v(i, j), zero<C>());
-    sum = sum * (root_ulp<R>() / count);
-    TLE_UNROLL for (int j = 0; j < v.cols; ++j) {
-      v(i, j) = select(is_null(j), v(i, j) + sum * stirring_weight<T>(j, kSalt), v(i, j));
+  const auto alike = [&](int i, int j) {
+    const C x = values[i], y = values[j];
+    const auto is_close = peak(x - y) <= min(peak(x), peak(y)) * R(kAlikeUlps * Limits<R>::ulp);
+    if constexpr (is_complex<T>) {
+      return is_close;
+    } else {
+      return is_close && ((x.im == R(0) && y.im == R(0)) || min(x.im, y.im) > R(0));
+    }
+  };
+  Mask<R> wanted = R(0) > R(0);
+  TLE_UNROLL for (int j = 1; j < values.size; ++j) {
+    TLE_UNROLL for (int i = 0; i < j; ++i) wanted = wanted || alike(i, j);
+  }
+  if (!anywhere(team, wanted)) return;
+  TLE_UNROLL for (int j : team.share(0, v.cols)) {
+    R length = 0;
+    TLE_UNROLL for (int k = 0; k < v.rows; ++k) length = max(length, peak(v(k, j)));
+    lengths[j] = length;
+  }
+  team.sync();
+  TLE_UNROLL for (int j = 1; j < values.size; ++j) {
+    TLE_UNROLL for (int i = 0; i < j; ++i) {
+      const Mask<R> stirs = alike(i, j);
+      if (!any(stirs)) continue;
+      const int pair = j * (j - 1) / 2 + i;
+      const T to_j = stirring_weight<T>(pair, kSalt) * root_ulp<R>();
+      const T to_i = stirring_weight<T>(pair + 1, kOtherSalt) * (R(2.5) * root_ulp<R>());
+      TLE_UNROLL for (int k : team.share(0, v.rows)) {
+        const C x = v(k, i), y = v(k, j);
+        v(k, i) = select(stirs, x + y / lengths[j] * to_i * lengths[i], x);
+        v(k, j) = select(stirs, y + x / lengths[i] * to_j * lengths[j], y);
+      }
     }
   }
   team.sync();

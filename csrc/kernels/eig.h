@@ -1,4 +1,5 @@
-// The eigenvalues and right eigenvectors of a general matrix.
+// The eigenvalues and right eigenvectors of a general matrix. The `tap` is zero, and is there for
+// its cotangent (torch_linalg_ext/_formulas/taps.py).
 #pragma once
 
 #include "algorithms/balance.h"
@@ -14,11 +15,12 @@ template <class T>
 struct Eig {
   using R = Real<T>;
   using C = Complex<R>;
-  static constexpr Signature signature{"(n,n) -> complex(n), complex(n,n) ?vectors, info",
-                                       "vectors no_sweeps parted"};
+  static constexpr Signature signature{
+      "(n,n) -> complex(n), complex(n,n) ?vectors, complex(n,n) ?tap, info",
+      "vectors no_sweeps parted tap"};
   static constexpr Family family = Family::kSchur;
   static constexpr BreakEven break_even = BreakEvens::kEig;
-  static constexpr int kVectors = signature.flag("vectors");
+  static constexpr int kVectors = signature.flag("vectors"), kTap = signature.flag("tap");
   static constexpr int kNoSweeps = signature.flag("no_sweeps"), kParted = signature.flag("parted");
   Workspace<R>& memory;
   Problem p;
@@ -32,7 +34,7 @@ struct Eig {
 
   constexpr Eig(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr Layout layout() const { return {a, values, v}; }
+  constexpr Layout layout() const { return {a, values, v, t}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {
@@ -58,7 +60,7 @@ struct Eig {
     if (vectors) {
       balance.unscale(team, v, scaled);
       if (any(scaled)) repair_vectors(team, a, values, v, scaled, {t, tops, order.swaps});
-      if (p.has(kParted)) stir_general<T>(team, values, v);
+      if (p.has(kParted)) stir_general<T>(team, values, v, noise);
       finish_vectors(team);
     }
 
@@ -67,6 +69,7 @@ struct Eig {
     assign(team, values.as_column(), [&](int i, int) { return values[i] * input.scale.up; });
     if (p.has(kParted)) part_equal(team, values);
     if (vectors) permute_rows(team, v.transposed(), order.swaps);
+    if (p.has(kTap)) assign(team, t, [](int, int) { return zero<C>(); });
     return info_of(input.finite, select(open, R(1), R(0)));
   }
 

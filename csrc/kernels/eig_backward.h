@@ -15,8 +15,9 @@ namespace tle {
 template <class T>
 struct EigBackward {
   using R = Real<T>;
-  static constexpr Signature signature{"(n,n), (n), (n,n), (n) -> (n,n), int() ?report_ties, info",
-                                       "check_phase report_ties with_values"};
+  static constexpr Signature signature{
+      "(n,n), (n), (n,n), (n), (n,n) -> (n,n), int() ?report_ties, info",
+      "check_phase report_ties with_values"};
   static constexpr Family family = Family::kSchur;
   static constexpr int kCheckPhase = signature.flag("check_phase");
   static constexpr int kWithValues = signature.flag("with_values");
@@ -28,10 +29,11 @@ struct EigBackward {
   Vector<R> swaps{memory, p.n}, due{memory, 1};
   Ties<R> ties{memory, p.n, p.n};
   Matrix<R> terms{memory, p.n, p.n};
+  Tap<T> tap{memory, p.n};
 
   constexpr EigBackward(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr Layout layout() const { return {v, values, g, g_values, work, due}; }
+  constexpr Layout layout() const { return {v, values, g, g_values, tap.y, work, due}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {
@@ -67,7 +69,7 @@ struct EigBackward {
     multiply(team, Adjoint<T>(v), g, work);
     TLE_UNROLL for (int i : team.share(0, p.n)) work(i, i) = along[i];
     team.sync();
-    const R found = general_turns(team, turns, any_near, p.has(kWithValues));
+    const R found = general_turns(team, turns, tap, any_near, p.has(kWithValues));
     if (team.leader()) due[0] = select(dependent, R(0), found);
     multiply(team, work, Adjoint<T>(v), g);
     multiply(team, Adjoint<T>(inverse), g, work);

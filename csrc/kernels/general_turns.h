@@ -10,7 +10,7 @@ namespace tle {
 template <class T>
 struct GeneralTurns {
   using R = Real<T>;
-  static constexpr Signature signature{"(n,n), real(n,n), (n), (n), real(n) -> (n,n), int()",
+  static constexpr Signature signature{"(n,n), real(n,n), (n), (n), real(n), (n,n) -> (n,n), int()",
                                        "with_values"};
   static constexpr Family family = Family::kCompound;
   static constexpr int kWithValues = signature.flag("with_values");
@@ -20,17 +20,18 @@ struct GeneralTurns {
   Matrix<R> terms{memory, p.n, p.n};
   Vector<T> values{memory, p.n}, g{memory, p.n};
   Vector<R> tolerance{memory, p.n}, due{memory, 1};
+  Tap<T> tap{memory, p.n};
 
   constexpr GeneralTurns(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr Layout layout() const { return {x, terms, values, g, tolerance, x, due}; }
+  constexpr Layout layout() const { return {x, terms, values, g, tolerance, tap.y, x, due}; }
 
   template <class Team>
   TLE_FN R run(Team team) const {
     const R reach = max(near_gap(values), R(2) * largest_modulus(tolerance));
     const Turns<T, T> turns{x, terms, values, g, tolerance, reach};
     const bool any_near = any(has_close_pair(team, values, reach));
-    const R found = general_turns(team, turns, any_near, p.has(kWithValues));
+    const R found = general_turns(team, turns, tap, any_near, p.has(kWithValues));
     if (team.leader()) due[0] = found;
     return R(0);
   }

@@ -29,7 +29,7 @@ from torch_linalg_ext._dispatch import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_linalg_ext.TieWarning")
 
-HERMITIAN = OPS[:3]
+HERMITIAN, UNTAPPED = OPS[:3], "untapped eig"
 SINGLE = [of(torch.sqrt), of(torch.log), of(torch.exp), of(torch.rsqrt)]
 TWO = of(torch.sqrt, torch.rsqrt)
 GAPS = [0, 1, 3, 10, 30, 100, 300, 1000]  # in ulps
@@ -62,17 +62,17 @@ def assert_the_bar(problem, loss, backend, groups=1):
 
 
 @pytest.mark.parametrize("dtype", [FLOAT, COMPLEX], ids=str)
-@pytest.mark.parametrize("op", HERMITIAN)
+@pytest.mark.parametrize("op", OPS)
 def test_one_function_across_the_gaps(backend, op, dtype):
     count = 8 if backend.emulated else 101
     ulps = torch.tensor(GAPS).repeat_interleave(count)
     for loss in SINGLE[: 2 if dtype.is_complex else 4]:
         problem = with_values(op, [1, 1, 3], len(ulps), dtype, ulps=ulps)
-        assert_the_bar(problem, loss, backend, len(GAPS))
+        assert_the_bar(problem, loss, backend, 1 if op == "eig" and backend.emulated else len(GAPS))
 
 
 @pytest.mark.parametrize("dtype", [FLOAT, torch.complex128], ids=str)
-@pytest.mark.parametrize("op", HERMITIAN)
+@pytest.mark.parametrize("op", OPS)
 def test_one_function_on_other_clusters(backend, op, dtype):
     for values in ([1, 1], [1, 1, 1], [2, 2, 2, 2, 5], [1, 1, 1, 3, 3, 4, 4], [*[1] * 11, 3]):
         for rotated in (False, True):
@@ -151,11 +151,11 @@ def test_no_rule_could_find_two_functions_nor_a_sum_in_two_dimensions():
 
 
 @pytest.mark.parametrize("dtype", [FLOAT, COMPLEX], ids=str)
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [*OPS, UNTAPPED])
 def test_what_they_do_not_is_nan(backend, op, dtype):
     for values, rotated in (([1, 1, 3], False), ([1, 1, 3], True), ([2, 2, 2], True)):
         problem = with_values(op, values, 9 if backend.emulated else 201, dtype, rotated=rotated)
-        for loss in [TWO, *SINGLE[:1] * (op == "eig")]:
+        for loss in [TWO, *SINGLE[:1] * (op == UNTAPPED)]:
             for errors in errors_of(problem, loss, backend):
                 assert shares(errors).nan > 0.97 and shares(errors).wrong < 0.01
 
@@ -168,12 +168,12 @@ def test_a_function_that_cancels_at_the_tie(backend, op):
     assert all(x.max() < 1e-3 for x in errors_of(problem, of(lambda L: L - 2), backend))
 
 
-def test_eig_across_the_gaps(backend):
+def test_an_untapped_eig_across_the_gaps(backend):
     """Its cotangents hold nothing of a function at a tie, so only the quotient can be right."""
     count = 4 if backend.emulated else 200
     gaps = [*GAPS, 3000]
     problem = with_values(
-        "eig", [1, 1, 3], count * len(gaps), ulps=torch.tensor(gaps).repeat_interleave(count)
+        UNTAPPED, [1, 1, 3], count * len(gaps), ulps=torch.tensor(gaps).repeat_interleave(count)
     )
     for loss in SINGLE[:3]:
         for errors in errors_of(problem, loss, backend):
@@ -183,7 +183,7 @@ def test_eig_across_the_gaps(backend):
 
 
 @pytest.mark.parametrize("ulps", GAPS[:5])
-def test_no_rule_could_find_a_function_of_eig(ulps):
+def test_no_rule_could_find_a_function_of_an_untapped_eig(ulps):
     """The loss's own products round its cotangent's corner away. Among the losses that give L and V the same
     bits, no one answer is within 1% of half of the gradients."""
     A = torch.tensor([1, 1 + ulps * torch.finfo(FLOAT).eps]).diag().repeat(1000, 1, 1)
@@ -204,7 +204,7 @@ def test_the_logarithm_of_a_small_rotation_by_eig(backend):
         assert_close(found, problem.G[0], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [*OPS, UNTAPPED])
 @pytest.mark.parametrize("diagonal", [[1, 1, 1], [4, 4, 4], [1, 1, 3], [2, 2, 5]])
 def test_plain_cotangents_at_a_diagonal_matrix(backend, op, diagonal):
     """Their coincidences could make a function look like a projector."""
@@ -213,7 +213,8 @@ def test_plain_cotangents_at_a_diagonal_matrix(backend, op, diagonal):
     plain[:9, 0, 0] += 0.5  # so that no loss is of one vector, and no gradient zero
     for loss in SINGLE[:3]:
         for errors in errors_of(problem._replace(G=plain[None]), loss, backend):
-            assert not (errors > 0.01).any() if op == "eig" else errors.max() < 0.01
+            assert not (errors > 0.01).any()
+            assert errors.isnan().sum() <= {"eig": 1, UNTAPPED: len(errors)}.get(op, 0)
 
 
 @pytest.mark.parametrize("dtype", [FLOAT, torch.float64], ids=str)
@@ -475,9 +476,7 @@ def test_the_warning_comes_with_the_nan(backend, op):
     for again, context in ((False, None), (True, None), (False, plan.ATEN)):
         with plan.forced(context) if context else contextlib.nullcontext(), warnings.catch_warnings():
             warnings.simplefilter("error")
-            problem.gradients(
-                linalg, plus_sum(projector, torch.log) if op == "eig" else SINGLE[0], "cpu", again
-            )
+            problem.gradients(linalg, SINGLE[0], "cpu", again)
             with pytest.raises(TieWarning, match=f"linalg.{op}: .*apply_spectral"):
                 problem.gradients(linalg, TWO, "cpu", again)
 
@@ -503,7 +502,7 @@ def test_under_compilers_and_transforms(op, translate):
         else:
             gradients = vmap(grad(item, tuple(range(1, len(leaves) + 1))))(G, *operands)
         errors = problem.judge(loss)(gradients)
-        assert errors.isnan().all() if loss is TWO or op == "eig" else errors.max() < 1e-3
+        assert errors.isnan().all() if loss is TWO else errors.max() < 1e-3
 
 
 @pytest.mark.parametrize("op", ["eigh", "svd"])
@@ -533,8 +532,8 @@ def test_values_are_parted_only_for_a_backward_pass(backend, op):
         with context:
             assert factors(linalg, op, A)[1].real.cpu().equal(exact)
             parted = factors(linalg, op, A.clone().requires_grad_())[1].real.detach().cpu()
-        assert_close(parted, exact, rtol=4 * ulp if op == "eig" else ulp / 2, atol=0)
-        assert (parted == 1).sum() == 1 and (parted.diff() >= 0).all()
+        assert_close(parted, exact, rtol=5 * ulp if op == "eig" else ulp / 2, atol=0)
+        assert (parted == 1).sum() == (op != "eig") and (parted.diff() >= 0).all()
     values = {"eigh": linalg.eigvalsh, "svd": linalg.svdvals, "eig": linalg.eigvals}
     assert op not in values or values[op](A.requires_grad_()).real.sort().values.cpu().equal(exact)
 
@@ -648,7 +647,7 @@ def test_a_body_at_rest_that_has_turned(backend, op):
     assert all(x.wrong == 0 and x.right > 0.95 for x in sparse_shares(problem, SINGLE[0], backend))
 
 
-@pytest.mark.parametrize("op", ["eigh", "svd"])
+@pytest.mark.parametrize("op", ["eigh", "svd", "eig", UNTAPPED])
 def test_sparse_cotangents_of_a_cancelling_function_and_of_a_sum(backend, op):
     for values in ([1, 1], [1, 1, 3], [2, 2, 2]):
         problem = nearly_diagonal(op, values, 5 if backend.emulated else 400)

@@ -39,8 +39,8 @@ def test_the_whole_loss(backend, op):
             return loss(*factors(linalg, op, *operands), G)
 
         errors = errors_of(problem, loss, fuse(item, strict=True), backend.device)
-        if op == "eig" and loss is not projector:
-            assert errors[:4].isnan().all() and shares(errors).wrong == 0
+        if op == "eig" and loss is not projector:  # Its tap has nothing of a value where f is exactly 0.
+            assert shares(errors).wrong == 0 and shares(errors).right > (0.3 if loss is VANISHING else 0.9)
         else:
             assert errors.max() < 1e-3
 

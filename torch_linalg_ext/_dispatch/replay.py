@@ -201,6 +201,7 @@ def _by_stages(
         if isinstance(stage, _Then):
             is_tuple = type(stage.result) is tuple
             stages.append((_picker(values, stage.args), None, stage.function, is_tuple))
+            values = [None if x is stage.result else x for x in values]  # it may hand one on
             values += stage.result if is_tuple else [stage.result]
             continue
         primitive = stage.primitive

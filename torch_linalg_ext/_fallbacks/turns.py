@@ -1,5 +1,5 @@
-"""The rules of _formulas/turns.py for the shapes that go to ATen. csrc/algorithms/hermitian_turns.h and
-general_turns.h are the same rules, and give the reason for each step.
+"""The rules of _formulas/turns.py for the shapes that go to ATen. csrc/algorithms/hermitian_turns.h,
+general_turns.h and tapped_turns.h are the same rules, and give the reason for each step.
 
 Few values are near another, so only their rows of each matrix are gathered and judged.
 """
@@ -18,6 +18,7 @@ _TOLERATED = 0.01  # the error of a quotient that nothing better replaces
 _STEEPEST = 256  # how far a function's quotient may exceed the cotangents of its values
 _FIT_ULPS = 64
 _STIRRED_ULPS = 13  # the widest gap between values whose vectors were stirred, once they are parted
+_SURELY_STIRRED_ULPS, _PERHAPS_STIRRED_ULPS = 8, 17  # `eig` parts its values by up to 4
 
 
 def _first_of(*choices: tuple[Tensor, Any], otherwise: Any) -> Tensor:
@@ -256,10 +257,10 @@ class _HermitianPairs(_Pairs):
 
 class _GeneralPairs(_Pairs):
     def __init__(
-        self, near: Tensor, X: Tensor, terms: Tensor, L: Tensor, g: Tensor, tolerance: Tensor
+        self, near: Tensor, X: Tensor, terms: Tensor, L: Tensor, g: Tensor, tolerance: Tensor, Y: Tensor
     ) -> None:
         super().__init__(near, X, L, g, tolerance)
-        self.torque, self.size = X[self.rows].abs(), terms[self.rows]
+        self.Y, self.torque, self.size = Y, X[self.rows].abs(), terms[self.rows]
         self.on = sum(self.ends(diagonal(X).abs()))
         self.is_dense = sum(self.ends(diagonal(terms))) > self.size / 16
         self.is_close = self.gap <= CLOSE_ULPS * self.ulp * self.modulus
@@ -269,6 +270,36 @@ class _GeneralPairs(_Pairs):
 
     def held(self) -> Tensor:
         return self.tied | self.is_noise
+
+    def _tapped(self, is_even: Tensor, otherwise: Tensor) -> Tensor:
+        (X, _, g), Y, ulp, size = self._operands, self.Y, self.ulp, self.size
+        sizes, rise = Y.abs(), (self.L_j - self.L_i).conj()
+        reach_i, reach_j = self.ends(diagonal(Y) / g)
+        blur = sum(self.ends(4 * ulp * sizes.amax(-1) / diagonal(sizes)))
+        entry, other = Y[self.rows] / reach_i, Y.mT[self.rows] / reach_j
+        least, most = (pick(reach_i.abs(), reach_j.abs()) for pick in (torch.minimum, torch.maximum))
+        allowed = (self.slack_for(self.change()) + blur) * least + _FIT_ULPS * ulp * most
+        allowed = allowed + (blur + self.change()) * self.gap
+        fits = self.near & (blur < _TOLERATED) & ((reach_j - reach_i - rise).abs() < allowed)
+
+        expected, miss = entry.abs() * self.gap, (X[self.rows] - entry * rise).abs()
+        noise = _FIT_ULPS * ulp * (size + largest_of(sizes.flatten(-2))[self.rows[0]]) + 16 * self.seen
+        fits &= miss <= noise + 4 * ulp * self.modulus * entry.abs() + _TOLERATED * expected
+
+        has_torque = (4 * miss < expected) & (expected > 4 * ulp * (size + sizes[self.rows]))
+        unit = torch.maximum(entry.abs(), other.abs())
+        determinant = (entry / unit) * (other / unit) - (self.g_i / unit) * (self.g_j / unit)
+        is_checked = (self.g_i + self.g_j).abs() > 16 * self.root * self.pull
+        is_checked |= (determinant.abs() < _TOLERATED / 2) | (has_torque & (miss < _TOLERATED * expected))
+        vouches = (fits & (~is_even | has_torque) & is_checked).any(-1)
+        vouched = torch.zeros_like(g, dtype=torch.bool).index_put_(self.rows, vouches)
+        is_function = torch.logical_or(*self.ends(vouched))
+        is_doubtful = fits & (entry.abs() > _TOLERATED * self.strongest)
+        return _first_of(
+            (is_function & fits, entry),
+            ((is_function | is_doubtful) & (otherwise == 0) & (self.tied | self.is_close), torch.nan),
+            otherwise=otherwise,
+        )
 
     def settled(self, quotient: Tensor, _: Tensor) -> Tensors:
         ulp, root, torque, gap, pull, on = self.ulp, self.root, self.torque, self.gap, self.pull, self.on
@@ -280,34 +311,41 @@ class _GeneralPairs(_Pairs):
         is_function = is_bare | (torque <= self.steepest())
         is_resolved = self.resolves(torque, gap, error)
 
-        slack = self.slack_for(self.change()) * pull + _FIT_ULPS * ulp * self.strongest
-        is_even = ((self.g_i - self.g_j).abs() <= slack) | (self.g_i == 0) | (self.g_j == 0)
+        slack, difference = self.slack_for(self.change()) * pull, (self.g_i - self.g_j).abs()
+        is_even = difference <= slack + _FIT_ULPS * ulp * self.strongest
+        is_even |= (self.g_i == 0) | (self.g_j == 0)
+        last_place = ulp * self.modulus
+        is_stirred = gap < _SURELY_STIRRED_ULPS * last_place
+        is_stirred &= self.L_i.imag.sign() == self.L_j.imag.sign()
+        is_stirred_in = (gap < _PERHAPS_STIRRED_ULPS * last_place) & self.pulls_differ()
+        is_stirred_in &= torque <= root**0.5 * self.modulus * difference
         is_slight = torque <= root * self.size
         is_unused = self.size == 0
         is_hidden = (is_unused | (self.modulus == 0)) & self.is_close & self.pulls_differ()
         result = _first_of(
-            (is_hidden, torch.nan),
-            (is_unused | (is_even & self.is_noise), 0),
+            (is_hidden | is_stirred_in, torch.nan),
+            (is_unused | (is_even & self.is_noise) | (is_stirred & (4 * difference <= slack)), 0),
             (is_resolved & (is_function | ~self.tied), quotient),
             (torch.where(is_slight, is_even, self.tied & ~is_function), 0),
             otherwise=torch.nan,
         )
+        result = self._tapped(is_even, result) if self.Y.any() else result
         return result, result.isnan() & (torque + pull).isfinite()
 
 
 def turns_by_aten(
-    is_hermitian: bool, X: Tensor, terms: Tensor, L: Tensor, g: Tensor, tolerance: Tensor, with_values: bool
+    X: Tensor, terms: Tensor, L: Tensor, g: Tensor, tolerance: Tensor, *tap: Tensor, with_values: bool
 ) -> Tensors:
-    """The operands have one batch dimension."""
+    """The operands have one batch dimension. A general matrix has a tap, and a Hermitian one none."""
     gap, root = gaps(L), torch.finfo(X.dtype).eps ** 0.5
-    torque = (X - X.mH) * 0.5 if is_hermitian else X
+    torque = X if tap else (X - X.mH) * 0.5
     M = torch.where(torque == 0, 0, torque / gap.conj())
     diagonal(M).copy_(g)
     reach = torch.maximum(root * largest_of(L.abs()), 2 * largest_of(tolerance))
     near = off_diagonal(gap.abs() <= reach.unsqueeze(-1))
     due = X.new_zeros(len(X), dtype=torch.int32)
     if near.any():
-        pairs = (_HermitianPairs if is_hermitian else _GeneralPairs)(near, X, terms, L, g, tolerance)
+        pairs = (_GeneralPairs if tap else _HermitianPairs)(near, X, terms, L, g, tolerance, *tap)
         quotient = M[pairs.rows]
         if with_values:
             result, unknown = pairs.settled(quotient, tolerance)

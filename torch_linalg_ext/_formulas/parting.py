@@ -16,6 +16,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._fallbacks.gaps import off_diagonal
 from .._fallbacks.signs import orient
 
 _SALT, _OTHER_SALT = 29, 101
@@ -31,8 +32,15 @@ def parted(L: Tensor, *, ascending: bool = True) -> Tensor:
     return torch.where(moves & (L != 1 + ulp), L * (1 - ulp / 2), L)
 
 
+def _peak(x: Tensor) -> Tensor:
+    return torch.maximum(x.real.abs(), x.imag.abs())
+
+
 def parted_in_the_plane(L: Tensor) -> Tensor:
-    """Complex values. `eig` sees a function only by differences, so the steps are longer."""
+    """Complex values. `eig` sees a function only by differences, so the steps are longer. Its tap has
+    nothing of a row where the function vanishes, so a 1 that is near another value moves too."""
+    near_one = _peak(L - 1) < _root_ulp(L)
+    L = torch.where((L == 1) & (near_one.sum(-1, keepdim=True) > 1), 1 - torch.finfo(L.dtype).eps / 2, L)
     later = (L.unsqueeze(-1) == L.unsqueeze(-2)).triu(1).sum(-1)
     return L * (1 - (later % 3).to(L.dtype.to_real()) * (2 * torch.finfo(L.dtype).eps))
 
@@ -105,12 +113,17 @@ def stirred_singular(U: Tensor, S: Tensor, Vh: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def stirred_general(L: Tensor, V: Tensor, dtype: torch.dtype) -> Tensor:
-    """Vectors that need not be orthogonal, of a matrix of this dtype. Only zeros gain by it: elsewhere the
-    parting shows a function, and `eig` can infer nothing more."""
-    zero = (L == 0).unsqueeze(-2)
-    null = zero & (zero.sum(-1, keepdim=True) > 1)
-    if not null.any():
+    """Vectors that need not be orthogonal, of a matrix of this dtype. The two of a pair turn by different
+    angles, so that the antisymmetric part of a cotangent shows too."""
+    x, y, j = L.unsqueeze(-1), L.unsqueeze(-2), _columns(V)
+    alike = _peak(x - y) <= torch.minimum(_peak(x), _peak(y)) * (_ALIKE_ULPS * torch.finfo(L.dtype).eps)
+    alike = off_diagonal(alike if dtype.is_complex else alike & (x.imag.sign() == y.imag.sign()))
+    if not alike.any():
         return V
-    turn = (V * null).sum(-1, keepdim=True) * _weights(_columns(V), _SALT, dtype)
-    turned = V + turn * (_root_ulp(V) / _count(V, null))
-    return torch.where(null, orient(turned / torch.linalg.vector_norm(turned, dim=-2, keepdim=True))[0], V)
+    pairs = j * (j - 1) // 2 + j.unsqueeze(-1)
+    weights = _weights(pairs, _SALT, dtype).triu(1) + 2.5 * _weights(pairs + 1, _OTHER_SALT, dtype).triu(1).mT
+    turned = V + V @ (alike * weights * _root_ulp(V)).to(V.dtype)
+    turned = orient(turned / torch.linalg.vector_norm(turned, dim=-2, keepdim=True))[0]
+    if not dtype.is_complex:
+        turned = torch.where(y.imag < 0, turned.roll(1, -1).conj(), turned)
+    return torch.where(alike.any(-2, keepdim=True), turned, V)

@@ -35,8 +35,9 @@ _ADVICE = {
     "eigh": f"For V f(L) V^H, or its trace, use {_HERMITIAN}; for values alone, eigvalsh",
     "svd": "For U @ Vh or V S Vh use polar or nearest_rotation; for another function of S, apply_spectral on "
     "A^H A; for values alone, svdvals",
-    "eig": "For V f(L) V^-1 use matrix_exp, matrix_log, matrix_sqrt or matrix_power, or on a Hermitian "
-    "matrix apply_spectral; for values alone, eigvals",
+    "eig": "For one V f(L) V^-1, pass V as it is returned to torch_linalg_ext's inv or solve. Or use "
+    "matrix_exp, matrix_log, matrix_sqrt or matrix_power, or on a Hermitian matrix apply_spectral; "
+    "for values alone, eigvals",
     "generalized_eigh": "For V f(L) V^H, whiten A with B's Cholesky factor and use apply_spectral",
 }
 

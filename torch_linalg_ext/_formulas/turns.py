@@ -4,7 +4,8 @@ A backward pass has the loss to consult. With X = V^H gV, the gradient in the ve
 (X - X^H) / 2, or X for `eig`, over the gaps, with the values' cotangents g on its diagonal. At a tie that is
 rounding over rounding. For a loss of V f(L) V^H with the cotangent G in that basis, X[i, j] = 2 G[i, j] f[j]
 and g[j] = G[j, j] f'[j], so the lost entry G[i, j] f' is X[i, j] g[j] / X[j, j]. The cluster's other values
-check that, and what fails the check is NaN. csrc/algorithms/hermitian_turns.h has the whole rule.
+check that, and what fails the check is NaN. csrc/algorithms/hermitian_turns.h has the whole rule. `eig`
+has X[i, j] = G[i, j] (f[j] - f[i]), and reads G from the cotangent Y of its tap instead (taps.py).
 
 Forward mode has no loss, so there the tangents of tied vectors are NaN.
 """
@@ -26,7 +27,7 @@ from .algebra import H, conj, diagonal, eye, total
 from .higher_order import is_moving, unknown_slope, warned_nan
 from .ties import Ties, larger_of_pairs, reciprocal_unless, shares_of, size_of, sums, too_close, unresolved
 
-_ARGUMENTS = "(Tensor X, Tensor terms, Tensor L, Tensor g, Tensor tolerance, bool with_values, str op)"
+_OPERANDS = "Tensor X, Tensor terms, Tensor L, Tensor g, Tensor tolerance"
 
 
 def _cancels(X: Tensor, L: Tensor, lost: Tensor) -> Tensor:
@@ -53,18 +54,18 @@ class _Turns(Primitive):
     """The gradient in the vectors' basis, and whether to warn of it. Its own derivative is that of the
     quotient, and NaN where the quotient is not to be trusted."""
 
-    schema = f"_linalg_hermitian_turns{_ARGUMENTS} -> (Tensor, Tensor)"
+    schema = f"_linalg_hermitian_turns({_OPERANDS}, bool with_values, str op) -> (Tensor, Tensor)"
     kernel = Kernel("hermitian_turns")
     spares_unused = False
     is_hermitian: ClassVar[bool] = True
 
     def by_aten(self, *args: Any) -> Tensors:
         batch, n = self.batch_shape(args), args[0].shape[-1]
-        X, terms, L, g, tolerance = [
+        operands = [
             x.expand(*batch, *(n,) * rank).reshape(math.prod(batch), *(n,) * rank)
             for x, rank in zip(args, self.ranks, strict=False)
         ]
-        M, due = turns_by_aten(self.is_hermitian, X, terms, L, g, tolerance, args[-2])
+        M, due = turns_by_aten(*operands, with_values=args[-2])
         return M.view(*batch, n, n), due.view(batch)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
@@ -90,7 +91,7 @@ class _Turns(Primitive):
         return is_zero & is_zero.mT & (size_of(gaps(L)) > larger_of_pairs(tolerance))
 
     def jvp(self, call: Call, *tangents: Tensor | None) -> Tensors:
-        (F, lost, M), (dX, _, dL, dg, _) = self._parts(call), tangents
+        (F, lost, M), (dX, _, dL, dg, *_) = self._parts(call), tangents
         change = total(None if dX is None else self._torque(dX), None if dL is None else -M * conj(gaps(dL)))
         dM = total(
             None if change is None else F * change,
@@ -111,19 +112,21 @@ class _Turns(Primitive):
 
 
 class _GeneralTurns(_Turns):
-    schema = f"_linalg_general_turns{_ARGUMENTS} -> (Tensor, Tensor)"
+    schema = f"_linalg_tapped_turns({_OPERANDS}, Tensor Y, bool with_values, str op) -> (Tensor, Tensor)"
     kernel = Kernel("general_turns")
     is_hermitian = False
 
 
-_HERMITIAN_TURNS, _GENERAL_TURNS = _Turns(), _GeneralTurns()
+_HERMITIAN_TURNS, GENERAL_TURNS = _Turns(), _GeneralTurns()
 
 
-def gradient_in_basis(op: str, rounding: Ties, X: Tensor, terms: Tensor, L: Tensor, g: Tensor | None) -> Any:
-    """`terms` is the size of what was summed to X, and g is None if the loss does not use the values."""
-    primitive = _GENERAL_TURNS if op == "eig" else _HERMITIAN_TURNS
-    M, due = primitive(
-        X, terms, L, torch.zeros_like(L) if g is None else g, rounding.tolerance, g is not None, op
+def gradient_in_basis(
+    op: str, rounding: Ties, X: Tensor, terms: Tensor, L: Tensor, g: Tensor | None, *tap: Tensor
+) -> Any:
+    """`terms` is the size of what was summed to X, and g is None if the loss does not use the values. `eig`
+    adds its tap's cotangent."""
+    M, due = (GENERAL_TURNS if tap else _HERMITIAN_TURNS)(
+        X, terms, L, torch.zeros_like(L) if g is None else g, rounding.tolerance, *tap, g is not None, op
     )
     if g is not None:
         rounding.warn(ties.BACKWARD[op], due != 0)

@@ -14,6 +14,7 @@ from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, fallible_operator, operator
 from .._dispatch.primitive import on_batches
 from .._dispatch.private import is_subclass_like
+from .._dispatch.replay import then
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
 from .._dispatch.unused import spare_unused
 from .._fallbacks.eig import large_eig, large_eigvals
@@ -26,6 +27,7 @@ from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
 from .._formulas.left_vectors import judge
 from .._formulas.parting import parted_in_the_plane, stirred_general
 from .._formulas.refinement import newton_step
+from .._formulas.taps import keep_tap
 from .._formulas.ties import Ties, size_of_terms, unresolved
 from .._formulas.turns import gradient_in_basis, tangent_in_basis
 from .eigh import EigenEx, EigenvaluesEx
@@ -57,19 +59,22 @@ def _eig_backward(
     _: Run, gL: Tensor | None, gV: Tensor | None, L: Tensor, V: Tensor, check_phase: bool
 ) -> Any:
     _check_backward(gL, gV, L, V)
-    operands = (gL, gV, L, V)
+    return _adjoint_of_any(check_phase, gL, gV, L, V, None)
+
+
+def _adjoint_of_any(check_phase: bool, *operands: Tensor | None) -> Any:
     check_phase = check_phase and not any(x is not None and is_subclass_like(x) for x in operands)
-    return on_batches(lambda *parts: _adjoint(check_phase, *parts), (1, 2, 1, 2), *operands)
+    return on_batches(lambda *parts: _adjoint(check_phase, *parts), (1, 2, 1, 2, 2), *operands)
 
 
-def _adjoint(check_phase: bool, gL: Any, gV: Tensor | None, L: Tensor, V: Tensor) -> Any:
+def _adjoint(check_phase: bool, gL: Any, gV: Tensor | None, L: Tensor, V: Tensor, Y: Tensor | None) -> Any:
     """The adjoint of `_Eig.jvp`: gA = V^-H (diag gL + conj(F) * V^H gV) V^H, once gV has lost what the
-    vectors' length and pivots hold fixed."""
+    vectors' length and pivots hold fixed. Y is the cotangent of the tap."""
     if gL is None and gV is None:
         return torch.zeros_like(V, memory_format=torch.contiguous_format)
     checked_op, with_values = "linalg.eig" if check_phase else "", gL is not None and gV is not None
-    if are_unwatched(*(x for x in (gL, gV, L, V) if x is not None)) and (
-        fused := fused_backward(_BACKWARD, 0, "eig", checked_op, with_values, (V, L, gV, gL))
+    if are_unwatched(gL, gV, L, V, Y) and (
+        fused := fused_backward(_BACKWARD, 0, "eig", checked_op, with_values, (V, L, gV, gL, Y))
     ):
         return fused[0]
     left, rounding = _left_vectors(L, V)
@@ -83,7 +88,8 @@ def _adjoint(check_phase: bool, gL: Any, gV: Tensor | None, L: Tensor, V: Tensor
                 spectrum.check_phase("linalg.eig", along.imag, gV)
             free = free + spectrum.pivot_cotangent(V, along.imag)
         X = torch.where(eye(L.real, L.shape[-1]) > 0, along, mm(H(V), free))
-        gA = mm(H(left), mm(gradient_in_basis("eig", rounding, X, size_of_terms(V, free), L, gL), H(V)))
+        Y = X.new_zeros(X.shape[-2:]) if Y is None else Y
+        gA = mm(H(left), mm(gradient_in_basis("eig", rounding, X, size_of_terms(V, free), L, gL, Y), H(V)))
     given = [(g, rank) for g, rank in ((gL, 1), (gV, 2)) if g is not None]
     return spare_unused(gA, 2, given)
 
@@ -137,15 +143,12 @@ class _Eig(Decomposition):
     def values_vjp(self, call: Call, g: Tensor) -> Any:
         return self._gradient(call, g, None)
 
-    def vjp(self, call: Call, gL: Any, gV: Tensor | None) -> Tensors:
-        return self.vjp_of_values(call, gL) if gV is None else (self._gradient(call, gL, gV),)
+    def vjp(self, call: Call, gL: Any, gV: Tensor | None, Y: Tensor | None = None) -> Tensors:
+        return self.vjp_of_values(call, gL) if gV is None else (self._gradient(call, gL, gV, Y),)
 
-    def _gradient(self, call: Call, gL: Tensor | None, gV: Tensor | None) -> Any:
-        check_phase = call.options[-1] == PLAIN
-        if call.unwatched:
-            gA = _adjoint(check_phase, gL, gV, *call.saved[:2])
-        else:
-            gA = _eig_backward.op(gL, gV, *call.saved[:2], check_phase)
+    def _gradient(self, call: Call, gL: Tensor | None, gV: Tensor | None, Y: Tensor | None = None) -> Any:
+        adjoint = _adjoint if call.unwatched else _adjoint_of_any
+        gA = adjoint(call.options[-1] == PLAIN, gL, gV, *call.saved[:2], Y)
         return gA if call.dtypes[0].is_complex else gA.real
 
 
@@ -158,6 +161,36 @@ class _PartedEig(_Eig):
         return parted_in_the_plane(L), stirred_general(L, V, A.dtype), info
 
 
+class _TappedEig(_Eig):
+    """Its third output is the tap. The derivatives are those of the primitive without it."""
+
+    schema = "_linalg_tapped_eig(Tensor A, str caller, int mode) -> (Tensor, Tensor, Tensor, Tensor)"
+    kernel = Kernel("eig", "vectors", "tap")
+
+    def __init__(self, untapped: _Eig, parted: "_TappedEig | None" = None) -> None:
+        self._untapped = untapped
+        super().__init__(parted)
+
+    def by_aten(self, A: Tensor) -> Tensors:
+        L, V, info = self._untapped.by_aten(A)
+        return L, V, torch.zeros_like(V), info
+
+    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
+        return super().save(operands, (*outputs[:2], outputs[-1]))
+
+    def jvp(self, call: Call, dA: Tensor) -> Tensors:
+        dL, dV = self._untapped.jvp(call, dA)
+        return dL, dV, torch.zeros_like(dV)
+
+    def vjp(self, call: Call, gL: Any, gV: Tensor | None, Y: Tensor | None = None) -> Tensors:
+        return self._untapped.vjp(call, gL, gV, Y)
+
+
+class _PartedTappedEig(_TappedEig):
+    schema = _TappedEig.schema.replace("tapped", "parted_tapped")
+    kernel = Kernel("eig", "vectors", "tap", "parted")
+
+
 class _Eigvals(ValuesOnly):
     schema = "_linalg_eigvals(Tensor A, str caller, int mode) -> (Tensor, Tensor)"
     kernel = Kernel("eig")
@@ -166,13 +199,19 @@ class _Eigvals(ValuesOnly):
         return by_aten(large_eigvals, A)
 
 
-_EIG = _Eig(_PartedEig())
+_PARTED = _PartedEig()
+_EIG = _Eig(_PARTED)
+_TAPPED = _TappedEig(_EIG, _PartedTappedEig(_PARTED))
 _EIGVALS = _Eigvals(_EIG)
 
 
 def _decompose(run: Run, op: str, policy: Policy, A: Tensor) -> Tensors:
     check_square(op, A)
-    return run(_EIG, A, *policy)
+    if not torch.is_grad_enabled() or are_unwatched(A):
+        return run(_EIG, A, *policy)
+    L, V, tap, info = run(_TAPPED, A, *policy)
+    then(keep_tap, V, tap)
+    return L, V, info
 
 
 _eig, _eig_ex = fallible_operator(
@@ -200,7 +239,7 @@ def eig(input: Tensor, *, out: Outs = None) -> Eig:
     The values ascend by real part, and a conjugate pair is adjacent with the positive imaginary part first.
     Each vector has unit length and a real, positive pivot. A non-finite matrix raises `LinAlgError`.
     A defective matrix has NaN derivatives, unless its cotangent is zero. A derivative at tied values is
-    right, or NaN with a `TieWarning`.
+    right, or NaN with a `TieWarning`. For that of `V f(L) V^-1`, pass V itself to our `inv` or `solve`.
     """
     return deliver_as(Eig, "linalg.eig", _eig(input), out)
 

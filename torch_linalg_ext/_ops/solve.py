@@ -19,6 +19,7 @@ from .._fallbacks.handover import by_aten, large_lu_factor, nan_of
 from .._fallbacks.precision import substituting
 from .._formulas.algebra import H, mm, total
 from .._formulas.systems import matrix_gradient, wants_each_gradient
+from .._formulas.taps import tapped
 
 _SOLVE_BACKWARD, _INV_BACKWARD = Kernel("solve_backward"), Kernel("inv_backward")
 _FACTOR, _SUBSTITUTE = Kernel("lu_factor"), Kernel("lu_solve")
@@ -183,7 +184,7 @@ def _solve_system(run: Run, op: str, policy: Policy, A: Tensor, B: Tensor, left:
         B = then(_as_columns, B)
     check_system(op, A, B, left)
     if not left:
-        A, B = A.mT, B.mT
+        A, B = A.mT, tapped(A, B, left=False).mT
 
     # `info` describes A alone. Where B's batch is the larger, or is empty, A is checked by itself.
     batch = A.shape[:-2]
@@ -191,13 +192,15 @@ def _solve_system(run: Run, op: str, policy: Policy, A: Tensor, B: Tensor, left:
     if B.ndim > 2 and B.shape[:-2] != batch:
         own_info = run(SOLVE, A.detach(), A.detach().narrow(-1, 0, 0), *policy)[1]
     X, info = run(SOLVE, A, B, *policy)
+    X = tapped(A, X) if left else X
     X = then(_as_vectors, X) if vectors else X if left else unviewed(X.mT)
     return X, info if own_info is None else own_info
 
 
 def _invert(run: Run, op: str, policy: Policy, A: Tensor) -> Tensors:
     check_square(op, A)
-    return run(INV, A, *policy)
+    X, info = run(INV, A, *policy)
+    return tapped(A, X), info
 
 
 _solve, _solve_ex = fallible_operator(

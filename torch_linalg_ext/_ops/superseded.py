@@ -1,4 +1,4 @@
-"""Primitives that nothing calls any more, but that programs exported from version 0.1.0 hold."""
+"""Primitives that nothing calls any more, but that programs exported from earlier releases hold."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,7 @@ from .._dispatch.primitive import LIBRARY, Primitive, define
 from .._formulas.algebra import H, diagonal, eye, hermitian_part, mm, total
 from .._formulas.congruence import checked_congruence, raise_outside
 from .._formulas.lyapunov import weighted_in_basis
+from .._formulas.turns import GENERAL_TURNS
 from .general_functions import SCHUR_ROOT
 from .matrix_functions import HERMITIAN_FUNCTION
 from .polar import NEAREST_ROTATION, POLAR, signs_of_values
@@ -45,6 +46,14 @@ def _polar_factor(A: Tensor, U: Tensor, S: Tensor, Vh: Tensor, proper: bool) -> 
 @_composite("_linalg_schur_sqrt(Tensor T) -> (Tensor, Tensor)")
 def _schur_sqrt(T: Tensor) -> Tensors:
     return SCHUR_ROOT(T, *[eye(T, T.shape[-1])] * 2, False)
+
+
+@_composite(
+    "_linalg_general_turns(Tensor X, Tensor terms, Tensor L, Tensor g, Tensor tolerance, bool with_values, "
+    "str op) -> (Tensor, Tensor)"
+)
+def _general_turns(X: Tensor, *others: Any) -> Tensors:
+    return GENERAL_TURNS(X, *others[:-2], X.new_zeros(X.shape[-2:]), *others[-2:])
 
 
 class _ApplySpectral(Primitive):

@@ -18,6 +18,7 @@ from .._dispatch.operator import in_float32
 from .._dispatch.primitive import IF_CLEAN, UNLESS_FAILED, Primitive
 from .._dispatch.replay import Recording, then
 from .._dispatch.shapes import likely_shape
+from .._formulas.taps import with_tap_of
 from .easy import EASY_FOR_TORCH, is_worth_a_look
 from .twins import TWINS, unless_failed
 
@@ -265,11 +266,11 @@ def _laid_out(y: Tensor, depth: int, by_columns: bool) -> Tensor:
     if y.ndim < depth or not by_columns:
         return y.contiguous()
     if private.is_subclass_like(y):
-        return y if type(y) in Primitive.subclass_handlers else y.mT.contiguous().mT
+        return y if type(y) in Primitive.subclass_handlers else with_tap_of(y, y.mT.contiguous().mT)
     *_, row_stride, column_stride = y.stride()
     *_, rows, columns = y.shape
     if (row_stride == 1 or rows < 2) and (column_stride == rows or columns < 2):
         return y
     strides = (*[math.prod(y.shape[dim:]) for dim in range(1, y.ndim - 1)], 1, rows)
-    copied: Tensor = then(lambda y: y.new_empty_strided(y.shape, strides).copy_(y), y)
+    copied: Tensor = then(lambda y: with_tap_of(y, y.new_empty_strided(y.shape, strides).copy_(y)), y)
     return copied

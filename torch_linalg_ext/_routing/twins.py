@@ -158,8 +158,9 @@ _BY_TORCH: dict[str, Callable[..., Any]] = {
     ),
     "svd": lambda A, full, *_: _linalg.svd(A, full),
     "svdvals": lambda A, *_: _linalg.svdvals(A),
+    "tapped_eig": lambda A, *_: (*_linalg.eig(A), torch.zeros_like(A)),
 }
-_BY_TORCH |= {f"parted_{name}": _BY_TORCH[name] for name in ("eig", "eigh", "svd")}
+_BY_TORCH |= {f"parted_{name}": _BY_TORCH[name] for name in ("eig", "eigh", "svd", "tapped_eig")}
 _BY_ROWS = ("matrix_exp", "pinv_routed")
 
 

@@ -1,0 +1,74 @@
+"""Shows eig's backward pass what the inverse of its vectors has received.
+
+For a loss of V f(L) V^-1, autograd adds the cotangents that reach V from either side, and at a tie they
+cancel. Nothing of the function is left in their sum. So `eig` has a hidden output, its *tap*, which is zero
+and has no derivative. Where `inv` or `solve` finds C = V^-1 B of that very V, it sends the tap gC C^H, which
+is one side alone. csrc/algorithms/tapped_turns.h reads the gradient from it. V's own cotangent stays whole.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._dispatch import private
+from .._dispatch.autograd import Call
+from .._dispatch.inspection import are_unwatched
+from .._dispatch.kernel import Spec, Tensors
+from .._dispatch.primitive import Primitive
+from .._dispatch.replay import then
+from .algebra import H, mm
+
+_TAPS = WeakIdKeyDictionary()  # of each V: its tap, and its version
+
+
+def keep_tap(V: Tensor, tap: Tensor) -> None:
+    _TAPS[V] = tap, private.version(V)
+
+
+def with_tap_of(V: Tensor, copy: Tensor) -> Tensor:
+    """`copy`, which is V in another layout."""
+    if V in _TAPS:
+        keep_tap(copy, _TAPS[V][0])
+    return copy
+
+
+class _Tapped(Primitive):
+    """X, which is V^-1 B if `left`, and else what V^-1 is about to multiply from the right."""
+
+    schema = "_linalg_tapped(Tensor X, Tensor tap, bool left) -> Tensor"
+    ranks = (2, 2)
+    spares_unused = False
+
+    def specs(self, X: Tensor, *_: Any) -> list[Spec]:
+        return [(X.shape[-2:], X.dtype)]
+
+    def compute(self, X: Tensor, tap: Tensor, left: bool) -> Tensors:
+        return (X.expand(*self.batch_shape((X, tap)), -1, -1).clone(),)
+
+    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
+        return outputs
+
+    def vjp(self, call: Call, g: Tensor) -> Tensors:
+        (X,), (left,) = call.saved, call.options
+        return g, None if not call.needed[1] else mm(g, H(X)) if left else mm(H(X), g)
+
+    def jvp(self, call: Call, dX: Tensor | None, _: Tensor | None) -> Tensors:
+        (X,) = call.saved
+        return (torch.zeros_like(X) if dX is None else dX.expand_as(X).clone(),)
+
+
+_TAPPED = _Tapped()
+
+
+def tapped(V: Tensor, X: Tensor, *, left: bool = True) -> Any:
+    """X, as a step of a body that inverts V."""
+    if not V.is_complex() or are_unwatched(V):
+        return X
+
+    def through_tap(V: Tensor, X: Tensor) -> Any:
+        tap, version = _TAPS.get(V, (None, None))
+        return X if tap is None or version != private.version(V) else _TAPPED(X, tap, left)[0]
+
+    return then(through_tap, V, X)
