@@ -147,7 +147,7 @@ class _Eig(Decomposition):
         return self.vjp_of_values(call, gL) if gV is None else (self._gradient(call, gL, gV, Y),)
 
     def _gradient(self, call: Call, gL: Tensor | None, gV: Tensor | None, Y: Tensor | None = None) -> Any:
-        adjoint = _adjoint if call.unwatched else _adjoint_of_any
+        adjoint: Any = _adjoint if call.unwatched else _adjoint_of_any
         gA = adjoint(call.options[-1] == PLAIN, gL, gV, *call.saved[:2], Y)
         return gA if call.dtypes[0].is_complex else gA.real
 
