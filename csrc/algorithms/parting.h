@@ -27,10 +27,18 @@ TLE_FN void part_equal(Team team, Vector<R> values, bool ascending) {
 }
 
 // Complex values in any order. Each moves by two or four ulps, according to how many later ones
-// equal it. First a 1 that is near another value takes the next number below.
+// equal it. Then a 1 that is near another value takes the next number below.
 template <class Team, class R>
 TLE_FN void part_equal(Team team, Vector<Complex<R>> values) {
   if (team.leader()) {
+    TLE_UNROLL for (int i = 0; i < values.size; ++i) {
+      R steps = 0;
+      TLE_UNROLL for (int j = i + 1; j < values.size; ++j) {
+        const auto equal = values[i].re == values[j].re && values[i].im == values[j].im;
+        steps = select(equal, select(steps == R(2), R(0), steps + R(1)), steps);
+      }
+      values[i] = values[i] * (R(1) - steps * R(2 * Limits<R>::ulp));
+    }
     R near_one = 0;
     TLE_UNROLL for (int i = 0; i < values.size; ++i) {
       const R distance = max(abs(values[i].re - R(1)), abs(values[i].im));
@@ -39,14 +47,6 @@ TLE_FN void part_equal(Team team, Vector<Complex<R>> values) {
     TLE_UNROLL for (int i = 0; i < values.size; ++i) {
       const auto moves = near_one > R(1) && values[i].re == R(1) && values[i].im == R(0);
       values[i].re = select(moves, R(1 - Limits<R>::ulp / 2), values[i].re);
-    }
-    TLE_UNROLL for (int i = 0; i < values.size; ++i) {
-      R steps = 0;
-      TLE_UNROLL for (int j = i + 1; j < values.size; ++j) {
-        const auto equal = values[i].re == values[j].re && values[i].im == values[j].im;
-        steps = select(equal, select(steps == R(2), R(0), steps + R(1)), steps);
-      }
-      values[i] = values[i] * (R(1) - steps * R(2 * Limits<R>::ulp));
     }
   }
   team.sync();

@@ -15,7 +15,7 @@ Torch::Torch(PyObject* names) {
   TLE_FIELD(is_conj), TLE_FIELD(is_neg), TLE_FIELD(handle_of);
   TLE_FIELD(tensors_of), TLE_FIELD(watchers), TLE_FIELD(onlookers), TLE_FIELD(forward_ad);
   TLE_FIELD(no_level), TLE_FIELD(is_forward_grad_enabled), TLE_FIELD(is_nested);
-  TLE_FIELD(requires_grad), TLE_FIELD(level);
+  TLE_FIELD(requires_grad), TLE_FIELD(level), TLE_FIELD(is_inference_mode_enabled);
 #undef TLE_FIELD
 }
 
@@ -40,7 +40,8 @@ bool is_plain(PyObject* object) {
 }
 
 bool is_recorded(PyObject* tensor) {
-  return aoti_torch_grad_mode_is_enabled() && has(tensor, the_torch->requires_grad);
+  return aoti_torch_grad_mode_is_enabled() && has(tensor, the_torch->requires_grad) &&
+         !holds(the_torch->is_inference_mode_enabled);
 }
 
 bool is_watched() {

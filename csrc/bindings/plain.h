@@ -16,7 +16,8 @@ struct Torch {
   PyObject *none, *yes, *no, *not_implemented;
   PyObject *tensor, *parameter, *integer, *real, *text, *tuple, *list, *dtype, *key_set;  // types
   PyObject *is_subclass_like, *is_conj, *is_neg, *handle_of, *tensors_of;
-  PyObject *watchers, *onlookers, *forward_ad, *no_level, *is_forward_grad_enabled;
+  PyObject *watchers, *onlookers, *forward_ad, *no_level, *is_forward_grad_enabled,
+      *is_inference_mode_enabled;
   PyObject *is_nested, *requires_grad, *level;  // the names of attributes
 };
 extern const Torch* the_torch;

@@ -64,6 +64,11 @@ struct EigBackward {
         dependent = dependent || defective;
       }
       turns.measure_terms(team, [&](int i, int j) { return size_of_terms(v.col(i), g.col(j)); });
+      assign(team, tap.overlaps, [&](int i, int j) {
+        R sum = 0;
+        TLE_UNROLL for (int k = 0; k < p.n; ++k) sum = sum + modulus(v(k, i) * inverse(j, k));
+        return sum;
+      });
     }
 
     multiply(team, Adjoint<T>(v), g, work);

@@ -10,8 +10,8 @@ namespace tle {
 template <class T>
 struct GeneralTurns {
   using R = Real<T>;
-  static constexpr Signature signature{"(n,n), real(n,n), (n), (n), real(n), (n,n) -> (n,n), int()",
-                                       "with_values"};
+  static constexpr Signature signature{
+      "(n,n), real(n,n), (n), (n), real(n), (n,n), real(n,n) -> (n,n), int()", "with_values"};
   static constexpr Family family = Family::kCompound;
   static constexpr int kWithValues = signature.flag("with_values");
   Workspace<R>& memory;
@@ -24,7 +24,9 @@ struct GeneralTurns {
 
   constexpr GeneralTurns(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
 
-  constexpr Layout layout() const { return {x, terms, values, g, tolerance, tap.y, x, due}; }
+  constexpr Layout layout() const {
+    return {x, terms, values, g, tolerance, tap.y, tap.overlaps, x, due};
+  }
 
   template <class Team>
   TLE_FN R run(Team team) const {

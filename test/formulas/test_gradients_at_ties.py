@@ -532,7 +532,7 @@ def test_values_are_parted_only_for_a_backward_pass(backend, op):
         with context:
             assert factors(linalg, op, A)[1].real.cpu().equal(exact)
             parted = factors(linalg, op, A.clone().requires_grad_())[1].real.detach().cpu()
-        assert_close(parted, exact, rtol=5 * ulp if op == "eig" else ulp / 2, atol=0)
+        assert_close(parted, exact, rtol=4 * ulp if op == "eig" else ulp / 2, atol=0)
         assert (parted == 1).sum() == (op != "eig") and (parted.diff() >= 0).all()
     values = {"eigh": linalg.eigvalsh, "svd": linalg.svdvals, "eig": linalg.eigvals}
     assert op not in values or values[op](A.requires_grad_()).real.sort().values.cpu().equal(exact)

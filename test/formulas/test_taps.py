@@ -9,8 +9,10 @@ import torch
 from hand_built import Problem, of, plus_sum, projector, shares, with_values
 from torch.func import grad, vmap
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from torch_linalg_ext import fuse, linalg, override
+from torch_linalg_ext import fuse, linalg, override, report
+from torch_linalg_ext._dispatch import plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch_linalg_ext.TieWarning")
 
@@ -64,6 +66,7 @@ TRANSLATIONS = {
     "vmap": vmap,
     "fuse": lambda f: fuse(f, strict=True),
     "compile": lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"),
+    "our backend": lambda f: torch.compile(f, fullgraph=True, backend="torch_linalg_ext"),
 }
 
 
@@ -76,6 +79,70 @@ def test_unedited_code(translation):
         else:
             found = pulled_back(TRANSLATIONS[translation](function), A, G)
     assert_right(found, A, G)
+
+
+@pytest.mark.parametrize("quotient", ["inv", "from the right"])
+def test_a_region_of_our_backend(quotient):
+    (A, G), function = tied(600), TRANSLATIONS["our backend"](exponential(linalg, QUOTIENTS[quotient]))
+    with report() as calls:
+        assert_right(pulled_back(function, A, G), A, G)
+    assert len(calls.regions) == 1
+
+
+@pytest.mark.parametrize("hooks", ["checkpoint", "copies"])
+def test_a_checkpoint_whose_second_run_has_other_vectors(hooks):
+    def inner(L, V):
+        return (V * L.exp().unsqueeze(-2) @ linalg.inv(V)).real
+
+    def outer(A):
+        return checkpoint(inner, *linalg.eig(A), use_reentrant=False)
+
+    def whole(A):
+        if hooks == "checkpoint":
+            return checkpoint(outer, A, use_reentrant=False)
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            return outer(A)
+
+    A, G = tied(20)
+    assert_right(pulled_back(whole, A, G), A, G)
+
+
+def test_inference_mode_with_grad_mode_on():
+    A = torch.randn(4, 3, 3, requires_grad=True)
+    with torch.inference_mode(), torch.enable_grad():
+        for function in (vmap(exponential(linalg)), exponential(linalg), linalg.matrix_exp):
+            assert_close(function(A), A.matrix_exp(), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("ulps", [0, 10, 30, 100])
+def test_a_function_that_is_steep_beside_its_values(backend, ulps):
+    """Two fast oscillators."""
+    block, count = (
+        torch.tensor([[-0.1, 100], [-100, -0.1]], dtype=torch.float64),
+        4 if backend.emulated else 50,
+    )
+    Q = torch.linalg.qr(torch.randn(count, 4, 4, dtype=torch.float64)).Q
+    A = (Q @ torch.block_diag(block, block * (1 + ulps * 2**-23)) @ Q.mT).float()
+    G = torch.randn(count, 4, 4)
+    assert errors(pulled_back(exponential(linalg), A.to(backend.device), G).cpu(), A, G).max() < 0.01
+
+
+@pytest.mark.parametrize("path", [contextlib.nullcontext, lambda: plan.forced(plan.ATEN)])
+def test_a_slight_penalty_on_the_inverse_is_not_dropped(path):
+    problem = with_values("eig", [1, 1, 3], 200, ulps=1000)
+
+    def loss(U, L, W, G):
+        return of(torch.exp)(U, L, W, G) + 1e-4 * (W * W.conj()).real.sum((-2, -1))
+
+    with path():
+        found = problem.judge(loss, step=1e-8)(problem.gradients(linalg, loss))
+    assert (found < 0.03).double().mean() > 0.97
+
+
+@pytest.mark.parametrize("values", [[0, 1e-7, -1], [1e-3, 1.0001e-3, 1]])
+def test_small_near_values_and_a_cotangent_of_one_column(values):
+    A, G = torch.tensor(values).diag().repeat(50, 1, 1), torch.randn(50, 3, 3) * torch.eye(3)[0]
+    assert shares(errors(pulled_back(exponential(linalg), A, G), A, G)).wrong == 0
 
 
 def test_a_solution_that_is_propagated():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._dispatch import private
+from .._formulas.taps import TAPPED
 from .._fuse.graph import Slot, encode
 from .._fuse.program import Program
 from . import rules
@@ -164,6 +165,8 @@ class _Writer:
     def _add_kernel(self, op: Op) -> Sequence[int]:
         """On single matrices where it can be, so that an error names the item alone."""
         args, ranks = self._encoded(op.args), rules.ranks_of(op)
+        if op.target is TAPPED.op:
+            args[1] = self._encoded(self._tap_for(op.operands[1]))
         shapes = list(map(self._shape, op.operands))
         batches = [shape[: len(shape) - rank] for shape, rank in zip(shapes, ranks, strict=True)]
         depth = max(map(len, batches)) * all(math.prod(batch) == 1 for batch in batches)
@@ -172,6 +175,11 @@ class _Writer:
         named = {key: self._encoded(x) for key, x in op.kwargs.items()}
         first = self._add(str(op.target), args, named, op.records_grad, len(op.outputs))
         return [self._viewed(first + i, self._shape(y)[depth:], y) for i, y in enumerate(op.outputs)]
+
+    def _tap_for(self, detached: Value) -> Value:
+        """The tap of these eigenvectors, if they are made in this region."""
+        tap = next(op.operands[0].tap for op in detached.step.ops if detached in op.outputs)
+        return tap if tap and Input(tap, False) in self._numbers else detached
 
     def stored(self) -> dict[str, Any]:
         """Each output is laid out as its tensor is in memory."""

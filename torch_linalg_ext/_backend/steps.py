@@ -18,6 +18,7 @@ from torch import Tensor, fx
 
 from .._dispatch import native, private
 from .._dispatch.primitive import NAMESPACE
+from .._formulas.taps import keep_tap, tap_of
 from .._fuse.graph import is_view, map_tensors, tensors_in
 from .._fuse.indices import put_where
 from .._fuse.limits import Unsupported
@@ -52,6 +53,7 @@ class Value:
     holder: fx.Node | None = None  # the first node that has it, unless it is a step's temporary
     constant: Tensor | None = None
     is_watched: bool = False  # the graph returns it, so the caller may ask for the gradient that it gets
+    tap: "Value | None" = None  # if it holds eigenvectors (_formulas/taps.py)
 
     @property
     def is_number(self) -> bool:
@@ -347,6 +349,8 @@ class _Reader:
                 return x.example
             if x not in self._stand_ins:
                 self._stand_ins[x] = x.example.data  # with a version counter of its own
+                if x.tap:
+                    keep_tap(self._stand_ins[x], None)
             recorder.values[id(self._stand_ins[x])] = self._stand_ins[x], x
             return self._stand_ins[x]
 
@@ -376,6 +380,10 @@ class _Reader:
         for value, x in zip(found, expected, strict=True):
             if value.step is step:
                 value.example, value.memory = x, self._memory(x)
+
+        for value, y in zip(found, tensors_in(result), strict=True):
+            if (tap := tap_of(y)) is not None:
+                value.tap = recorder.values[id(tap)][1]
 
         def known(x: Any) -> Any:
             return list(map(known, x)) if isinstance(x, (list, tuple)) else x

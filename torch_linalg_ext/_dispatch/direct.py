@@ -62,6 +62,7 @@ _NAMES = SimpleNamespace(
     # No call is plain while one of these holds, or forward mode is on at a level.
     watchers=(private.are_transforms_active, private.is_function_mode_enabled, private.is_jit_tracing),
     is_forward_grad_enabled=private.is_forward_grad_enabled,
+    is_inference_mode_enabled=torch.is_inference_mode_enabled,
     forward_ad=torch.autograd.forward_ad,
     level=private.DUAL_LEVEL,
     no_level=-1,

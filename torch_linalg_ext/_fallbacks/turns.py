@@ -257,10 +257,10 @@ class _HermitianPairs(_Pairs):
 
 class _GeneralPairs(_Pairs):
     def __init__(
-        self, near: Tensor, X: Tensor, terms: Tensor, L: Tensor, g: Tensor, tolerance: Tensor, Y: Tensor
+        self, near: Tensor, X: Tensor, terms: Tensor, L: Tensor, g: Tensor, tolerance: Tensor, *tap: Tensor
     ) -> None:
         super().__init__(near, X, L, g, tolerance)
-        self.Y, self.torque, self.size = Y, X[self.rows].abs(), terms[self.rows]
+        self.tap, self.torque, self.size = tap, X[self.rows].abs(), terms[self.rows]
         self.on = sum(self.ends(diagonal(X).abs()))
         self.is_dense = sum(self.ends(diagonal(terms))) > self.size / 16
         self.is_close = self.gap <= CLOSE_ULPS * self.ulp * self.modulus
@@ -271,45 +271,58 @@ class _GeneralPairs(_Pairs):
     def held(self) -> Tensor:
         return self.tied | self.is_noise
 
-    def _tapped(self, is_even: Tensor, otherwise: Tensor) -> Tensor:
-        (X, _, g), Y, ulp, size = self._operands, self.Y, self.ulp, self.size
+    def _cancelled(self) -> Tensor:
+        Y, overlaps = self.tap
+        sizes = overlaps @ Y.abs()
+        return sizes[self.rows] + sum(self.ends(diagonal(sizes))) / 8
+
+    def _tapped(self, cancelled: Tensor, is_even: Tensor, divides: Tensor, otherwise: Tensor) -> Tensor:
+        (X, _, g), (Y, overlaps), ulp, gap = self._operands, self.tap, self.ulp, self.gap
         sizes, rise = Y.abs(), (self.L_j - self.L_i).conj()
         reach_i, reach_j = self.ends(diagonal(Y) / g)
         blur = sum(self.ends(4 * ulp * sizes.amax(-1) / diagonal(sizes)))
         entry, other = Y[self.rows] / reach_i, Y.mT[self.rows] / reach_j
         least, most = (pick(reach_i.abs(), reach_j.abs()) for pick in (torch.minimum, torch.maximum))
-        allowed = (self.slack_for(self.change()) + blur) * least + _FIT_ULPS * ulp * most
-        allowed = allowed + (blur + self.change()) * self.gap
-        fits = self.near & (blur < _TOLERATED) & ((reach_j - reach_i - rise).abs() < allowed)
+        change = self.change().maximum((gap + ulp * self.modulus) / least)
+        allowed = (self.slack_for(change) + blur) * least + _FIT_ULPS * ulp * most
+        allowed = allowed + (blur + self.change()) * gap
+        is_sharp = self.near & (blur < _TOLERATED)
+        is_sharp &= 4 * ulp * torch.mul(*self.ends(diagonal(overlaps))) < _TOLERATED
 
-        expected, miss = entry.abs() * self.gap, (X[self.rows] - entry * rise).abs()
-        noise = _FIT_ULPS * ulp * (size + largest_of(sizes.flatten(-2))[self.rows[0]]) + 16 * self.seen
-        fits &= miss <= noise + 4 * ulp * self.modulus * entry.abs() + _TOLERATED * expected
+        expected, miss = entry.abs() * gap, (X[self.rows] - entry * rise).abs()
+        rounding = ulp * (self.size / 4 + cancelled + self.modulus * entry.abs() / 2)
+        has_digits = 4 * rounding < expected
+        agrees = miss <= _TOLERATED * expected + torch.where(has_digits, 1.5, 4) * rounding
+        fits = is_sharp & agrees & ((reach_j - reach_i - rise).abs() < allowed)
+        is_confirmed = is_sharp & (miss < 2 * _TOLERATED * expected) & has_digits
 
-        has_torque = (4 * miss < expected) & (expected > 4 * ulp * (size + sizes[self.rows]))
+        has_torque = (4 * miss < expected) & (expected > 4 * ulp * (self.size + sizes[self.rows]))
         unit = torch.maximum(entry.abs(), other.abs())
         determinant = (entry / unit) * (other / unit) - (self.g_i / unit) * (self.g_j / unit)
         is_checked = (self.g_i + self.g_j).abs() > 16 * self.root * self.pull
-        is_checked |= (determinant.abs() < _TOLERATED / 2) | (has_torque & (miss < _TOLERATED * expected))
+        is_checked |= (determinant.abs() < _TOLERATED / 2) | is_confirmed
         vouches = (fits & (~is_even | has_torque) & is_checked).any(-1)
         vouched = torch.zeros_like(g, dtype=torch.bool).index_put_(self.rows, vouches)
         is_function = torch.logical_or(*self.ends(vouched))
         is_doubtful = fits & (entry.abs() > _TOLERATED * self.strongest)
+        is_doubtful |= (4 * self.torque < sizes[self.rows]) & ((self.g_i == 0) != (self.g_j == 0))
         return _first_of(
-            (is_function & fits, entry),
+            ((is_function & fits) | (is_confirmed & ~divides), entry),
             ((is_function | is_doubtful) & (otherwise == 0) & (self.tied | self.is_close), torch.nan),
             otherwise=otherwise,
         )
 
     def settled(self, quotient: Tensor, _: Tensor) -> Tensors:
         ulp, root, torque, gap, pull, on = self.ulp, self.root, self.torque, self.gap, self.pull, self.on
+        cancelled = self._cancelled()
         is_bare = (on == 0) & (pull == 0) & (gap > 0)
         moved = ulp * self.modulus * torch.where(is_bare, torque / gap, self.likely_slope(torque, gap))
         is_small = self.is_dense & (on > 0) & (on < moved / 256)
         error = torch.maximum(self.size * (ulp / 16), torch.where(is_small, 0, 0.375 * moved))
-        error = error + 2 * torch.where(on < 16 * moved, on, self.seen)
+        shown = 2 * torch.where(on < 16 * moved, on, self.seen)
+        error = error.maximum(0.7 * ulp * cancelled) + torch.where(16 * cancelled > self.size, 0, shown)
         is_function = is_bare | (torque <= self.steepest())
-        is_resolved = self.resolves(torque, gap, error)
+        divides = self.resolves(torque, gap, error) & (is_function | ~self.tied)
 
         slack, difference = self.slack_for(self.change()) * pull, (self.g_i - self.g_j).abs()
         is_even = difference <= slack + _FIT_ULPS * ulp * self.strongest
@@ -325,11 +338,12 @@ class _GeneralPairs(_Pairs):
         result = _first_of(
             (is_hidden | is_stirred_in, torch.nan),
             (is_unused | (is_even & self.is_noise) | (is_stirred & (4 * difference <= slack)), 0),
-            (is_resolved & (is_function | ~self.tied), quotient),
+            (divides, quotient),
             (torch.where(is_slight, is_even, self.tied & ~is_function), 0),
             otherwise=torch.nan,
         )
-        result = self._tapped(is_even, result) if self.Y.any() else result
+        if cancelled.any():
+            result = self._tapped(cancelled, is_even, divides, result)
         return result, result.isnan() & (torque + pull).isfinite()
 
 

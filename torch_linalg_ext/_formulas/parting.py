@@ -39,10 +39,10 @@ def _peak(x: Tensor) -> Tensor:
 def parted_in_the_plane(L: Tensor) -> Tensor:
     """Complex values. `eig` sees a function only by differences, so the steps are longer. Its tap has
     nothing of a row where the function vanishes, so a 1 that is near another value moves too."""
+    later, ulp = (L.unsqueeze(-1) == L.unsqueeze(-2)).triu(1).sum(-1), torch.finfo(L.dtype).eps
+    L = L * (1 - (later % 3).to(L.dtype.to_real()) * (2 * ulp))
     near_one = _peak(L - 1) < _root_ulp(L)
-    L = torch.where((L == 1) & (near_one.sum(-1, keepdim=True) > 1), 1 - torch.finfo(L.dtype).eps / 2, L)
-    later = (L.unsqueeze(-1) == L.unsqueeze(-2)).triu(1).sum(-1)
-    return L * (1 - (later % 3).to(L.dtype.to_real()) * (2 * torch.finfo(L.dtype).eps))
+    return torch.where((L == 1) & (near_one.sum(-1, keepdim=True) > 1), 1 - ulp / 2, L)
 
 
 def _weights(j: Tensor, salt: int, dtype: torch.dtype) -> Tensor:

@@ -23,15 +23,31 @@ from .algebra import H, mm
 _TAPS = WeakIdKeyDictionary()  # of each V: its tap, and its version
 
 
-def keep_tap(V: Tensor, tap: Tensor) -> None:
+def keep_tap(V: Tensor, tap: Tensor | None) -> None:
+    """With None, an inverse of V is tapped by V.detach(), in whose place a compiler may put the real tap."""
     _TAPS[V] = tap, private.version(V)
+
+
+def _is_kept(V: Tensor) -> bool:
+    return V in _TAPS and _TAPS[V][1] == private.version(V)
+
+
+def tap_of(V: Tensor) -> Tensor | None:
+    return _TAPS[V][0] if _is_kept(V) else None
 
 
 def with_tap_of(V: Tensor, copy: Tensor) -> Tensor:
     """`copy`, which is V in another layout."""
-    if V in _TAPS:
-        keep_tap(copy, _TAPS[V][0])
+    if (tap := tap_of(V)) is not None:
+        keep_tap(copy, tap)
     return copy
+
+
+def tap_operands(Y: Tensor | None, V: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
+    """For the turns: the tap's cotangent, and |V^H| |V^-H|, by which its entries have entered V^H gV."""
+    if Y is None:
+        return V.new_zeros(V.shape[-2:]), V.real.new_zeros(V.shape[-2:])
+    return Y, mm(inverse.detach().abs(), V.detach().abs()).mT
 
 
 class _Tapped(Primitive):
@@ -59,7 +75,7 @@ class _Tapped(Primitive):
         return (torch.zeros_like(X) if dX is None else dX.expand_as(X).clone(),)
 
 
-_TAPPED = _Tapped()
+TAPPED = _Tapped()
 
 
 def tapped(V: Tensor, X: Tensor, *, left: bool = True) -> Any:
@@ -68,7 +84,10 @@ def tapped(V: Tensor, X: Tensor, *, left: bool = True) -> Any:
         return X
 
     def through_tap(V: Tensor, X: Tensor) -> Any:
-        tap, version = _TAPS.get(V, (None, None))
-        return X if tap is None or version != private.version(V) else _TAPPED(X, tap, left)[0]
+        # A checkpoint must save the same tensors in both runs, and in one V may be an unpacked copy.
+        if not (_is_kept(V) or private.saved_tensors_hook()):
+            return X
+        tap = tap_of(V)
+        return TAPPED(X, V.detach() if tap is None else tap, left)[0]
 
     return then(through_tap, V, X)

@@ -112,7 +112,8 @@ class _Turns(Primitive):
 
 
 class _GeneralTurns(_Turns):
-    schema = f"_linalg_tapped_turns({_OPERANDS}, Tensor Y, bool with_values, str op) -> (Tensor, Tensor)"
+    schema = f"_linalg_tapped_turns({_OPERANDS}, Tensor Y, Tensor overlaps, bool with_values, str op)"
+    schema += " -> (Tensor, Tensor)"
     kernel = Kernel("general_turns")
     is_hermitian = False
 

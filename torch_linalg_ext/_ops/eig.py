@@ -27,7 +27,7 @@ from .._formulas.higher_order import Basis, checked_gradient, checked_tangent
 from .._formulas.left_vectors import judge
 from .._formulas.parting import parted_in_the_plane, stirred_general
 from .._formulas.refinement import newton_step
-from .._formulas.taps import keep_tap
+from .._formulas.taps import keep_tap, tap_operands
 from .._formulas.ties import Ties, size_of_terms, unresolved
 from .._formulas.turns import gradient_in_basis, tangent_in_basis
 from .eigh import EigenEx, EigenvaluesEx
@@ -88,8 +88,8 @@ def _adjoint(check_phase: bool, gL: Any, gV: Tensor | None, L: Tensor, V: Tensor
                 spectrum.check_phase("linalg.eig", along.imag, gV)
             free = free + spectrum.pivot_cotangent(V, along.imag)
         X = torch.where(eye(L.real, L.shape[-1]) > 0, along, mm(H(V), free))
-        Y = X.new_zeros(X.shape[-2:]) if Y is None else Y
-        gA = mm(H(left), mm(gradient_in_basis("eig", rounding, X, size_of_terms(V, free), L, gL, Y), H(V)))
+        M = gradient_in_basis("eig", rounding, X, size_of_terms(V, free), L, gL, *tap_operands(Y, V, left))
+        gA = mm(H(left), mm(M, H(V)))
     given = [(g, rank) for g, rank in ((gL, 1), (gV, 2)) if g is not None]
     return spare_unused(gA, 2, given)
 
@@ -207,7 +207,7 @@ _EIGVALS = _Eigvals(_EIG)
 
 def _decompose(run: Run, op: str, policy: Policy, A: Tensor) -> Tensors:
     check_square(op, A)
-    if not torch.is_grad_enabled() or are_unwatched(A):
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled() or are_unwatched(A):
         return run(_EIG, A, *policy)
     L, V, tap, info = run(_TAPPED, A, *policy)
     then(keep_tap, V, tap)

@@ -12,6 +12,7 @@ from .._dispatch.primitive import LIBRARY, Primitive, define
 from .._formulas.algebra import H, diagonal, eye, hermitian_part, mm, total
 from .._formulas.congruence import checked_congruence, raise_outside
 from .._formulas.lyapunov import weighted_in_basis
+from .._formulas.taps import tap_operands
 from .._formulas.turns import GENERAL_TURNS
 from .general_functions import SCHUR_ROOT
 from .matrix_functions import HERMITIAN_FUNCTION
@@ -53,7 +54,7 @@ def _schur_sqrt(T: Tensor) -> Tensors:
     "str op) -> (Tensor, Tensor)"
 )
 def _general_turns(X: Tensor, *others: Any) -> Tensors:
-    return GENERAL_TURNS(X, *others[:-2], X.new_zeros(X.shape[-2:]), *others[-2:])
+    return GENERAL_TURNS(X, *others[:-2], *tap_operands(None, X, X), *others[-2:])
 
 
 class _ApplySpectral(Primitive):
