@@ -65,6 +65,7 @@ struct BasicColumns {
   Matrix<T> z{memory, cols, steps}, y{memory, steps, sides};
   Matrix<R> sizes{memory, cols, 2};
   Vector<R> units = sizes.col(0), squares = sizes.col(1), keys{memory, cols};
+  Vector<R> shares{memory, cols}, levels{memory, cols};
   Vector<R> row_swaps{memory, steps}, column_swaps{memory, steps};
   Vector<T> tau{memory, steps}, wide_tau{memory, steps};
 
@@ -123,7 +124,7 @@ struct BasicColumns {
     TLE_UNROLL for (int k = 0; k < steps; ++k) {
       Mask<R> found = rank == R(k);
       const R tolerance = beside_largest ? R(longer * Limits<R>::ulp) : max(least, most * share);
-      if (any(found)) found = drop_dependent_columns(team, a, k, tolerance);
+      if (any(found)) found = drop_dependent_columns(team, a, k, tolerance, most * share);
       if (any(found)) {
         rank = select(found, R(k + 1), rank);
         eliminate(team, a, k);
@@ -149,15 +150,30 @@ struct BasicColumns {
   }
 
   // Clears what is left of those, and gives the others keys. Returns the lanes that have others.
+  //
+  // A wide matrix has so many columns that some lie on either side of any limit by chance. So there
+  // the rest is `noisy` as a whole or not at all, and a column is cleared only beside far smaller
+  // ones.
   template <class Team>
-  TLE_FN Mask<R> drop_dependent_columns(Team team, Matrix<T> a, int k, R tolerance) const {
+  TLE_FN Mask<R> drop_dependent_columns(Team team, Matrix<T> a, int k, R tolerance, R noisy) const {
     TLE_UNROLL for (int j : team.share(k, cols)) {
       const Vector<T> rest = a.col(j).from(k);
-      const R length = sqrt(real(dot(rest, rest)));
-      const auto independent = length > tolerance * terms_of(j, k);
-      TLE_UNROLL for (int i = 0; i < rest.size; ++i) rest[i] =
-          select(independent, rest[i], zero<T>());
-      keys[j] = select(independent, max(length * units[j], R(Limits<R>::min)), R(0));
+      const R length = sqrt(real(dot(rest, rest))), terms = terms_of(j, k);
+      shares[j] = length / nonzero(terms), levels[j] = terms * units[j];
+      keys[j] = max(length * units[j], R(Limits<R>::min));
+    }
+    team.sync();
+    R sum = 0, highest = 0;
+    TLE_UNROLL for (int j = k; cols > steps && j < cols; ++j) {
+      sum = sum + abs2(shares[j]);
+      highest = max(highest, select(shares[j] > tolerance, levels[j], R(0)));
+    }
+    const Mask<R> goes_on = sum >= R(cols > steps ? cols - k : 0) * abs2(noisy);
+    TLE_UNROLL for (int j : team.share(k, cols)) {
+      const auto independent = goes_on && shares[j] > tolerance;
+      const auto stays = independent || (goes_on && levels[j] < R(4) * highest);
+      TLE_UNROLL for (int i = k; i < a.rows; ++i) a(i, j) = select(stays, a(i, j), zero<T>());
+      keys[j] = select(independent, keys[j], R(0));
     }
     team.sync();
     return largest_of(keys.from(k)) > R(0);

@@ -10,7 +10,7 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import vmap
 
-from torch_linalg_ext import linalg
+from torch_linalg_ext import linalg, override
 from torch_linalg_ext._dispatch import plan
 from torch_linalg_ext.testing import accuracy, assert_close, errors, matrices
 
@@ -270,6 +270,36 @@ def test_centring_hides_no_dependence(backend):
 def test_centring_hides_no_dependence_on_aten(device):
     with plan.forced(plan.ATEN):
         check_centred_data(device)
+
+
+def least_norm_errors(X, A, B, rank):
+    U, S, Vh = torch.linalg.svd(A.double(), full_matrices=False)
+    expected = Vh[:, :rank].mT @ (U[..., :rank].mT @ B.double() / S[:, :rank, None])
+    return (X - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("size", [1e3, 1e4])
+def test_a_wide_system_with_a_large_row_and_a_redundant_one(size):
+    """Weights that are to give a total, a count, and the counts of three groups."""
+    groups = torch.eye(3)[:, torch.arange(100) % 3].expand(40, 3, 100)
+    A = torch.cat([size * (1 + 0.2 * torch.randn(40, 1, 100)), torch.ones(40, 1, 100), groups], 1)
+    B = A @ torch.rand(40, 100, 1)
+    assert least_norm_errors(linalg.lstsq(A, B).solution, A, B, 4).max() < 1e-3
+
+
+@pytest.mark.usefixtures("either_path")
+def test_no_one_column_of_a_wide_centred_matrix_raises_its_rank():
+    A = torch.randn(100, 10, 20) + 20
+    A, B = A - A.mean(1, keepdim=True), torch.randn(100, 10, 1)
+    assert least_norm_errors(linalg.lstsq(A, B).solution, A, B, 9).max() < 1e-2
+
+
+def test_a_routed_wide_system_with_one_large_row():
+    A = torch.randn(200, 4, 100) * torch.tensor([[1e4], [1], [1], [1]])
+    B = A @ torch.randn(200, 100, 1)
+    with override():
+        assert least_norm_errors(torch.linalg.lstsq(A, B).solution, A, B, 4).max() < 1e-3
 
 
 @pytest.mark.usefixtures("either_path")

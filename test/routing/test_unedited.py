@@ -10,6 +10,7 @@ import pytest
 import torch
 from ops.harness import note
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_linalg_ext
@@ -301,3 +302,18 @@ def test_a_program_cannot_lose_our_cache_tags():
     with enabled():
         assert tag_when_compiled() == plain + "+torch_linalg_ext.enable"
     assert plain.startswith("mine+torch_linalg_ext.")
+
+
+def test_info_may_be_edited_before_the_backward_pass():
+    """Torch's `cond` does so, which a checkpoint would notice."""
+    A = (torch.randn(64, 3, 3) + 4 * torch.eye(3)).requires_grad_()
+
+    def gradient():
+        inverse, info = torch.linalg.inv_ex(A)
+        info.clamp_(max=1)
+        condition = checkpoint(torch.linalg.cond, A, 1, use_reentrant=False)
+        return torch.autograd.grad(inverse.sum() + condition.sum(), A)
+
+    expected = gradient()
+    with enabled():
+        assert_close(gradient(), expected, rtol=1e-3, atol=1e-3)

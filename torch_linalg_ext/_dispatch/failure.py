@@ -86,7 +86,8 @@ class Fallible(Primitive):
 
     def remember(self, operands: Tensors, options: tuple[Any, ...], outputs: Tensors) -> Tensors:
         saved = self.save(operands, outputs)
-        return (*saved, outputs[-1]) if options[-1] & MASKED else saved
+        # A copy of `info`, which torch lets a program edit, and edits itself in `cond`.
+        return (*saved, outputs[-1].clone()) if options[-1] & MASKED else saved
 
     def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
         if call.unwatched and not call.options[-1] & MASKED:

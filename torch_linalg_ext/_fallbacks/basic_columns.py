@@ -25,7 +25,17 @@ class _Noise(NamedTuple):
 
     def after(self, smallest: Tensor) -> Tensor:
         """Given the smallest share that was left of a basic column."""
-        return (self.most * (smallest / _STEADY).clamp(max=1)).clamp(min=self.least)
+        return self._noisy(smallest).clamp(min=self.least)
+
+    def _noisy(self, smallest: Tensor) -> Tensor:
+        return self.most * (smallest / _STEADY).clamp(max=1)
+
+    def among_many(self, shares: Tensor, levels: Tensor, smallest: Tensor) -> tuple[Tensor, Tensor]:
+        """The independent columns of a wide matrix, and those whose remainders stay."""
+        goes_on = shares.nan_to_num().square().mean(1, keepdim=True) >= self._noisy(smallest).square()
+        independent = goes_on & (shares > self.after(smallest))
+        highest = torch.where(independent, levels, 0).amax(1, keepdim=True)
+        return independent, independent | (levels < 4 * highest)
 
 
 def _squares(A: Tensor, dim: int) -> Tensor:
@@ -53,8 +63,10 @@ def pivoted_qr(A: Tensor, noise: _Noise | None = None) -> Tensors:
         terms = squares[:, k:] + ((known * known.conj()).real @ squares[:, :k, None]).squeeze(-1)
         lengths = _squares(rest, 1).sqrt()
         shares = lengths / terms.sqrt()
-        independent = shares > noise.after(smallest) if noise else lengths > 0
-        rest *= independent.unsqueeze(1)
+        stays = independent = shares > noise.after(smallest) if noise else lengths > 0
+        if noise and m < n:
+            independent, stays = noise.among_many(shares, terms.sqrt() * units[:, k:], smallest)
+        rest *= stays.unsqueeze(1)
         if not independent.any():
             break
         rank += independent.any(1)

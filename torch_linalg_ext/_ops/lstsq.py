@@ -264,7 +264,8 @@ def _routed_lstsq(run: Run, A: Tensor, B: Tensor, rcond: float | None, driver: s
         raise routes.Declined("torch has no such driver on a GPU")
     if B.ndim != A.ndim and B.shape != A.shape[:-1]:
         raise routes.Declined("torch does not broadcast such a B")
-    if rcond is None and name in ("gelsd", "gelss"):  # whose rank must agree with the singular values
+    # Their rank must agree with the singular values. No one column of a wide matrix shows the least of those.
+    if rcond is None and (name in ("gelsd", "gelss") or (A.ndim > 1 and A.shape[-2] < A.shape[-1])):
         rcond = _torchs_rcond(A)
 
     def strictly(primitive: Fallible, *args: Any) -> Tensors:
