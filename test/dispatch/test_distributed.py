@@ -414,6 +414,7 @@ def test_every_op_has_a_call():
     assert called >= {name.removesuffix("_ex") for name in linalg.__all__ if name.islower()}
 
 
+@pytest.mark.costly(0)
 def test_two_processes(tmp_path):
     """One test for all checks, so that parallel test runners start the processes only once."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

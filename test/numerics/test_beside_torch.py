@@ -301,6 +301,7 @@ def test_the_sizes_that_we_own(name, backend):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.costly(12)
 def test_larger_sizes_on_our_kernels_and_on_aten(name, device):
     samples = LARGER + LARGEST * (LONG or not COSTLY.search(name))
     check(name, samples, device, (kernels, aten) if device == "cpu" else (aten,))

@@ -124,6 +124,7 @@ def test_compiled_plain_form_still_raises(device):
 
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.costly(0)
 def test_inductor(device):
     """Inductor asserts the strides that the fake kernels promise, and reuses the buffers around each op."""
 

@@ -105,6 +105,7 @@ _Inv.vjp = lambda self, call, g: (mm(g, {}),)
 """
 
 
+@pytest.mark.costly(0)
 def test_the_compilers_cache_does_not_serve_an_old_formula(tmp_path):
     package = shutil.copytree(Path(torch_linalg_ext.__file__).parent, tmp_path / "torch_linalg_ext")
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": ""}

@@ -33,6 +33,7 @@ def output_of(script):
     return done.stdout.splitlines()
 
 
+@pytest.mark.costly(0)
 def test_only_op_db_imports_torchs_test_internals():
     lines = output_of("""
         import sys
