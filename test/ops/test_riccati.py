@@ -139,3 +139,54 @@ def test_one_input_for_many_states(time):
     a, b = turn * rates @ turn.T, turn.sum(1, keepdim=True)
     X, info = ours(time, a, b, torch.zeros_like(a), torch.ones_like(b[:1]))
     assert info == 0 and errors(X, expected) < 1e-6
+
+
+def masses_in_a_row(time, count, step):
+    """A and B of a force on the last mass, which is held over each step in discrete time."""
+    identity = torch.eye(count).double()
+    stiffness = 2.5 * identity - identity.roll(1, 0).tril() - identity.roll(1, 1).triu()
+    system = torch.zeros(2 * count + 1, 2 * count + 1).double()
+    system[:count, count:-1], system[-2, -1] = identity, 1
+    system[count:-1, :-1] = torch.cat([-stiffness, -0.1 * stiffness], 1)
+    if time == "discrete":
+        system = torch.tensor(scipy.linalg.expm(step * system.numpy()))
+    return system[:-1, :-1], system[:-1, -1:]
+
+
+@pytest.mark.parametrize(
+    ("count", "step", "growth", "cost"),
+    [(12, 0.1, 0, 1), (40, 0.01, 0, 1), (17, 0.01, 0.03, 0)],
+    ids=["far_cost", "out_of_range", "no_cost"],
+)
+def test_a_long_chain_in_any_units(time, count, step, growth, cost):
+    """What first passes from one end to the other says nothing of the solution's size."""
+    a, b = masses_in_a_row(time, count, step)
+    a = a * math.exp(growth * step) if time == "discrete" else a + growth * torch.eye(2 * count)
+    q, r = torch.zeros_like(a), torch.ones_like(b[:1])
+    q[0, 0] = cost
+    s = torch.stack([torch.ones_like(b), 10 ** (4 * randn(*b.shape))])
+    X, info = ours(time, a * s.mT / s, b / s, q * s * s.mT, r)
+    assert not info.any()
+    assert errors(X / s / s.mT, scipys(time, a[None], b[None], q[None], r[None])).max() < 1e-8
+
+
+def test_a_fast_unstable_mode_far_from_the_cost(time):
+    a, b = masses_in_a_row(time, 12, 0.01)
+    a[-1, -1] = 1.3 if time == "discrete" else 30
+    q, r = torch.zeros_like(a), torch.ones_like(b[:1])
+    q[0, 0] = 1
+    X, info = ours(time, a, b, q, r)
+    assert info == 0 and errors(X, scipys(time, a[None], b[None], q[None], r[None])) < 1e-8
+
+
+@pytest.mark.parametrize("push", [0, 1e-13])
+def test_a_free_state_that_the_inputs_hardly_reach(time, push):
+    """SciPy's balancing is upset by so weak a push, which hardly moves X."""
+    a, b, q, r = systems(50, 6)
+    a, b[:, 1], q = a + torch.eye(6), 0, 0 * q
+    a[:, 1] = -0.05 * torch.eye(6)[1]
+    expected = scipys(time, a, b, q, r)
+    b[:, 1] = push
+    X, info = ours(time, a, b, q, r)
+    assert not info.any()
+    assert errors(X, expected).max() < 1e-8

@@ -1,8 +1,8 @@
 """The stabilizing solutions of the algebraic Riccati equations, by doubling and then Newton's method.
 
 Doubling finds a candidate. Newton's steps refine it, measure its error, and prove the closed loop stable,
-since they sum its powers until those vanish. No test here depends on the units of the states or the inputs.
-The functions take one equation or a batch of them.
+since they sum its powers until those vanish. No test here depends on the units of the states or the inputs,
+but for the last attempt's guess. The functions take one equation or a batch of them.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,8 @@ from .._ops.solve import SOLVE, invert_quietly
 from .factors import reciprocal
 
 _MOST_DOUBLINGS = 46  # A closed loop that needs more is within a thousand ulps of the boundary.
-_MOST_NEWTON_STEPS, _ATTEMPTS = 50, 4
+_MOST_NEWTON_STEPS, _ATTEMPTS = 50, 5
+_OFFSET = 1.1357  # of a pole, which is to be no eigenvalue of A
 _CONVERGED = 1e-9  # a relative step whose square is below rounding
 _USABLE = 1e-4  # the most that rounding may leave of one
 
@@ -110,13 +111,19 @@ def _doubled(equation: Equation, X: Tensor, pole: Tensor, is_open: Tensor) -> Te
     if not equation.discrete:
         A, G, Q = _cayley(A, G, Q, pole)
 
-    def step(count: Tensor, is_open: Tensor, A: Tensor, G: Tensor, Q: Tensor) -> tuple[Tensor, ...]:
-        WA, WG = SOLVE(eye(A, n) + mm(G, Q), torch.cat([A, G], -1), *QUIET)[0].split(n, -1)
+    def step(count: Tensor, is_open: Tensor, A: Tensor, G: Tensor, Q: Tensor, sizes: Tensor) -> Tensors:
+        # The solution can outgrow its guess by hundreds of decades, so its present sizes choose the pivots.
+        rows = sizes.unsqueeze(-1)
+        WA, WG = SOLVE(rows * (identity + mm(G, Q)), rows * torch.cat([A, G], -1), *QUIET)[0].split(n, -1)
         gain = mm(H(A), Q, WA)
-        inverse = 1 / equation.sizes(X + Q)
-        return _weighted_norm(gain, inverse, inverse) > _CONVERGED, mm(A, WA), G + mm(A, WG, H(A)), Q + gain
+        Q = Q + gain
+        sizes = equation.sizes(X + Q)
+        inverse = 1 / sizes
+        return _weighted_norm(gain, inverse, inverse) > _CONVERGED, mm(A, WA), G + mm(A, WG, H(A)), Q, sizes
 
-    return X + hermitian_part(_iterate(step, _MOST_DOUBLINGS, is_open, A, G, Q)[-1])
+    identity = eye(A, n)
+    *_, Q, _ = _iterate(step, _MOST_DOUBLINGS, is_open, A, G, Q, equation.sizes(X))
+    return X + hermitian_part(Q)
 
 
 def _newton_step(equation: Equation, X: Tensor, is_open: Tensor) -> Tensor:
@@ -147,8 +154,12 @@ def _refined(equation: Equation, X: Tensor, is_open: Tensor) -> tuple[Tensor, Te
         before, after = (closed_loop(A, B, R, Y, equation.discrete)[0] for Y in (X, X + change))
         shift, whole = (_weighted_norm(M, sizes, 1 / sizes) for M in (after - before, before))
         error = torch.where(shift > 0.01 * (whole + equation.pole), error.clamp_min(1), error)
-        is_noise = (error <= _USABLE) & (error > 0.75 * last)
-        return (error > _CONVERGED) & ~is_noise, torch.where(per_matrix(is_noise, 2), X, X + change), error
+        # A guess far too large hides an entry's error. That earns few steps, since a true zero never settles.
+        own, moved = diagonal(X).abs(), diagonal(change).abs()
+        is_hidden = ((2 * own < sizes * sizes) & (moved > _CONVERGED * own)).any(-1) & (count < 5)
+        is_noise = (error <= _USABLE) & (error > 0.75 * last) & ~is_hidden
+        goes_on = (error > _CONVERGED) & ~is_noise | is_hidden
+        return goes_on, torch.where(per_matrix(is_noise, 2), X, X + change), error
 
     is_open, X, error = _iterate(
         step, _MOST_NEWTON_STEPS, is_open, X, torch.full_like(equation.pole, torch.inf)
@@ -166,9 +177,8 @@ def _spread(weights: Tensor, links: Tensor) -> Tensor:
     return _iterate(step, weights.shape[-1], (weights == 0).any(-1), weights)[-1]
 
 
-def _posed(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: bool) -> tuple[Equation, Tensor, Tensor]:
-    """In units in which the solution's diagonal is guessed to be about 1, from what the states cost. It also
-    returns those units, and another guess, from what it costs to move the states."""
+def _posed(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: bool) -> tuple[Equation, Tensor]:
+    """With a guess from what the states cost, which may be zero, and another from the effort to move them."""
     pole = torch.ones_like(A.real[..., 0, 0])
     if not discrete:
         # The geometric mean of the moduli of the closed loop's eigenvalues, which are the Hamiltonian's.
@@ -179,11 +189,37 @@ def _posed(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: bool) -> tuple[
     links = (A / rate.unsqueeze(-1)).abs().square()
     cost = _spread(diagonal(Q).abs() / rate, links)
     reach = (B.abs().square() * reciprocal(diagonal(R).abs()).unsqueeze(-2)).sum(-1) / rate
-    effort = reciprocal(_spread(reach, links.mT))
+    return Equation(A, B, Q, R, discrete, pole, cost), reciprocal(_spread(reach, links.mT))
+
+
+def _in_units(equation: Equation, effort: Tensor) -> tuple[Equation, Tensor]:
+    """In units in which the solution's diagonal is guessed to be about 1, and those units. Their bounds keep
+    the solution in range when the guess is far off."""
+    A, B, Q, R, discrete, pole, cost = equation
     typical = torch.where(cost > 0, cost, effort)
-    units = torch.where(typical > 0, (typical.log2() / 2).round().exp2(), 1)
+    units = torch.where(typical > 0, (typical.log2() / 2).round().clamp(-256, 256).exp2(), 1)
     A, B, Q = A * _outer(units, 1 / units), B * units.unsqueeze(-1), Q * _outer(1 / units, 1 / units)
-    return Equation(A, B, Q, R, discrete, pole, typical / units / units), units, effort / units / units
+    return Equation(A, B, Q, R, discrete, pole, typical / units / units), units
+
+
+def _patient_effort(equation: Equation, effort: Tensor, is_open: Tensor) -> Tensor:
+    """The effort to move the states, given time: the first push to reach the far end of a chain is many
+    decades weaker than those that follow. It doubles the horizon of the controllability Gramian, until that
+    grows no faster than time does or an unstable mode takes over."""
+    equation, units = _in_units(equation._replace(typical=effort), effort)
+    A, n = equation.A, effort.shape[-1]
+    W = reciprocal(equation.typical).diag_embed().to(A.dtype)
+    if not equation.discrete:
+        A = _cayley(A, None, W, equation.pole * _OFFSET)[0]
+
+    def step(count: Tensor, is_open: Tensor, A: Tensor, W: Tensor) -> Tensors:
+        gain, square = mm(A, W, H(A)), mm(A, A)
+        grows = (diagonal(gain).abs() > 2 * diagonal(W).abs()).any(-1)
+        return grows & ((square * square.mT).abs().sum((-2, -1)) < 16 * n), square, W + gain
+
+    reach = diagonal(_iterate(step, _MOST_DOUBLINGS, is_open, A, W)[-1]).abs()
+    # A state that no input reaches keeps its zero, where the transform's rounding would pass for a push.
+    return effort.minimum(reciprocal(reach) * units * units)
 
 
 def stabilizing_solution(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: bool) -> tuple[Tensor, Tensor]:
@@ -191,22 +227,30 @@ def stabilizing_solution(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: b
     dtype = A.dtype
     A, B, Q, R = (M.to(torch.promote_types(dtype, torch.float64)) for M in (A, B, Q, R))
     is_finite = torch.cat([M.flatten(-2) for M in (A, B, Q, R)], -1).isfinite().all(-1)
-    equation, units, effort = _posed(A, B, hermitian_part(Q), hermitian_part(R), discrete)
+    given, effort = _posed(A, B, hermitian_part(Q), hermitian_part(R), discrete)
 
-    def attempt(count: Tensor, is_open: Tensor, X: Tensor) -> tuple[Tensor, ...]:
+    def reconsider(count: Tensor, is_open: Tensor, effort: Tensor) -> Tensors:
+        return is_open, _patient_effort(given, effort, is_open)
+
+    def attempt(count: Tensor, is_open: Tensor, effort: Tensor, X: Tensor) -> Tensors:
+        # Most equations are solved from zero, and are spared the Gramian.
+        _, effort = _iterate(reconsider, 1, is_open & (count == 1), effort)
+        # A fast unstable mode hides how easily the slow ones move. The last resort trusts the given units.
+        least = torch.where(effort > 0, effort, torch.inf).amin(-1, keepdim=True)
+        effort = torch.where(count == _ATTEMPTS - 1, effort.minimum(least), effort)
+        equation, units = _in_units(given, effort)
         # From zero, the recursion misses an unstable mode that costs nothing, and cannot start if R is
         # singular. From a positive definite matrix it does neither.
-        start = torch.where(
-            count < 2, count * equation.typical, (equation.typical + effort) * 1e3 ** (count - 2)
-        )
-        pole = equation.pole * (1.1357 + 0.4 * count)  # which is to be no eigenvalue of A
+        both = equation.typical + effort / units / units
+        start = torch.where(count < 2, count * equation.typical, torch.where(count == 3, 1e3 * both, both))
+        pole = equation.pole * (_OFFSET + 0.4 * count)
         X, is_solved = _refined(
             equation, _doubled(equation, start.diag_embed().to(X.dtype), pole, is_open), is_open
         )
-        return ~is_solved, X
+        return ~is_solved, effort, X * _outer(units, units)
 
-    has_failed, X = _iterate(attempt, _ATTEMPTS, is_finite, torch.zeros_like(A))
-    X = (X * _outer(units, units)).to(dtype)
+    has_failed, _, X = _iterate(attempt, _ATTEMPTS, is_finite, effort, torch.zeros_like(A))
+    X = X.to(dtype)
     info = torch.where(
         is_finite, (has_failed | ~X.isfinite().flatten(-2).all(-1)) * INFO_OUTSIDE_DOMAIN, INFO_NON_FINITE
     )
@@ -219,7 +263,9 @@ def in_own_basis(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: bool) -> 
     matter of units. Turning the equation rounds it, so two different turns must give the same solution."""
     dtype = A.dtype
     A, B, Q, R = (M.to(torch.promote_types(dtype, torch.float64)) for M in (A, B, Q, R))
-    equation, units, _ = _posed(A, B, hermitian_part(Q), hermitian_part(R), discrete)
+    given, effort = _posed(A, B, hermitian_part(Q), hermitian_part(R), discrete)
+    is_open = torch.ones_like(given.pole, dtype=torch.bool)
+    equation, units = _in_units(given, _patient_effort(given, effort, is_open))
     A, B, Q, R = equation[:4]
 
     def solved(guess: Tensor) -> Tensor:
@@ -227,9 +273,8 @@ def in_own_basis(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: bool) -> 
         Y, _ = stabilizing_solution(mm(H(V), A, V), mm(H(V), B), mm(H(V), Q, V), R, discrete)
         return hermitian_part(mm(V, Y, H(V)))
 
-    is_open = torch.ones_like(equation.pole, dtype=torch.bool)
     first = solved(
-        _doubled(equation, equation.typical.diag_embed().to(A.dtype), equation.pole * 1.1357, is_open)
+        _doubled(equation, equation.typical.diag_embed().to(A.dtype), equation.pole * _OFFSET, is_open)
     )
     X = solved(first)
     sizes = equation.sizes(X)
