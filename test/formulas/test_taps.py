@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -59,6 +60,21 @@ def test_every_way_to_invert_and_its_replay(quotient):
     for _ in range(3):
         A, G = tied(40)
         assert_right(pulled_back(exponential(linalg, QUOTIENTS[quotient]), A, G), A, G)
+
+
+def test_the_raw_ops():
+    (A, G), ops = tied(40), torch.ops.torch_linalg_ext
+    assert_right(
+        pulled_back(exponential(SimpleNamespace(eig=ops.linalg_eig, inv=ops.linalg_inv)), A, G), A, G
+    )
+
+
+def test_the_stored_op_without_a_tap_still_divides_by_the_gaps():
+    X, g = torch.randn(5, 3, 3, dtype=torch.complex64), torch.randn(5, 3, dtype=torch.complex64)
+    L = torch.tensor([1, 2 + 1j, 4]).expand(5, 3)
+    found, _ = torch.ops.torch_linalg_ext._linalg_general_turns(X, X.abs(), L, g, 1e-6 * L.abs(), True, "eig")
+    quotients = X / (L.unsqueeze(-2) - L.unsqueeze(-1)).conj()
+    assert_close(found, torch.where(torch.eye(3) > 0, g.diag_embed(), quotients))
 
 
 TRANSLATIONS = {
@@ -178,7 +194,10 @@ def test_sparse_cotangents_at_diagonal_matrices(op):
     for values in ([1, 1], [1, 1, 3], [2, 2, 2]):
         problem = with_values(op, values, 300, rotated=False)
         problem = problem._replace(G=problem.G.round() * (torch.rand(problem.G.shape) < 0.5))
-        for loss in [of(torch.sqrt), of(torch.log), *[plus_sum(projector, torch.log)] * (3 in values)]:
+        if 3 in values:
+            loss = plus_sum(projector, torch.log)
+            assert shares(problem.judge(loss, floor=1)(problem.gradients(linalg, loss))).right == 1
+        for loss in [of(torch.sqrt), of(torch.log)]:
             found = shares(problem.judge(loss, floor=1)(problem.gradients(linalg, loss)))
             assert found.wrong == 0 and (found.right > 0.8 or op != "eig")
 

@@ -178,7 +178,7 @@ class _Writer:
 
     def _tap_for(self, detached: Value) -> Value:
         """The tap of these eigenvectors, if they are made in this region."""
-        tap = next(op.operands[0].tap for op in detached.step.ops if detached in op.outputs)
+        tap = next((op.operands[0].tap for op in detached.step.ops if detached in op.outputs), None)
         return tap if tap and Input(tap, False) in self._numbers else detached
 
     def stored(self) -> dict[str, Any]:

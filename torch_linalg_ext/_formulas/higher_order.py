@@ -42,7 +42,7 @@ def warned_nan(x: Tensor, where: Tensor, message: str) -> Tensor:
     return x + torch.where(where, torch.nan, x.new_zeros(()))
 
 
-class _Identity(Primitive):
+class Identity(Primitive):
     """Its first operand."""
 
     spares_unused = False
@@ -60,7 +60,7 @@ class _Identity(Primitive):
         return (torch.zeros_like(call.saved[0]) if dx is None else dx,)
 
 
-class _UnknownSlope(_Identity):
+class _UnknownSlope(Identity):
     schema = "_linalg_unknown_slope(Tensor x, Tensor where, Tensor dividend, bool spoils, str op) -> Tensor"
     ranks = (2, 2, 2)
 
@@ -88,7 +88,7 @@ def unknown_slope(x: Tensor, where: Tensor, op: str, dividend: Tensor | None = N
     return _UNKNOWN_SLOPE(x, where, where if dividend is None else dividend, dividend is not None, op)[0]
 
 
-class _UnknownCurvature(_Identity):
+class _UnknownCurvature(Identity):
     """x, in a formula whose backward pass cannot be inferred. That sends NaN to those of the values L that
     are tied, with each other or, if `with_zero`, with zero. V holds their vectors."""
 
@@ -130,7 +130,7 @@ class Basis(NamedTuple):
         return self.op == "svd" and (self.left.shape[-1] != self.right.shape[-2] or self.left.is_complex())
 
 
-class _CheckedGradient(_Identity):
+class _CheckedGradient(Identity):
     """The gradient y of a function of the values, whose cotangent is `given`.
 
     Its backward pass in a direction E is that of a matrix function with the cotangent E, which the turns
@@ -182,7 +182,7 @@ def checked_tangent(dL: Tensor, dA: Tensor, basis: Basis) -> Any:
     return _CHECKED_TANGENT(dL, dA, *basis[1:], basis.op)[0] if torch.is_grad_enabled() else dL
 
 
-class _Coupling(_Identity):
+class _Coupling(Identity):
     """The gradient y of a function of A's values, with the cotangent g, whose `held` pairs of vectors do not
     turn. This adds to its tangent what they lose: P[i, j] (g[j] - g[i]) / (L[j] - L[i]), P being dA in their
     basis (Lewis and Sendov, "Twice differentiable spectral functions", 2001). At a tie, the ratio of the

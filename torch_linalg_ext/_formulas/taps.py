@@ -15,10 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._dispatch import private
 from .._dispatch.autograd import Call
 from .._dispatch.inspection import are_unwatched
-from .._dispatch.kernel import Spec, Tensors
-from .._dispatch.primitive import Primitive
+from .._dispatch.kernel import Tensors
 from .._dispatch.replay import then
 from .algebra import H, mm
+from .higher_order import Identity
 
 _TAPS = WeakIdKeyDictionary()  # of each V: its tap, and its version
 
@@ -50,18 +50,11 @@ def tap_operands(Y: Tensor | None, V: Tensor, inverse: Tensor) -> tuple[Tensor, 
     return Y, mm(inverse.detach().abs(), V.detach().abs()).mT
 
 
-class _Tapped(Primitive):
+class _Tapped(Identity):
     """X, which is V^-1 B if `left`, and else what V^-1 is about to multiply from the right."""
 
     schema = "_linalg_tapped(Tensor X, Tensor tap, bool left) -> Tensor"
     ranks = (2, 2)
-    spares_unused = False
-
-    def specs(self, X: Tensor, *_: Any) -> list[Spec]:
-        return [(X.shape[-2:], X.dtype)]
-
-    def compute(self, X: Tensor, tap: Tensor, left: bool) -> Tensors:
-        return (X.expand(*self.batch_shape((X, tap)), -1, -1).clone(),)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return outputs
