@@ -179,7 +179,7 @@ def test_a_fast_unstable_mode_far_from_the_cost(time):
     assert info == 0 and errors(X, scipys(time, a[None], b[None], q[None], r[None])) < 1e-8
 
 
-@pytest.mark.parametrize("push", [0, 1e-13])
+@pytest.mark.parametrize("push", [0, 1e-13, 1e-24, 1e-100])
 def test_a_free_state_that_the_inputs_hardly_reach(time, push):
     """SciPy's balancing is upset by so weak a push, which hardly moves X."""
     a, b, q, r = systems(50, 6)
@@ -190,3 +190,10 @@ def test_a_free_state_that_the_inputs_hardly_reach(time, push):
     X, info = ours(time, a, b, q, r)
     assert not info.any()
     assert errors(X, expected).max() < 1e-8
+
+
+def test_a_position_that_costs_nothing_is_not_stabilized(time):
+    step = 10 ** (-5 * torch.rand(40, 1, 1).double())
+    a = step * torch.tensor([[0, 1], [0, 0]]) + (time == "discrete") * torch.eye(2)
+    b, q = step * torch.tensor([[0], [1]]), torch.tensor([[0, 0], [0, 1]]).double()
+    assert ours(time, a, b, q, q[1:, 1:]).info.eq(linalg.INFO_OUTSIDE_DOMAIN).all()

@@ -142,11 +142,12 @@ def _newton_step(equation: Equation, X: Tensor, is_open: Tensor) -> Tensor:
     return torch.where(per_matrix(norm <= 0.01, 2), hermitian_part(Q), torch.nan)
 
 
-def _refined(equation: Equation, X: Tensor, is_open: Tensor) -> tuple[Tensor, Tensor]:
-    """X, and whether it is the stabilizing solution (Kleinman; Hewer)."""
+def _refined(equation: Equation, X: Tensor, is_open: Tensor) -> Tensors:
+    """X; whether it is the stabilizing solution (Kleinman; Hewer); and the states that have not settled,
+    since a guess far too large hides their error."""
     A, B, R = equation.A, equation.B, equation.R
 
-    def step(count: Tensor, is_open: Tensor, X: Tensor, last: Tensor) -> tuple[Tensor, ...]:
+    def step(count: Tensor, is_open: Tensor, X: Tensor, last: Tensor, _: Tensor) -> Tensors:
         change = _newton_step(equation, X, is_open)
         sizes = equation.sizes(X)
         error = (change.abs() / _outer(sizes, sizes)).amax((-2, -1))
@@ -154,17 +155,16 @@ def _refined(equation: Equation, X: Tensor, is_open: Tensor) -> tuple[Tensor, Te
         before, after = (closed_loop(A, B, R, Y, equation.discrete)[0] for Y in (X, X + change))
         shift, whole = (_weighted_norm(M, sizes, 1 / sizes) for M in (after - before, before))
         error = torch.where(shift > 0.01 * (whole + equation.pole), error.clamp_min(1), error)
-        # A guess far too large hides an entry's error. That earns few steps, since a true zero never settles.
         own, moved = diagonal(X).abs(), diagonal(change).abs()
-        is_hidden = ((2 * own < sizes * sizes) & (moved > _CONVERGED * own)).any(-1) & (count < 5)
+        drift = torch.where(2 * own < sizes * sizes, moved / (own + 1e-280), 0)
+        is_hidden = (drift > _CONVERGED).any(-1) & (count < 5)  # few steps, since a true zero never settles
         is_noise = (error <= _USABLE) & (error > 0.75 * last) & ~is_hidden
         goes_on = (error > _CONVERGED) & ~is_noise | is_hidden
-        return goes_on, torch.where(per_matrix(is_noise, 2), X, X + change), error
+        return goes_on, torch.where(per_matrix(is_noise, 2), X, X + change), error, drift
 
-    is_open, X, error = _iterate(
-        step, _MOST_NEWTON_STEPS, is_open, X, torch.full_like(equation.pole, torch.inf)
-    )
-    return X, ~is_open & (error <= _USABLE)
+    last, drift = torch.full_like(equation.pole, torch.inf), torch.zeros_like(equation.typical)
+    is_open, X, error, drift = _iterate(step, _MOST_NEWTON_STEPS, is_open, X, last, drift)
+    return X, ~is_open & (error <= _USABLE), drift > _USABLE / 100
 
 
 def _spread(weights: Tensor, links: Tensor) -> Tensor:
@@ -177,6 +177,10 @@ def _spread(weights: Tensor, links: Tensor) -> Tensor:
     return _iterate(step, weights.shape[-1], (weights == 0).any(-1), weights)[-1]
 
 
+def _links(A: Tensor, pole: Tensor) -> Tensor:
+    return (A / per_matrix(pole, 2)).abs().square()
+
+
 def _posed(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: bool) -> tuple[Equation, Tensor]:
     """With a guess from what the states cost, which may be zero, and another from the effort to move them."""
     pole = torch.ones_like(A.real[..., 0, 0])
@@ -185,8 +189,7 @@ def _posed(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: bool) -> tuple[
         G = mm(B, SOLVE(R, H(B), *QUIET)[0])
         hamiltonian = torch.cat([torch.cat([A, -G], -1), torch.cat([-Q, -H(A)], -1)], -2)
         pole = (slogdet(hamiltonian)[1] / hamiltonian.shape[-1]).exp()
-    rate = pole.unsqueeze(-1)
-    links = (A / rate.unsqueeze(-1)).abs().square()
+    rate, links = pole.unsqueeze(-1), _links(A, pole)
     cost = _spread(diagonal(Q).abs() / rate, links)
     reach = (B.abs().square() * reciprocal(diagonal(R).abs()).unsqueeze(-2)).sum(-1) / rate
     return Equation(A, B, Q, R, discrete, pole, cost), reciprocal(_spread(reach, links.mT))
@@ -244,10 +247,15 @@ def stabilizing_solution(A: Tensor, B: Tensor, Q: Tensor, R: Tensor, discrete: b
         both = equation.typical + effort / units / units
         start = torch.where(count < 2, count * equation.typical, torch.where(count == 3, 1e3 * both, both))
         pole = equation.pole * (_OFFSET + 0.4 * count)
-        X, is_solved = _refined(
+        X, is_solved, is_unsettled = _refined(
             equation, _doubled(equation, start.diag_embed().to(X.dtype), pole, is_open), is_open
         )
-        return ~is_solved, effort, X * _outer(units, units)
+        X = X * _outer(units, units)
+        # A state that costs nothing and need not be moved is worth what it does to the others, if anything.
+        is_unsettled = is_unsettled & (given.typical == 0) & is_solved.unsqueeze(-1)
+        worth = _spread(torch.where(is_unsettled, 0, diagonal(X).abs() + 1e-300), _links(A, given.pole))
+        is_overrated = is_unsettled & (worth < 1e-4 * effort)
+        return ~is_solved | is_overrated.any(-1), torch.where(is_overrated, worth, effort), X
 
     has_failed, _, X = _iterate(attempt, _ATTEMPTS, is_finite, effort, torch.zeros_like(A))
     X = X.to(dtype)
