@@ -3,7 +3,9 @@
 The calls are made from each route's schema, so a new route is compared without an edit here.
 """
 
+import contextlib
 import functools
+import itertools
 import math
 
 import pytest
@@ -26,7 +28,7 @@ BATCH, N = 5, 3
 OPTIONS = {
     "UPLO": ["U"],
     "mode": ["complete", "r"],
-    "n": [-2, 3],
+    "n": [-2, -1, 3],
     "ord": {"number": [2, -2], "str": ["nuc"]},
     "p": {"number": [2, 1], "str": ["nuc"]},
     "rcond": [1e-3],
@@ -171,6 +173,31 @@ def test_eager(route, way):
     calls = calls_of(route, differentiable=True)
     compare(route, way, calls, flaws_of(route, True), differentiate=True)
     compare(route, way, calls, [None], differentiate=True, dtype=torch.complex128)
+
+
+LAYOUTS = [
+    lambda x: x,
+    lambda x: x.mH.contiguous().mH,
+    lambda x: x.movedim(0, -1).contiguous().movedim(-1, 0),
+    lambda x: x[0].mH.contiguous().mH,
+    lambda x: x[:1].expand_as(x),
+]
+
+
+@over_ways
+@over(ROUTES)
+def test_strides_for_operands_in_any_layout(route, way):
+    def outcomes():
+        for layouts in itertools.product(LAYOUTS, repeat=len(tensors)):
+            given = [layout(x) if x.ndim == 3 else x for layout, x in zip(layouts, tensors, strict=True)]
+            for call in calls_of(route):
+                with contextlib.suppress(RuntimeError, IndexError):
+                    yield [(y.shape, strides(y)) for y in flatten(*call(*given))]
+
+    tensors = operands(route, torch.complex128, None)
+    expected = list(outcomes())
+    with way(), plan.forced(insist=True):
+        assert expected and list(outcomes()) == expected
 
 
 @over_ways

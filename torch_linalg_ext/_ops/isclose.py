@@ -1,5 +1,6 @@
 """isclose and allclose."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -167,6 +168,18 @@ def allclose(
 ) -> bool:
     """Whether `isclose` holds everywhere, with no temporary. The raw op returns that as a 0-d tensor."""
     return bool(_compare("allclose", input, other, rtol, atol, equal_nan))
+
+
+def _is_permuted(x: Tensor) -> bool:
+    strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if stride != 0 and size != 1]
+    return any(outer < inner for outer, inner in itertools.pairwise(strides))
+
+
+@routes.alias("isclose", level="above autograd", widens=False)
+def _routed_isclose(run: Run, a: Tensor, b: Tensor, *options: Any) -> Any:
+    if _is_permuted(a) or _is_permuted(b):
+        raise routes.Declined("torch's result has the order of these operands' strides")
+    return _WITH_NUMBERS["isclose"].body(run, a, b, *options)
 
 
 @routes.alias("allclose", level="above autograd", widens=False)

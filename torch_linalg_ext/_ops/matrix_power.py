@@ -75,4 +75,6 @@ def matrix_power_ex(input: Tensor, n: int, *, check_errors: bool = False, out: O
 
 
 routes.composed(_matrix_power)
-routes.alias("matrix_power")(_matrix_power.body)
+routes.column_major(
+    _matrix_power, routes.alias("matrix_power")(_matrix_power.body), when=lambda A, n: n == -1
+)

@@ -13,6 +13,7 @@ from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, operator, torchs_if_finite, unviewed
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Out, deliver
+from .._dispatch.shapes import broadcast_shapes
 from .._fallbacks.handover import by_aten, no_failures, zero_on_diagonal
 from .._fallbacks.precision import exact_quotient, substituting
 from .._formulas.algebra import H, mm, total
@@ -182,5 +183,13 @@ def _older_solve(run: Run, B: Tensor, A: Tensor, upper: bool, transpose: bool, u
     return X, A.expand(*X.shape[:-2], -1, -1).clone()
 
 
+def _is_by_columns(A: Tensor, B: Tensor, *_: bool) -> bool:
+    """Torch conjugates the whole equation rather than copy the adjoint of a contiguous A."""
+    return not (
+        A.is_conj() and A.expand(*broadcast_shapes(A.shape[:-2], B.shape[:-2]), -1, -1).mT.is_contiguous()
+    )
+
+
 torchs_if_finite(_solve_triangular, _cholesky_solve)
-routes.column_major(_solve_triangular, _cholesky_solve, _older_solve)
+routes.column_major(_cholesky_solve, _older_solve)
+routes.column_major(_solve_triangular, when=_is_by_columns)

@@ -27,7 +27,13 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NO_KERNELS = "we have no kernels for the device"
 _CUT_OFFS = ("rcond", "tol", "atol", "rtol")  # which need not have the matrix's dtype
 # The outputs whose empty `out` torch makes contiguous. The others get the strides of the usual result.
-_FILLED_BY_ROWS = (("cholesky", 0), ("cholesky_solve", 0), ("svd", 2))
+_FILLED_BY_ROWS = (
+    ("cholesky", 0),
+    ("cholesky_solve", 0),
+    ("svd", 2),
+    ("matrix_power", 0),
+    ("linalg_matrix_power", 0),
+)
 _VECTORS_AS_MATRIX = ("linalg_solve", "linalg_solve_ex")  # torch lays out their batch of vectors as one
 
 # Not empty once forward mode has been compiled. Such a graph opens its level without telling Python, so
