@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import vmap
+from torch.func import grad, jacrev
+from torch.utils.checkpoint import checkpoint
 
 from torch_linalg_ext import fuse, scan
 
@@ -145,8 +147,8 @@ def test_each_pass_of_a_second_derivative_reads_the_state_of_its_time(name, coef
         way = transform(lambda x, w: item(x, w).exp(), (0, None))
         put(coefficients[0])
         y = way(*inputs)
-        put(coefficients[1])  # the loss is small, so that the backward stays linear
-        (g,) = torch.autograd.grad(y.square().sum() / 1000, inputs[0], create_graph=True)
+        put(coefficients[1])
+        (g,) = torch.autograd.grad(y.square().sum() / 10, inputs[0], create_graph=True)
         put(coefficients[2])
         found.append((g, torch.autograd.grad((g + 1).square().sum(), inputs)))
     assert_agree(*found)
@@ -162,6 +164,87 @@ def test_a_second_derivative_stays_fused_if_the_backward_reads_only_its_ctx(monk
     x = randn(5, 3).requires_grad_()
     (g,) = torch.autograd.grad(fuse(lambda x: Scaled.apply(x, 2.0))(x).sum(), x, create_graph=True)
     assert_agree(torch.autograd.grad(g.sum(), x)[0], -2 * x.sin())
+
+
+BACKWARDS = {
+    "clipped": lambda g: g.clamp(-0.5, 0.5),
+    "normalized": lambda g: g / (1 + g.norm()),
+    "shifted": lambda g: g + 0.25,
+    "edited": lambda g: g.clone().add_(torch.ones_like(g)),
+    "squared": lambda g: g * g,
+    "replaced": lambda g: torch.where(torch.arange(3) > 0, g, 1.0),
+    "constant": torch.ones_like,
+}
+
+
+def bent(name):
+    bend = BACKWARDS[name]
+
+    class Bent(Reversal):
+        @staticmethod
+        def backward(ctx, g):
+            return bend(g) * ctx.saved_tensors[0].cos(), None
+
+    return lambda x: Bent.apply(x, None)
+
+
+def penalized(f, x, w, order):
+    loss = f(x, w).square().sum()
+    for _ in range(order - 1):
+        loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].tanh().square().sum()
+    return torch.autograd.grad(loss, (x, w))
+
+
+def two_gradients(f, x, w):
+    y = f(x, w)
+    g, h = (torch.autograd.grad(z.sum(), x, create_graph=True)[0] for z in (y.square(), y.exp()))
+    return [torch.autograd.grad(z.sum(), (x, w), retain_graph=True) for z in (g * h + y, g, y)]
+
+
+def past_the_call(f, x, w):
+    """The first of the later passes does not reach the call."""
+    v = w.detach().requires_grad_()
+    (g,) = torch.autograd.grad((f(x, w) * v).square().sum(), x, create_graph=True)
+    return [torch.autograd.grad(g.square().sum(), z, retain_graph=True) for z in (v, x)]
+
+
+SECOND_PASSES = {
+    "a penalty": functools.partial(penalized, order=2),
+    "a third pass": functools.partial(penalized, order=3),
+    "two gradients": two_gradients,
+    "past the call": past_the_call,
+    "beneath vmap": lambda f, x, w: penalized(lambda x, w: vmap(f, (0, None))(x[None], w), x, w, 2),
+    "a checkpoint": lambda f, x, w: penalized(functools.partial(checkpoint, f, use_reentrant=False), x, w, 2),
+    "torch.func": lambda f, x, w: jacrev(grad(lambda x: f(x, w.detach()).square().sum()))(x.detach()),
+    "both": lambda f, x, w: torch.autograd.grad(grad(lambda x: f(x, w).exp().sum())(x).square().sum(), w),
+}
+
+
+@pytest.mark.parametrize("passes", SECOND_PASSES)
+@pytest.mark.parametrize("name", BACKWARDS)
+def test_a_backward_that_is_not_linear_gets_the_sum_of_its_cotangents(name, passes):
+    function, x, w = bent(name), randn(5, 3).requires_grad_(), randn(3).requires_grad_()
+
+    def item(x, w):
+        return function(x * w).sinh() * x
+
+    ways = fuse(item, (0, None), strict=True), vmap(item, (0, None))
+    assert_agree(*(SECOND_PASSES[passes](way, x, w) for way in ways))
+
+
+@pytest.mark.filterwarnings("ignore:.*differentiated twice")
+@pytest.mark.parametrize("inside", [0, 1, 2])
+def test_such_a_backward_in_a_loop(inside):
+    function, x, w = bent("clipped"), randn(5, 3).requires_grad_(), randn(3).requires_grad_()
+
+    def item(x, w, order=inside):
+        if order:
+            return grad(lambda x: item(x, w, order - 1).sin().sum())(x)
+        return scan(lambda y, _: (function(y * w) * y, None), x, None, length=2)[0]
+
+    with torch.set_grad_enabled(inside < 2):
+        ways = [transform(item, (0, None)) for transform in (fuse, vmap)]
+        assert_agree(*(penalized(way, x, w, 2 - inside) if inside < 2 else way(x, w) for way in ways))
 
 
 class Roots(torch.autograd.Function):

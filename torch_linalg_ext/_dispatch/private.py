@@ -54,6 +54,7 @@ enable_single_level_function = _find("torch._functorch.utils", "enable_single_le
 set_forward_grad_enabled = _find("torch.autograd.forward_ad", "_set_fwd_grad_enabled")
 register_namedtuple = _find("torch.utils._pytree", "_register_namedtuple")
 current_backward = _find_optional("torch._C", "_current_graph_task_id")
+will_run = _find("torch._C", "_will_engine_execute_node")
 disable_dispatch_modes = _find_optional("torch.utils._python_dispatch", "_disable_current_modes")
 disable_torch_function = _find_optional("torch._C", "DisableTorchFunction")
 is_any_autocast_enabled = _find("torch._C", "_is_any_autocast_enabled")
@@ -86,9 +87,9 @@ def has_watching_mode() -> bool:
     return not all(mode.is_infra_mode() for mode in _dispatch_modes())
 
 
-def requires_grad_at_any_level(x: torch.Tensor) -> bool:
-    """`requires_grad`, which a wrapper of torch.func hides."""
-    return x.requires_grad or (_is_wrapper(x) and requires_grad_at_any_level(unwrapped_once(x)))
+def levels_with_grad(x: torch.Tensor) -> int:
+    """Counts `requires_grad`, which a wrapper of torch.func hides."""
+    return x.requires_grad + (levels_with_grad(unwrapped_once(x)) if _is_wrapper(x) else 0)
 
 
 def without_legacy_batch(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[int | None], Any]:

@@ -149,7 +149,7 @@ class ValuesOnly(Fallible):
         """The values and `info`, from the whole decomposition at once if a backward pass is known to need it.
         Forward mode would differentiate its vectors too."""
         policy = policy[0], policy[1] | ANY_PHASE
-        if torch.is_grad_enabled() and private.requires_grad_at_any_level(A) and not private.in_dual_level():
+        if torch.is_grad_enabled() and private.levels_with_grad(A) and not private.in_dual_level():
             outputs = run(self.whole, A, *self.whole_options(*options), *policy)
             return outputs[self.whole.position], outputs[-1]
         return run(self, A, *options, *policy)

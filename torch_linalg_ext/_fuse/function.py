@@ -113,7 +113,7 @@ class Fused(Generic[_Result]):
             if not (trace.handles_errors and (hasattr(error, "is_an_items") or hasattr(error, "place"))):
                 raise
             return _Refused(None, undo())  # so that the function's own `except` sees it
-        return trace.packed(outputs)
+        return _Refused(None, undo()) if outputs is None else trace.packed(outputs)
 
     def _run(self, trace: Trace, given: arguments.Arguments, operands: list[Tensor]) -> Sequence[Tensor]:
         program, summed, is_direct = trace.program, trace.summed, operator.is_direct(operands)

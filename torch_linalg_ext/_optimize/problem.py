@@ -144,4 +144,4 @@ def _flat(op: str, y: Any, x: Tensor) -> Tensor:
 def _may_be_differentiated(*tensors: Tensor) -> bool:
     if current.recorder is not None or private.in_dual_level():
         return True
-    return torch.is_grad_enabled() and any(map(private.requires_grad_at_any_level, tensors))
+    return torch.is_grad_enabled() and any(map(private.levels_with_grad, tensors))

@@ -27,6 +27,7 @@ from ..graph import Graph, Slot, Texts, map_tensors, tensors_in, text_of
 from ..limits import Unsupported
 from ..list_op import Call, Gradients, ListOp, spread
 from ..suspension import current, suspended
+from .linearity import is_linear
 from .loop import LOOP
 
 _MOST_OPTIONAL = 4  # outputs whose cotangents may be None
@@ -206,6 +207,7 @@ class Backward:
     slots: Sequence[Slot]  # of its graph's inputs, which end with those that it closes over
     closed: Sequence[Tensor]
     outside: set[int]  # the ids of those that are the user's
+    is_linear: bool  # in the cotangents, for certain
 
     def __init__(
         self, kind: Any, arguments: _Mixed, results: _Mixed, context: _Context, optional: list[int] | None
@@ -321,6 +323,7 @@ def recorded_call(kind: Any, *args: Any) -> Any:
                 continue
             last.slots, last.closed = graph.inputs, closed
             last.outside = {id(x) for x in closed if recorder.is_from_outside(x)}
+            last.is_linear = is_linear(graph, range(len(own) + len(made), len(own) + 2 * len(made)))
             last.reading.close()
             function.number = len(session.backwards)
             session.backwards.append(last)

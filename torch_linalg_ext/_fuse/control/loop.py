@@ -22,6 +22,7 @@ from .. import parting
 from ..capture.recorder import record
 from ..derivatives import Derivative
 from ..graph import Graph, Slot, Texts, encode, text_of, under_vmap
+from ..limits import Unsupported
 from ..list_op import Call, Gradients, ListOp, spread
 from ..suspension import current
 from .masking import borrowed, count_of, is_mapped, merged
@@ -220,6 +221,18 @@ def _doubt(derivatives: Sequence[Tensor]) -> None:
             torch.ops.aten._is_any_true(x.isnan())
 
 
+def _before_computing_again(operands: Sequence[Tensor]) -> None:
+    """A derivative of a backward loop reaches each autograd.Function apart from that of the loop itself."""
+    session = current.recorder and current.recorder.session
+    if session and (bent := [x.name for x in session.backwards if not x.is_linear]):
+        session.splits_cotangents = True
+        if any(private.levels_with_grad(x) > 1 for x in operands):
+            raise Unsupported(
+                f"a loop or a branch is differentiated twice, and {bent[0]}.backward may not be linear",
+                "use Python's loop",
+            )
+
+
 class _Loop(ListOp):
     schema = "_loop(Tensor[] operands, str loop) -> Tensor[]"
 
@@ -280,6 +293,7 @@ class _Loop(ListOp):
         if not wrt:
             return [None] * len(call.operands)
 
+        _before_computing_again(call.operands)
         backward = loop.cached(("vjp", *wrt, None, *of), lambda: _backward_loop(loop, wrt, of))
         every = _or_zeros(cotangents, of, loop.slots(), taken)
         first, second = backward.carries, sum(i < loop.carries + loop.ys for i in of)

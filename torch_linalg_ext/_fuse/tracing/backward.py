@@ -26,6 +26,7 @@ from ..program import Program
 from ..suspension import suspended
 from .calls import around_users_code
 from .scripts import scripts_interpreted
+from .second_pass import HiddenGraph
 from .trace import Trace
 
 _keys = itertools.count()
@@ -89,13 +90,13 @@ def _with_backwards(
 class _Renewal:
     """Serves the backward passes through the gradients of one."""
 
-    def __init__(self, call: "_Call", device: torch.device) -> None:
-        self._call, self._device, self.key = call, device, next(_keys)
+    def __init__(self, trace: Trace, states: Sequence[State | None], device: torch.device) -> None:
+        self._trace, self._states, self._device, self.key = trace, states, device, next(_keys)
 
     def __call__(self, function: Function) -> Function:
         if function.number < 0:
             return function
-        backward, state = self._call.trace.backwards[function.number], self._call.states[function.number]
+        backward, state = self._trace.backwards[function.number], self._states[function.number]
         stored, places = _recorded_again(backward, state, self._device)
         return dataclasses.replace(
             function,
@@ -104,18 +105,44 @@ class _Renewal:
         )
 
 
+def _is_kept() -> bool:
+    """Whether this backward pass has `create_graph`."""
+    return torch.is_grad_enabled() and not private.are_transforms_active()
+
+
 class _Call:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.moving = trace, list[int]()  # the outputs that have gradients
         self.states = [x.reading.state() if trace.guard else x.reading.first for x in trace.backwards]
+        self.is_linear = all(x.is_linear for x in trace.backwards)
+        self.hidden: HiddenGraph | None = None
 
     def changed(self) -> list[int]:
         return [i for i, x in enumerate(self.trace.backwards) if not x.reading.is_as(self.states[i])]
 
     def may_change_later(self) -> bool:
         """Whether the user's code can run between this backward pass and one through its results."""
-        is_kept = torch.is_grad_enabled() and not private.are_transforms_active()
-        return is_kept and any(x.reading.reads_state() for x in self.trace.backwards)
+        return _is_kept() and any(x.reading.reads_state() for x in self.trace.backwards)
+
+    def in_eager_mode(
+        self, changed: Sequence[int], operands: Sequence[Tensor], renewal: int = -1
+    ) -> Callable[..., list[Tensor]]:
+        """The call, as a function from the operands at some places to the outputs at others."""
+        trace, device = self.trace, self._device(operands)
+        fresh = {i: _recorded_again(trace.backwards[i], self.states[i], device) for i in changed}
+        graph = Graph(_with_backwards(trace.program.graph.stored, fresh, renewal), trace.program.graph.places)
+        program = Program(trace.program.name, trace.program.strict, graph).for_backward
+
+        def function(wrt: Sequence[int], places: Sequence[int], *some: Tensor) -> list[Tensor]:
+            replaced = dict(zip(wrt, some, strict=True))
+            inputs = [replaced.get(i, x).to(device) for i, x in enumerate(operands)]
+            outputs = stages.mapped(program, inputs, [None if x else 0 for x in trace.shared], trace.summed)
+            return [outputs[i] for i in places]
+
+        return function
+
+    def _device(self, operands: Sequence[Tensor]) -> torch.device:
+        return operands[self.trace.shared.index(False)].device
 
     def gradients(
         self,
@@ -124,21 +151,14 @@ class _Call:
         needed: Sequence[bool],
         cotangents: Sequence[Any],
     ) -> list[Any]:
-        trace, device = self.trace, operands[self.trace.shared.index(False)].device
-        fresh = {i: _recorded_again(trace.backwards[i], self.states[i], device) for i in changed}
-        renewal = _Renewal(self, device) if torch.is_grad_enabled() else None
-        stored = _with_backwards(trace.program.graph.stored, fresh, renewal.key if renewal else -1)
-        graph = Graph(stored, trace.program.graph.places)
-        program = Program(trace.program.name, trace.program.strict, graph).for_backward
+        renewal = (
+            _Renewal(self.trace, self.states, self._device(operands)) if torch.is_grad_enabled() else None
+        )
         given = {i: g for i, g in zip(self.moving, cotangents, strict=True) if g is not None}
-        wrt = [i for i in range(len(operands)) if needed[i] and any(i in graph.sources[y] for y in given)]
-
-        def function(*some: Tensor) -> list[Tensor]:
-            replaced = dict(zip(wrt, some, strict=True))
-            inputs = [replaced.get(i, x).to(device) for i, x in enumerate(operands)]
-            outputs = stages.mapped(program, inputs, [None if x else 0 for x in trace.shared], trace.summed)
-            return [outputs[i] for i in given]
-
+        sources = self.trace.program.graph.sources
+        wrt = [i for i in range(len(operands)) if needed[i] and any(i in sources[y] for y in given)]
+        eager = self.in_eager_mode(changed, operands, renewal.key if renewal else -1)
+        function = functools.partial(eager, wrt, list(given))
         found = private.pulled_back(function, [operands[i] for i in wrt], list(given.values())) if wrt else ()
         for g in found:
             node: Any = g.grad_fn
@@ -146,50 +166,78 @@ class _Call:
                 RENEWALS[renewal.key] = node.metadata["fuse"] = renewal  # which keeps it alive
         return spread(found, wrt, len(operands))
 
+    def hidden_gradients(
+        self, operands: Sequence[Tensor], needed: Sequence[bool], cotangents: Sequence[Any], link: Tensor
+    ) -> list[Any]:
+        wrt = [i for i in range(len(operands)) if needed[i]]
+        if self.hidden is None:
+            self._renewal = _Renewal(self.trace, self.states, self._device(operands))
+            RENEWALS[self._renewal.key] = self._renewal
+            function = functools.partial(
+                self.in_eager_mode((), operands, self._renewal.key), wrt, self.moving
+            )
+            self.hidden = HiddenGraph(function, [operands[i] for i in wrt])
+        return spread(self.hidden.gradients(cotangents, link), wrt, len(operands))
+
 
 class _Diverted(torch.autograd.Function):
     """Of a call, its moving outputs and its operands. It returns the outputs, and hands their gradients
-    either to the fused backward pass or past it."""
+    either to the fused backward pass or past it. A last output is the link of second_pass.py."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(y.detach() for y in tensors[: len(call.moving)])
+        return *(y.detach() for y in tensors[: len(call.moving)]), tensors[0].new_zeros(())
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.call = inputs[0]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[1 + len(output) :])
-        ctx.save_for_forward(*inputs[1 + len(output) :])
+        ctx.save_for_backward(*inputs[len(output) :], output[-1])
+        ctx.save_for_forward(*inputs[len(output) :], output[-1])
 
     @staticmethod
     @private.never_compiled
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
-        count = len(cotangents)
-        if not ((changed := ctx.call.changed()) or ctx.call.may_change_later()):
-            return None, *cotangents, *[None] * len(ctx.call.trace.shared)
+        call, cotangents, count = ctx.call, cotangents[:-1], len(cotangents) - 1
         needed = ctx.needs_input_grad[1 + count :]
-        return None, *[None] * count, *ctx.call.gradients(changed, ctx.saved_tensors, needed, cotangents)
+        may_clip = call.may_change_later() or (_is_kept() and not call.is_linear)
+        if call.hidden or (may_clip and not private.in_dual_level()):
+            *operands, link = ctx.saved_tensors
+            return None, *[None] * count, *call.hidden_gradients(operands, needed, cotangents, link)
+        if not ((changed := call.changed()) or call.may_change_later()):
+            return None, *cotangents, *[None] * len(call.trace.shared)
+        return None, *[None] * count, *call.gradients(changed, ctx.saved_tensors[:-1], needed, cotangents)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
-        return tangents[: len(ctx.call.moving)]
+        return *tangents[: len(ctx.call.moving)], torch.zeros_like(ctx.saved_tensors[-1])
+
+
+def _is_out_of_reach(y: Tensor) -> bool:
+    """Whether it may be differentiated twice in reverse, under a transform, where no graph can hide."""
+    if not (private.are_transforms_active() or private.in_dual_level()):
+        return False
+    return torch.func.debug_unwrap(y).requires_grad or private.levels_with_grad(y) > 1
 
 
 def kept_true(
     trace: Trace, operands: Sequence[Tensor], run: Callable[[list[Tensor]], Sequence[Tensor]]
-) -> Sequence[Tensor]:
-    """The outputs of `run`."""
+) -> Sequence[Tensor] | None:
+    """The outputs of `run`, or None if only torch.vmap has their derivatives."""
     if torch.compiler.is_compiling() or private.is_jit_tracing():  # a stored program reads no Python
         return run(list(operands))
     call = _Call(trace)
     operands = [x.clone() if x.is_inference() else x for x in operands]
     outputs = list(run(operands))
-    call.moving = [i for i, y in enumerate(outputs) if private.requires_grad_at_any_level(y)]
+    call.moving = [i for i, y in enumerate(outputs) if private.levels_with_grad(y)]
+    if call.moving and (
+        trace.splits_cotangents or (not call.is_linear and any(map(_is_out_of_reach, outputs)))
+    ):
+        return None
     if call.moving:
         diverted = _Diverted.apply(call, *(outputs[i] for i in call.moving), *operands)
-        for i, y in zip(call.moving, diverted, strict=True):
+        for i, y in zip(call.moving, diverted[:-1], strict=True):
             outputs[i] = y
     return outputs

@@ -70,6 +70,7 @@ class Trace:
         None  # None if a copy would hide an edit from the caller or from a backward method
     )
     backwards: Sequence[Backward] = ()
+    splits_cotangents = False  # as in its session
     handles_errors: bool = False
     asks_types: bool = False
     is_opaque: bool = False  # whether it reaches something whose changes may not all be taken back
@@ -250,7 +251,7 @@ def _describe(made: Trace, recorder: Recorder) -> None:
     plain = {"tensor": 0, "tuple": tuple(made.dims)} if set(made.dims) <= {0, arguments.SUM} else {}
     made.packing = next((k for k, x in plain.items() if private.tree_flatten(x)[1] == made.structure), "")
     graph, session = made.program.graph, recorder.session
-    made.backwards = session.backwards
+    made.backwards, made.splits_cotangents = session.backwards, session.splits_cotangents
     made.copies = None if session.keeps_tensors or graph.edits_inputs else Copies()
     graph.slots = [recorder.slots[value] for value in sorted(recorder.slots, key=recorder.number)]
     for condition in recorder.conditions:
