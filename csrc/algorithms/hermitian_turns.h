@@ -43,10 +43,11 @@ struct HermitianPair : NearPair<Real<T>> {
 
   TLE_OP Mask<R> vanishes() const { return R(64) * on < this->pull * this->larger; }
 
+  // What the torque's own rounding seldom exceeds.
+  TLE_OP R rounding() const { return size * R(Limits<R>::ulp / 8); }
+
   // Where f all but vanishes it may have cancelled, and so have been rounded once more.
-  TLE_OP R likely_error() const {
-    return size * R(Limits<R>::ulp / 8) + moved() * select(vanishes(), R(1), R(0.5));
-  }
+  TLE_OP R likely_error() const { return rounding() + moved() * select(vanishes(), R(1), R(0.5)); }
 
   // Whether a fit may do better than the quotient.
   TLE_OP Mask<R> wants_fit() const {
@@ -71,8 +72,7 @@ struct HermitianPair : NearPair<Real<T>> {
 
   // Whether the torque has kept its digits, and gives this entry too.
   TLE_OP Mask<R> confirms(T entry) const {
-    return torque * root_ulp<R>() > size * R(Limits<R>::ulp / 8) &&
-           miss(entry) < R(4) * root_ulp<R>() * torque;
+    return torque * root_ulp<R>() > rounding() && miss(entry) < R(4) * root_ulp<R>() * torque;
   }
 
   // The entry of one function, from this pair alone.
@@ -247,7 +247,14 @@ TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> 
   const R torque = pair.torque, gap = pair.gap, pull = pair.pull, on = pair.on, off = pair.off;
   const R count = select(fits.unit[i] > R(0), R(1), R(0)) + select(fits.unit[j] > R(0), R(1), R(0));
   const T fitted = (fits.estimate(i, pair.b) + fits.estimate(j, pair.a)) / count;
-  const auto is_fitted = pair.wants_fit() && count > R(0) && (pair.tied || pair.agrees(fitted));
+  // Beyond its usual rounding, the torque may hold a weak term of the loss on the vectors
+  // themselves. The quotient then stands, if it would be right even at several times that rounding.
+  const R error = pair.likely_error();
+  const auto is_resolved = pair.resolves(torque, gap + gap, error, scales);
+  const auto is_overruled = pair.resolves(torque, gap + gap, R(5) * error, scales) &&
+                            pair.miss(fitted) > pair.rounding() + R(2) * pair.moved();
+  const auto is_fitted =
+      pair.wants_fit() && count > R(0) && (pair.tied || (pair.agrees(fitted) && !is_overruled));
   const auto is_single = min(fits.single[i], fits.single[j]) > R(0);
 
   // A function that vanishes on the cluster leaves the block blank, as an unused cluster does. It
@@ -275,9 +282,7 @@ TLE_FN T settled_turn(Turns<T, R> turns, ClusterFits<R> fits, GradientScales<R> 
   // other.
   const auto is_confirmed =
       pair.confirms(pair.a / pair.d_j * pair.g_j) || pair.confirms(pair.b / pair.d_i * pair.g_i);
-  const auto divides =
-      is_confirmed || (pair.resolves(torque, gap + gap, pair.likely_error(), scales) &&
-                       (!pair.tied || (is_function && !is_hidden)));
+  const auto divides = is_confirmed || (is_resolved && (!pair.tied || (is_function && !is_hidden)));
 
   // Only values that are alike were stirred. On a null space of rounded zeros, g differs by noise.
   const auto is_stirred = differ && gap < R(kStirredUlps * Limits<R>::ulp) * pair.larger;
@@ -344,10 +349,18 @@ template <class Team, class T, class R>
 TLE_FN R hermitian_turns(Team team, Turns<T, R> turns, ClusterFits<R> fits, bool any_near,
                          bool with_values) {
   if (any_near && with_values) return infer_hermitian_turns(team, turns, fits);
+  if (!any_near) {
+    divide_hermitian_turns(team, turns, [](int, int, T quotient) { return quotient; });
+    return R(0);
+  }
+  const GradientScales<R> scales(team, turns);
+  team.sync();
   divide_hermitian_turns(team, turns, [&](int i, int j, T quotient) {
-    if (!any_near) return quotient;
     const HermitianPair<T> pair(turns, i, j);
-    return select(pair.near && (pair.tied || pair.torque < pair.noise), zero<T>(), quotient);
+    const auto is_resolved =
+        pair.resolves(pair.torque, pair.gap + pair.gap, pair.rounding(), scales);
+    const auto is_noise = pair.torque < select(is_resolved, R(2) * pair.rounding(), pair.noise);
+    return select(pair.near && (pair.tied || is_noise), zero<T>(), quotient);
   });
   return R(0);
 }

@@ -110,6 +110,18 @@ def test_a_projector_across_the_gaps(backend, op):
     assert all(errors.max() < 1e-3 for errors in errors_of(problem, projector, backend))
 
 
+@pytest.mark.parametrize("main", [SINGLE[0], projector], ids=["function", "projector"])
+@pytest.mark.parametrize("op", ["eigh", "svd"])
+def test_a_weak_term_on_the_vectors_counts_where_the_gap_resolves_it(backend, op, main):
+    def loss(U, L, W, G):
+        return main(U, L, W, G) + 3e-6 * inner(U.square(), G[1])
+
+    problem = with_values(op, [1, 1, 3], 40 if backend.emulated else 400, ulps=1500)
+    judge = problem.judge(loss, step=1e-9)
+    for gradients in every_way(problem, loss, backend):
+        assert shares(judge(gradients)).right >= 0.95
+
+
 @pytest.mark.parametrize("op", HERMITIAN)
 def test_a_third_value_tells_a_function_from_a_sum(backend, op):
     likelihood = plus_sum(of(torch.reciprocal), torch.log)

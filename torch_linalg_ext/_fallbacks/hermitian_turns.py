@@ -36,10 +36,11 @@ class HermitianPairs(NearPairs):
         self.torque = (self.a - self.b).abs()
         self.off, self.on = self.a.abs() + self.b.abs(), self.d_i.abs() + self.d_j.abs()
         self.size = terms[self.rows] + terms.mT[self.rows] + torch.minimum(self.on, 256 * self.off)
-        self.noise = self.size * (NOISE_ULPS * self.ulp)
+        self.noise, self.rounding = self.size * (NOISE_ULPS * self.ulp), self.size * (self.ulp / 8)
 
     def held(self) -> Tensor:
-        return self.tied | (self.torque < self.noise)
+        is_resolved = self.resolves(self.torque, 2 * self.gap, self.rounding)
+        return self.tied | (self.torque < torch.where(is_resolved, 2 * self.rounding, self.noise))
 
     @functools.cached_property
     def moved(self) -> Tensor:
@@ -52,7 +53,7 @@ class HermitianPairs(NearPairs):
         return self._miss(entry) <= self.noise / 4 + 2 * self.moved
 
     def confirms(self, entry: Tensor) -> Tensor:
-        has_digits = self.torque * self.root > self.size * (self.ulp / 8)
+        has_digits = self.torque * self.root > self.rounding
         return has_digits & (self._miss(entry) < 4 * self.root * self.torque)
 
     def witness(self, ratios: Tensor) -> Tensors:
@@ -121,7 +122,7 @@ class HermitianPairs(NearPairs):
         ulp, root, a, b = self.ulp, self.root, self.a, self.b
         torque, gap, pull, on, off = self.torque, self.gap, self.pull, self.on, self.off
         vanishes = 64 * on < pull * self.modulus
-        error = self.size * (ulp / 8) + self.moved * torch.where(vanishes, 1, 0.5)
+        error = self.rounding + self.moved * torch.where(vanishes, 1, 0.5)
         wanted = self.tied | ~(torque * root > error)
         if not (wanted & self.near).any():
             return quotient, wanted
@@ -159,8 +160,10 @@ class HermitianPairs(NearPairs):
         local, misfit = self._by_its_diagonal()
         is_distinct = ~is_blank & ((self.d_i - self.d_j).abs() > on / 256)
         is_local = is_single & is_distinct & (misfit < self.slack_for(torque / off))
+        is_overruled = self.resolves(torque, 2 * gap, 5 * error)
+        is_overruled &= self._miss(fitted) > self.rounding + 2 * self.moved
         result = first_of(
-            (wanted & (count > 0) & (self.tied | self.agrees(fitted)), fitted),
+            (wanted & (count > 0) & (self.tied | (self.agrees(fitted) & ~is_overruled)), fitted),
             (is_confirmed | (is_resolved & (~self.tied | (is_function & ~is_hidden))), quotient),
             (has_none, torch.where(misfit < 1 / 32, local, 0)),
             (is_nothing, 0),

@@ -170,14 +170,21 @@ def allclose(
     return bool(_compare("allclose", input, other, rtol, atol, equal_nan))
 
 
-def _is_permuted(x: Tensor) -> bool:
-    strides = [stride for stride, size in zip(x.stride(), x.shape, strict=True) if stride != 0 and size != 1]
-    return any(outer < inner for outer, inner in itertools.pairwise(strides))
+def _is_permuted(*operands: Tensor) -> bool:
+    """Whether torch's result is. The first operand that moves along two dimensions gives their order."""
+    strides = [
+        [0 if size == 1 else stride for size, stride in zip(x.shape[::-1], x.stride()[::-1], strict=True)]
+        for x in operands
+    ]
+    return any(
+        next((x[inner] > x[outer] for x in strides if outer < len(x) and x[inner] and x[outer]), False)
+        for inner, outer in itertools.combinations(range(max(map(len, strides))), 2)
+    )
 
 
 @routes.alias("isclose", level="above autograd", widens=False)
 def _routed_isclose(run: Run, a: Tensor, b: Tensor, *options: Any) -> Any:
-    if _is_permuted(a) or _is_permuted(b):
+    if _is_permuted(a, b):
         raise routes.Declined("torch's result has the order of these operands' strides")
     return _WITH_NUMBERS["isclose"].body(run, a, b, *options)
 
