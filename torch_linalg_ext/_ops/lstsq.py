@@ -19,6 +19,7 @@ from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import by_aten
 from .._fallbacks.lstsq import large_lstsq, large_lstsq_in_any_units
 from .._formulas.algebra import MATMUL, H, conj, mm, total
+from .pseudoinverse import exceeds_rounding, of_kept_part
 from .svd import SVDVALS
 
 _DRIVERS = (None, "gels", "gelsy", "gelsd", "gelss")
@@ -97,6 +98,21 @@ class _Lstsq(Fallible):
         return moved + mm(system.divide_by_adjoint(system.X), H(system.null_part(gX))), gB
 
 
+class _TruncatedLstsq(_Lstsq):
+    """What is cut off is more than rounding, so it is the kept part of A that has a constant rank."""
+
+    schema = _Lstsq.schema.replace("lstsq", "lstsq_truncated")
+
+    def jvp(self, call: Call, dA: Tensor | None, *others: Any) -> Tensors:
+        return super().jvp(
+            call, dA if dA is None else of_kept_part(call.saved[0], dA, call.saved[-1]), *others
+        )
+
+    def vjp(self, call: Call, gX: Tensor, _: None) -> Tensors:
+        gA, gB = super().vjp(call, gX, None)
+        return gA if gA is None else of_kept_part(call.saved[0], gA, call.saved[-1]), gB
+
+
 class _LstsqInAnyUnits(_Lstsq):
     """The default: a column is dependent if rounding the entries could make it so."""
 
@@ -135,6 +151,8 @@ class _LstsqOfFullRank(_LstsqInAnyUnits):
 
 
 LSTSQ, LSTSQ_IN_ANY_UNITS, _OF_FULL_RANK = _Lstsq(), _LstsqInAnyUnits(), _LstsqOfFullRank()
+_TRUNCATED = _TruncatedLstsq()
+routes.substitute(_TRUNCATED, LSTSQ)
 routes.substitute(LSTSQ_IN_ANY_UNITS, _RoutedLstsq())
 
 
@@ -159,7 +177,8 @@ def _divide(
         return run(LSTSQ_IN_ANY_UNITS, A, B, False, *policy)
     elif rcond < 0:  # as in LAPACK
         rcond = torch.finfo(A.dtype).eps / 2
-    return run(LSTSQ, A, B, torch.full((), rcond, dtype=A.dtype.to_real(), device=A.device), False, *policy)
+    solve = _TRUNCATED if exceeds_rounding(A, rcond) else LSTSQ
+    return run(solve, A, B, torch.full((), rcond, dtype=A.dtype.to_real(), device=A.device), False, *policy)
 
 
 def _residuals(run: Run, policy: Policy, A: Tensor, B: Tensor, X: Tensor, info: Tensor) -> Tensor:

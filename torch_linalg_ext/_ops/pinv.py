@@ -7,94 +7,14 @@ import torch
 from torch import Tensor
 
 from .._dispatch import routes
-from .._dispatch.autograd import Call
 from .._dispatch.checks import check_broadcast, check_matrix, check_square, checked_tolerance
-from .._dispatch.failure import MASKED, Fallible, Policy
-from .._dispatch.kernel import Kernel, Tensors
+from .._dispatch.failure import MASKED, Policy
+from .._dispatch.kernel import Tensors
 from .._dispatch.operator import Operator, Run, fallible_operator
 from .._dispatch.results import Out, Outs, deliver, deliver_as, result_type
-from .._fallbacks.handover import by_aten, lower_hermitian
-from .._fallbacks.pinv import large_pinv
-from .._formulas.algebra import H, hermitian_part, mm
-from .._formulas.refinement import without_noise
+from .pseudoinverse import PINV, TRUNCATED_PINV, exceeds_rounding
 
 Tolerance = float | Tensor | None
-
-_BACKWARD = Kernel("pinv_backward")
-
-
-def _derivative(A: Tensor, X: Tensor, dA: Tensor) -> Any:
-    """dX = -X dA X + X X^H dA^H (I - A X) + (I - X A) dA^H X^H X, for X = pinv(A) of constant rank (Golub
-    and Pereyra, "The differentiation of pseudo-inverses...", 1973). No product is larger than A."""
-    if A.shape[-2] < A.shape[-1]:
-        return _derivative(A.mT, X.mT, dA.mT).mT
-    X = without_noise(A, X)
-    P = mm(X, dA)
-    off_range, null = H(dA - mm(A, P)), H(P - mm(P, mm(X, A)))
-    return mm(X, H(X), off_range) + mm(null - P, X)
-
-
-class _Pinv(Fallible):
-    schema = (
-        "_linalg_pinv(Tensor A, Tensor atol, Tensor rtol, bool hermitian, str caller, int mode)"
-        " -> (Tensor, Tensor)"
-    )
-    kernel = Kernel("pinv")
-    saved_ranks = (2, 2)
-
-    def by_aten(self, A: Tensor, atol: Tensor, rtol: Tensor, hermitian: bool) -> Tensors:
-        A = A.expand(*self.batch_shape((A, atol, rtol)), *A.shape[-2:])
-        return by_aten(
-            lambda A: large_pinv(A, atol, rtol, hermitian), A, lower_hermitian if hermitian else None
-        )
-
-    def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
-        return operands[0], outputs[0]
-
-    def jvp(self, call: Call, dA: Tensor, *_: None) -> Tensors:
-        A, X = call.saved
-        if call.options[0]:
-            A, dA = _mirrored(A), hermitian_part(dA)
-        return (_derivative(A, X, dA),)
-
-    def fused_vjp(self, call: Call, gX: Tensor) -> Tensors | None:
-        return _BACKWARD(_BACKWARD.bits["hermitian"] * call.options[0], *call.saved, gX)
-
-    def vjp(self, call: Call, gX: Tensor) -> Tensors:
-        A, X = call.saved
-        hermitian = call.options[0]
-        gA = hermitian_part(_derivative(_mirrored(A), X, gX)) if hermitian else _derivative(H(A), H(X), gX)
-        return (gA,)
-
-
-class _RoutedPinv(_Pinv):
-    """Torch differentiates with respect to every entry, also where only a triangle is read."""
-
-    schema = _Pinv.schema.replace("_linalg_pinv", "_linalg_pinv_routed")
-
-    def jvp(self, call: Call, dA: Tensor, *_: None) -> Tensors:
-        A, X = call.saved
-        return (_derivative(_mirrored(A, False) if call.options[0] else A, X, dA),)
-
-    def pull_back(self, call: Call, cotangents: Tensors) -> Tensors:
-        if call.options[0]:
-            A, X = call.saved
-            call = call._replace(saved=(_mirrored(A, False), X), options=(False, *call.options[1:]))
-        return super().pull_back(call, cotangents)
-
-
-def _mirrored(A: Tensor, symmetrize: bool = True) -> Tensor:
-    """The Hermitian matrix that A's lower triangle stands for, differentiated as A's Hermitian part or,
-    without `symmetrize`, as A."""
-    below = torch.ones(A.shape[-2:], dtype=torch.bool, device=A.device).tril()
-    fixed = A.detach()
-    change = torch.where(fixed.isfinite(), A - fixed, 0)
-    mirrored = torch.where(below, fixed, H(fixed))
-    return hermitian_part(mirrored + change) if symmetrize else hermitian_part(mirrored) + change
-
-
-_PINV = _Pinv()
-routes.substitute(_PINV, _RoutedPinv())
 
 
 def _tolerance(op: str, A: Tensor, name: str, value: float | Tensor) -> Tensor:
@@ -121,10 +41,13 @@ def _invert(
     run: Run, op: str, policy: Policy, A: Tensor, atol: Tolerance, rtol: Tolerance, hermitian: bool
 ) -> Tensors:
     (check_square if hermitian else check_matrix)(op, A)
-    X, info = run(_PINV, A, *tolerances(op, A, atol, rtol), hermitian, *policy)
+    truncates = isinstance(atol, Tensor) or atol or isinstance(rtol, Tensor) or exceeds_rounding(A, rtol or 0)
+    X, info = run(
+        TRUNCATED_PINV if truncates else PINV, A, *tolerances(op, A, atol, rtol), hermitian, *policy
+    )
     if policy[1] == MASKED and X.shape[:-2] != A.shape[:-2]:  # `info` describes A alone
         zero = _tolerance(op, A, "atol", 0.0)
-        _, info = run(_PINV, A.detach(), zero, zero, hermitian, *policy)
+        _, info = run(PINV, A.detach(), zero, zero, hermitian, *policy)
     return X, info
 
 

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from ..limits import MOST_KERNEL_ENTRIES
 
+_SOLVERS = "_linalg_lstsq", "_linalg_lstsq_truncated", "_linalg_lstsq_in_any_units", "_linalg_lstsq_routed"
 _Reflector = tuple[Tensor, Tensor]  # v and w, for I - w v v^H
 
 
 def is_long_system(name: str, args: Any) -> bool:
-    if name not in ("_linalg_lstsq", "_linalg_lstsq_in_any_units", "_linalg_lstsq_routed"):
+    if name not in (*_SOLVERS, "_linalg_right_factors"):
         return False
-    (m, n), by_rows = args[0].shape[-2:], args[-3]
-    # A reflector must not mix entries whose units may differ.
-    keeps_units = name != "_linalg_lstsq_in_any_units" or by_rows == (m < n)
+    m, n = args[0].shape[-2:]
+    # A reflector must not mix entries whose units may differ, as `by_rows` says.
+    keeps_units = name != "_linalg_lstsq_in_any_units" or args[-3] == (m < n)
     return bool(keeps_units and m * n > MOST_KERNEL_ENTRIES >= min(m, n) ** 2)
 
 
@@ -46,7 +47,13 @@ def _qr(A: Tensor) -> tuple[list[_Reflector], Tensor]:
     return reflectors, torch.stack(rows, -2)
 
 
-def long_lstsq(op: Any, A: Tensor, B: Tensor, *others: Any) -> Any:
+def long_system(op: Any, A: Tensor, *others: Any) -> Any:
+    if others:
+        return _long_lstsq(op, A, *others)
+    return op(_qr(A.to(torch.promote_types(A.dtype, torch.float64)))[1].to(A.dtype))  # the same right factors
+
+
+def _long_lstsq(op: Any, A: Tensor, B: Tensor, *others: Any) -> Any:
     (m, n), (*rcond, _, caller, mode), dtype = A.shape[-2:], others, A.dtype
     if op is torch.ops.torch_linalg_ext._linalg_lstsq_routed.default:  # whose cut-off counts the rows
         op = torch.ops.torch_linalg_ext._linalg_lstsq.default

@@ -24,7 +24,7 @@ from ..sizes import check_growth
 from ..suspension import current, suspended
 from .decompositions import DECOMPOSITIONS
 from .kernels import kernel_named, launch
-from .long_systems import is_long_system, long_lstsq
+from .long_systems import is_long_system, long_system
 from .loops import lower_loop
 from .memory import Memory, is_whole, stand_in
 from .rules import RULES, Call
@@ -136,7 +136,7 @@ class _Lowering(private.DispatchMode):
         if name in DECOMPOSITIONS:
             return map_tensors(self._copy, self._within(op, DECOMPOSITIONS[name], args, kwargs))
         if is_long_system(name, args):
-            return map_tensors(self._copy, self._within(op, long_lstsq, (op, *args), kwargs))
+            return map_tensors(self._copy, self._within(op, long_system, (op, *args), kwargs))
         if rule is None and op.namespace == NAMESPACE:
             made = self._within(op, private.kernel_for(op, "CompositeExplicitAutograd"), args, kwargs)
             return map_tensors(self._copy, made)
