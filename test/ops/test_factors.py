@@ -128,3 +128,12 @@ def test_a_gradient_uses_the_factors_that_served_the_forward_pass(backend, name,
     A = A[linalg.inv(A).abs().amax((1, 2)) < 1e12].requires_grad_()
     y = linalg.solve(A, b[: len(A)]) if name == "solve" else linalg.slogdet(A).logabsdet
     assert len(A) and torch.autograd.grad(y.sum(), A, create_graph=create_graph)[0].isfinite().all()
+
+
+def test_a_complete_q_with_a_reflector_that_stays_the_identity():
+    def null_basis(column):
+        return linalg.qr(torch.stack([torch.eye(4).double()[0], column], 1), "complete").Q[:, 2:]
+
+    column = torch.randn(4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(null_basis, column, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(null_basis, column)

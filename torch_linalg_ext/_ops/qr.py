@@ -8,15 +8,14 @@ from torch import Tensor
 from .._dispatch import routes
 from .._dispatch.autograd import Call
 from .._dispatch.checks import check_choice, check_matrix
-from .._dispatch.failure import MASKED
+from .._dispatch.failure import QUIET
 from .._dispatch.kernel import Kernel, Tensors
 from .._dispatch.operator import Run, operator, torchs_if_finite
 from .._dispatch.primitive import Primitive
 from .._dispatch.results import Outs, deliver_as, result_type
-from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import by_aten, no_failures
 from .._formulas.algebra import H, eye, lower_half, mm, total
-from .solve import SOLVE
+from .lstsq import LSTSQ
 from .triangular import divide_right
 
 _BACKWARD = Kernel("qr_backward")
@@ -68,12 +67,14 @@ def _completion(Q: Tensor, n: int) -> Tensors:
     Q - I has rank n, so Q2 is a function of Q1: Q2 = I[:, n:] - (Q1 - I[:, :n]) W, with
     W = (I - Q11^H)^-1 Q21^H. Differentiating that gives, with C = Q2^H dQ1,
     dQ2 = -Q1 C^H + Q2 (W^H C^H - C W - W^H Q1^H dQ1 W).
-    Where a reflector is the identity, Q2 jumps; W = 0 then still differentiates its span.
+    Where a reflector is the identity, that system is singular. Any solution then gives the derivative along
+    the changes that keep it so. At others Q2 jumps, and its span is still differentiated.
     """
     m = Q.shape[-1]
     Q1, Q2 = Q.narrow(-1, 0, n), Q.narrow(-1, n, m - n)
-    W, info = SOLVE(eye(Q, n) - H(Q1.narrow(-2, 0, n)), H(Q1.narrow(-2, n, m - n)), "", MASKED)
-    return Q1, Q2, torch.where(per_matrix(info != 0, 2), 0, W)
+    rcond = torch.full((), 64 * torch.finfo(Q.dtype).eps, dtype=Q.dtype.to_real(), device=Q.device)
+    W, *_ = LSTSQ(eye(Q, n) - H(Q1.narrow(-2, 0, n)), H(Q1.narrow(-2, n, m - n)), rcond, False, *QUIET)
+    return Q1, Q2, W
 
 
 class _Qr(Primitive):
