@@ -28,11 +28,35 @@ struct MatrixFunctionBackward {
   TLE_FN R run(Team team) const {
     const ScalarFunction<R> f(p.has(kSqrt), p.has(kLog), p.has(kExp), exponent[0]);
     assign(team, values.as_column(), [&](int i, int) { return f.argument(values[i]); });
+    if (f.kind == f.kSqrt || f.kind == f.kPower) raise_noise(team, f.p > R(0) && f.p < R(1));
     assign(team, images.as_column(), [&](int i, int) { return f(values[i], true); });
     weigh_in_basis(team, v, g, work, [&](int i, int j) {
       return f.divided_difference(values[i], values[j], images[i], images[j]);
     });
     return R(0);
+  }
+
+  // A zero that rounding has left positive can be far below its own error. A root's slope there
+  // would drown the rest of the gradient in rounding, so the value is raised to that error.
+  template <class Team>
+  TLE_FN void raise_noise(Team team, Mask<R> is_root) const {
+    const R share = Limits<R>::ulp / 4;
+    bool is_small = false;
+    TLE_UNROLL for (int i = 0; i < p.n; ++i) {
+      is_small |= any(is_root && values[i] > R(0) && values[i] < share * values[p.n - 1]);
+    }
+    team.sync();
+    if (!is_small) return;
+    assign(team, images.as_column(), [&](int r, int) {
+      R diagonal = 0;
+      TLE_UNROLL for (int k = 0; k < p.n; ++k) diagonal = diagonal + abs2(v(r, k)) * values[k];
+      return diagonal;
+    });
+    assign(team, values.as_column(), [&](int i, int) {
+      R level = 0;
+      TLE_UNROLL for (int r = 0; r < p.n; ++r) level = level + abs2(v(r, i)) * images[r];
+      return select(is_root && values[i] > R(0), max(values[i], share * level), values[i]);
+    });
   }
 };
 

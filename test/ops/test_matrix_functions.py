@@ -312,3 +312,33 @@ def test_a_negative_eigenvalue_is_judged_by_its_own_block(backend, n, dtype):
         assert_close(root[2:, -2:, -2:], A[2:, -2:, -2:], rtol=0, atol=0.01)  # they are projectors
     with pytest.raises(torch.linalg.LinAlgError, match="semidefinite, but it has the eigenvalue -4"):
         linalg.matrix_sqrth(A)
+
+
+@pytest.mark.parametrize("root", [linalg.matrix_sqrth, lambda A: linalg.matrix_powh(A, torch.tensor(0.5))])
+@pytest.mark.parametrize(("n", "rank"), [(2, 1), (3, 2), (5, 2)])
+def test_the_curvature_of_a_root_at_constant_rank(root, n, rank):
+    """The first of the batch has exact zeros, and the last is regular."""
+    X, G = torch.randn(20, n, rank, dtype=torch.float64), torch.randn(n, n, dtype=torch.float64)
+    X[0], D = torch.eye(n, rank) * torch.arange(1, rank + 1), torch.randn_like(X)
+    ridge = torch.eye(n) * (torch.arange(20) == 19)[:, None, None]
+
+    def reference(X):
+        U, S, _ = torch.linalg.svd(X, full_matrices=False)
+        L, V = torch.linalg.eigh(X[-1:] @ X[-1:].mT + ridge[-1])
+        return (torch.cat([(U * S[:, None] @ U.mT)[:-1], V * L.sqrt()[:, None] @ V.mT]) * G).sum((1, 2))
+
+    def slope(X):
+        return (grad(lambda X: (root(X @ X.mT + ridge) * G).sum())(X) * D).sum((1, 2))
+
+    expected = (reference(X + 1e-4 * D) - 2 * reference(X) + reference(X - 1e-4 * D)) / 1e-8
+    for found in (jvp(slope, (X,), (D,))[1], (grad(lambda X: slope(X).sum())(X) * D).sum((1, 2))):
+        assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("way", [None, plan.ATEN], ids=["kernel", "fallback"])
+def test_a_zero_that_is_rounded_to_a_tiny_value_does_not_drown_a_roots_gradient(way):
+    x, G = (torch.rand(5000, 3, 1) + 0.3).requires_grad_(), torch.randn(3, 3)
+    (expected,) = torch.autograd.grad((x @ x.mT / x.norm(dim=1, keepdim=True) * G).sum(), x)
+    with plan.forced(way):
+        (found,) = torch.autograd.grad((linalg.matrix_sqrth(x @ x.mT) * G).sum(), x)
+    assert (found - expected).abs().max() < 0.01

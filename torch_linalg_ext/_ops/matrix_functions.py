@@ -13,6 +13,7 @@ from torch import Tensor
 from .._dispatch.autograd import Call
 from .._dispatch.checks import check_broadcast, check_dense, check_same_device, check_square
 from .._dispatch.failure import INFO_NON_FINITE, QUIET, QUIET_EX, Fallible, Policy
+from .._dispatch.inspection import is_free_to_read
 from .._dispatch.kernel import Kernel, Spec, Tensors
 from .._dispatch.operator import Operator, Run, fallible_operator
 from .._dispatch.primitive import Primitive
@@ -39,6 +40,23 @@ def _inner_product(X: Tensor, Y: Tensor) -> Tensor:
     return (conj(X) * Y).real.sum((-2, -1))
 
 
+def _above_noise(L: Tensor, V: Tensor, p: Tensor, function: str) -> Tensor:
+    """The values at which a root is differentiated, as in csrc/kernels/matrix_function_backward.h."""
+    if function.split()[0] not in ("sqrt", "power"):
+        return L
+    shares, fixed, p = (conj(V) * V).real.detach(), L.detach(), p.unsqueeze(-1)
+    level = mm(shares.mT, mm(shares, fixed.clamp(min=0).unsqueeze(-1))).squeeze(-1)
+    shortfall = (level * (torch.finfo(L.dtype).eps / 4) - fixed).clamp(min=0)
+    return L + torch.where((p > 0) & (p < 1) & (L > 0), shortfall, 0)
+
+
+def _by_differences(A: Tensor, E: Tensor, G: Tensor, p: Tensor, function: str) -> Tensor:
+    """The second derivative. A third one goes through this decomposition, and is NaN at a tie."""
+    L, V, _ = EIGH(A, *QUIET_EX)
+    L = _above_noise(unknown_curvature(L, L, V, "eigh"), V, p, function)
+    return second_derivative(scalar_function(function, L, p), V, E, G)
+
+
 class _Derivative(Primitive):
     """The derivative of f at A in the direction of E's Hermitian part. It is self-adjoint in E."""
 
@@ -54,17 +72,26 @@ class _Derivative(Primitive):
     def compute(self, A: Tensor, E: Tensor, L: Tensor, V: Tensor, p: Tensor, function: str) -> Tensors:
         if function in _FLAGS and (outputs := _BACKWARD(_FLAGS[function], V, L, p, E)):
             return outputs
-        E = in_basis(V, E)
-        return (out_of_basis(V, torch.where(E == 0, 0, scalar_function(function, L, p).first() * E)),)
+        E, f = in_basis(V, E), scalar_function(function, _above_noise(L, V, p, function), p)
+        return (out_of_basis(V, torch.where(E == 0, 0, f.first() * E)),)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
         return operands
 
     def _second(self, call: Call, G: Tensor) -> Tensor:
-        # A third derivative goes through this decomposition, and is NaN at a tie.
-        (A, E, _, _, p), (function,) = call.saved, call.options
-        L, V, _ = EIGH(A, *QUIET_EX)
-        return second_derivative(scalar_function(function, unknown_curvature(L, L, V, "eigh"), p), V, E, G)
+        (A, E, L, V, p), (function,) = call.saved, call.options
+        if function != "sqrt":
+            return _by_differences(A, E, G, p, function)
+        # X X = A, so X X'' + X'' X = -2 X' X', which is exact at ties to every order. Between two zeros it
+        # says nothing, although X'' has entries there.
+        raised, is_singular = _above_noise(L, V, p, function), per_matrix(L[..., :1].le(0).any(-1), 2)
+        X, roots = HERMITIAN_FUNCTION(A, L, V, p, function, *QUIET)[0], sums(raised.clamp(min=0).sqrt())
+        product = mm(*(self(A, D, L, V, p, function)[0] for D in (E, G)))
+        second = solve_lyapunov(X, -2 * hermitian_part(product), V, reciprocal_unless(roots == 0, roots))
+        if is_free_to_read(is_singular) and not is_singular.any():
+            return hermitian_part(second)
+        singular = _by_differences(torch.where(is_singular, A, A.detach()), E, G, p, function)
+        return torch.where(is_singular, singular, hermitian_part(second))
 
     def _by_exponent(self, call: Call) -> Any:
         return self(*call.saved, f"{call.options[0]} log")[0]
@@ -120,7 +147,7 @@ class _HermitianFunction(Fallible):
         "_linalg_hermitian_function(Tensor A, Tensor L, Tensor V, Tensor p, str function, str caller, "
         "int mode) -> (Tensor, Tensor)"
     )
-    ranks, output_ranks, saved_ranks = (2, 1, 2, 0), (2,), (2, 1, 2, 0, 2)
+    ranks, output_ranks, saved_ranks = (2, 1, 2, 0), (2,), (2, 1, 2, 0)
 
     def specs(self, A: Tensor, *_: Any) -> list[Spec]:
         return [(A.shape[-2:], A.dtype), ((), torch.int32)]
@@ -148,18 +175,14 @@ class _HermitianFunction(Fallible):
         return X, info
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
-        return *operands, outputs[0]
+        return operands
 
     def _along(self, call: Call, E: Tensor) -> Any:
-        (A, L, V, p, X), function = call.saved, call.options[0]
-        if function != "sqrt":
-            return _DERIVATIVE(A, E, L, V, p, function)[0]
-        # X X = A, so X dX + dX X = dA, which is exact at ties to every order.
-        roots = sums(L.clamp(min=0).sqrt())
-        return hermitian_part(solve_lyapunov(X, E, V, reciprocal_unless(roots == 0, roots)))
+        A, *constants = call.saved
+        return _DERIVATIVE(A, E, *constants, call.options[0])[0]
 
     def _by_exponent(self, call: Call) -> Any:
-        return self(*call.saved[:4], f"{call.options[0]} log", *QUIET)[0]
+        return self(*call.saved, f"{call.options[0]} log", *QUIET)[0]
 
     def jvp(self, call: Call, dA: Tensor | None, *others: Tensor | None) -> Tensors:
         dp = others[-1]
@@ -167,7 +190,7 @@ class _HermitianFunction(Fallible):
         return (total(None if dA is None else self._along(call, dA), of_exponent),)
 
     def fused_vjp(self, call: Call, g: Tensor) -> Tensors | None:
-        (_, L, V, p, _), function = call.saved, call.options[0]
+        (_, L, V, p), function = call.saved, call.options[0]
         if call.needed[3] or function not in _FLAGS:
             return None
         return _BACKWARD(_FLAGS[function], V, L, p, g)
@@ -226,7 +249,7 @@ def matrix_sqrth(A: Tensor, *, out: Out = None) -> Tensor:
     """The square root of Hermitian positive semidefinite matrices, of which the lower triangle is read.
 
     An eigenvalue that is negative by more than rounding raises `LinAlgError`. Derivatives of every order
-    are exact at repeated eigenvalues; between two zero eigenvalues, where they are infinite, they are zero.
+    are exact at repeated positive eigenvalues; between two zeros, an infinite one is taken as zero.
     """
     return deliver("linalg.matrix_sqrth", _sqrth(A), out)
 
