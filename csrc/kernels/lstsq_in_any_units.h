@@ -22,12 +22,14 @@ struct LstsqInAnyUnits {
   static constexpr BreakEven break_even = BreakEvens::kQr;
   // QR of the transpose mixes the units, which may cost this factor in accuracy.
   static constexpr int kMostMixing = 4096;
+  // What centring may leave of the mean of a right-hand side, beside its largest entry.
+  static constexpr int kCentringUlps = 32;
   Workspace<R>& memory;
   Problem p;
   int m = p.longer(), n = p.shorter();
   Matrix<T> a{memory, m, n}, b{memory, m, p.k}, kept_a{memory, m, n}, kept_b{memory, m, p.k};
   Vector<T> tau{memory, n};
-  Vector<R> rank{memory, 1}, units{memory, p.k};
+  Vector<R> rank{memory, 1}, units{memory, p.k}, residue{memory, p.n}, peaks{memory, p.k};
   BasicColumns<T> basic{memory, p.has(kByRows) ? p.m : p.n, n, p.k, p.has(kBesideLargest)};
 
   constexpr LstsqInAnyUnits(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
@@ -47,6 +49,7 @@ struct LstsqInAnyUnits {
 
     qr_factor(team, a, tau);
     const Mask<R> doubtful = !has_full_rank(team, is_mixed);
+    const bool has_residue = !by_rows && !basic.beside_largest && find_residues(team);
     if (p.m < p.n || flipped) {
       solve_lower(team, corner(a, n, n).transposed(), corner(b, n, p.k), Diagonal::kStored);
       multiply_by_conjugate_q(team, a, tau, b);
@@ -64,9 +67,45 @@ struct LstsqInAnyUnits {
                      count);
       assign(team, x, [&](int i, int j) { return select(doubtful, kept_b(i, j), x(i, j)); });
     }
+    if (has_residue) {
+      assign(team, x, [&](int i, int j) {
+        const R rounding = peaks[j] * R(kCentringUlps * Limits<R>::ulp);
+        const auto is_noise = residue[i] > R(0) && residue[i] * modulus(x(i, j)) <= rounding;
+        return select(is_noise, zero<T>(), x(i, j));
+      });
+    }
     assign(team, x, [&](int i, int j) { return x(i, j) * units[j]; });
     assign(team, rank.as_column(), [&](int, int) { return count; });
     return info_of(finite, R(0));
+  }
+
+  // Centring leaves a constant feature as a constant column far below the others, and so is an
+  // intercept in small units. Only B can tell them apart: the first fits nothing but its rounding,
+  // and then gets no coefficient. This sets residue[j] to the size of such a column, or to 0.
+  template <class Team>
+  TLE_FN bool find_residues(Team team) const {
+    if (p.m < 2 || p.n < 2) return false;
+    const Matrix<T> given = p.m < p.n ? kept_a.transposed() : kept_a;
+    const R largest = largest_entry(team, corner(a, n, n).transposed(), Part::kLower);
+    const R limit = largest * R(m * Limits<R>::ulp) / sqrt(R(p.m));
+    const auto is_faint = [&](int j) {
+      return abs1(given(0, j)) < limit && is_zero(given(1, j) - given(0, j));
+    };
+    Mask<R> found = R(0) > R(0);
+    TLE_UNROLL for (int j = 0; j < p.n; ++j) found =
+        found || (is_faint(j) && !is_zero(given(0, j)));
+    if (!any(found)) return false;
+    TLE_UNROLL for (int j : team.share(0, p.n)) {
+      Mask<R> is_residue = is_faint(j);
+      TLE_UNROLL for (int i = 2; i < p.m; ++i) is_residue =
+          is_residue && is_zero(given(i, j) - given(0, j));
+      residue[j] = select(is_residue, modulus(given(0, j)), R(0));
+    }
+    TLE_UNROLL for (int j : team.share(0, p.k)) {
+      peaks[j] = largest_entry(Solo(), corner(kept_b, p.m, p.k).col(j).as_column());
+    }
+    team.sync();
+    return true;
   }
 
   // Whether the inverse of R, with its columns scaled, is too small for rounding to hide a

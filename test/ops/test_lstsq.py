@@ -10,7 +10,7 @@ import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import vmap
 
-from torch_linalg_ext import linalg, override
+from torch_linalg_ext import fuse, linalg, override
 from torch_linalg_ext._dispatch import plan
 from torch_linalg_ext.testing import accuracy, assert_close, errors, matrices
 
@@ -379,3 +379,31 @@ def test_a_failed_matrix_passes_no_gradient():
     assert result.solution[1].isnan().all() and result.residuals[1].isnan().all() and result.rank[1] == 0
     (result.solution.sum() + result.residuals.sum()).backward()
     assert B.grad.isfinite().all() and A.grad[0].isfinite().all() and not A.grad[1].any()
+
+
+def centred_with_a_constant(m, n, dtype):
+    """The last feature is constant, and centring leaves its rounding."""
+    A = torch.randn(20, m, n, dtype=dtype)
+    B = A @ torch.ones(n, 2, dtype=dtype) + 0.1 * torch.randn(20, m, 2, dtype=dtype)
+    A, B = A - A.mean(-2, keepdim=True), B - B.mean(-2, keepdim=True)
+    A[..., -1] = torch.finfo(dtype).eps * torch.linspace(-1, 1, 20, dtype=dtype)[:, None]
+    return A, B
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
+@pytest.mark.parametrize(("m", "n"), [(50, 3), (400, 3), (6, 6)])
+def test_a_centred_constant_feature_gets_no_coefficient(backend, either_path, m, n, dtype):
+    A, B = centred_with_a_constant(m, n, dtype)
+    expected = np.linalg.pinv(A[..., :-1].numpy().astype(complex)) @ B.numpy()
+    expected = torch.nn.functional.pad(torch.from_numpy(expected), (0, 0, 0, 1))
+    X = linalg.lstsq(A.to(backend.device), B.to(backend.device)).solution.cpu()
+    assert_close(X, expected, rtol=1e-3, atol=1e-3, check_dtype=False)
+
+
+@pytest.mark.parametrize("m", [50, 400])
+def test_the_same_column_is_an_intercept_if_it_fits_something(m):
+    A, B = centred_with_a_constant(m, 3, torch.float32)
+    B[..., 1] += 0.01
+    for solve in (linalg.lstsq, fuse(linalg.lstsq, strict=True)):
+        intercepts = solve(A, B).solution[:, -1] * A[:, 0, -1:]
+        assert intercepts[:, 0].eq(0).all() and (intercepts[:, 1] - 0.01).abs().max() < 1e-5

@@ -16,7 +16,7 @@ from .grading import can_widen
 from .handover import no_failures, one_by_one_on_failure
 from .precision import exact_product, exact_quotient, widened
 
-_MOST_MIXING = 4096  # as in csrc/kernels/lstsq_in_any_units.h
+_MOST_MIXING, _CENTRING_ULPS = 4096, 32  # as in csrc/kernels/lstsq_in_any_units.h
 
 
 def _is_well_conditioned(R: Tensor, rcond: Tensor) -> Tensor:
@@ -76,6 +76,19 @@ def large_lstsq(A: Tensor, B: Tensor, rcond: Tensor, by_rows: bool) -> Tensors:
     return _by_qr(A, B, by_rows, lambda R, C, adjoint: _divide(R, C, rcond, adjoint))
 
 
+def without_residues(A: Tensor, B: Tensor, X: Tensor) -> Tensor:
+    """The rule of that kernel for what centring leaves of a constant column."""
+    (m, n), ulp, first = A.shape[-2:], torch.finfo(A.dtype).eps, A[..., :1, :]
+    if min(m, n) < 2:
+        return X
+    largest = A.abs().amax((-2, -1), keepdim=True)
+    lengths = (A / largest).abs().square().sum(-2 if m >= n else -1, keepdim=True)
+    limit = largest * (lengths.amax((-2, -1), keepdim=True) / m).sqrt() * (max(m, n) * ulp)
+    is_residue = (first.abs() < limit) & (first != 0) & (A == first).all(-2, keepdim=True)
+    rounding = B.abs().amax(-2, keepdim=True) * (_CENTRING_ULPS * ulp)
+    return torch.where(is_residue.mT & ((first.mT * X).abs() <= rounding), 0, X)
+
+
 def large_lstsq_in_any_units(A: Tensor, B: Tensor, by_rows: bool) -> Tensors:
     """The same with no cut-off."""
     batch, M = broadcast_shapes(A.shape[:-2], B.shape[:-2]), A.mH if by_rows else A
@@ -88,9 +101,9 @@ def large_lstsq_in_any_units(A: Tensor, B: Tensor, by_rows: bool) -> Tensors:
     X, rank, info = _by_qr(A, B, by_rows, divide)
     if (doubtful := rank < min(m, n)).any():
         # Devices with no double precision leave this to the CPU.
-        M, B = (
+        M, C = (
             widened(x[doubtful] if can_widen(A) else x[doubtful].cpu()) for x in (M.expand(*batch, m, n), B)
         )
-        shortest, count = by_basic_columns(M, B, by_rows, torch.finfo(A.dtype).eps)
+        shortest, count = by_basic_columns(M, C, by_rows, torch.finfo(A.dtype).eps)
         X[doubtful], rank[doubtful] = shortest.to(X.dtype).to(X.device), count.to(rank)
-    return X, rank, info
+    return X if by_rows else without_residues(A, B, X), rank, info

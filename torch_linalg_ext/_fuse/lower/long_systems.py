@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._fallbacks.lstsq import without_residues
 from ..limits import MOST_KERNEL_ENTRIES
 
 _SOLVERS = "_linalg_lstsq", "_linalg_lstsq_truncated", "_linalg_lstsq_in_any_units", "_linalg_lstsq_routed"
@@ -48,9 +49,12 @@ def _qr(A: Tensor) -> tuple[list[_Reflector], Tensor]:
 
 
 def long_system(op: Any, A: Tensor, *others: Any) -> Any:
-    if others:
-        return _long_lstsq(op, A, *others)
-    return op(_qr(A.to(torch.promote_types(A.dtype, torch.float64)))[1].to(A.dtype))  # the same right factors
+    if not others:  # the triangle has the same right factors
+        return op(_qr(A.to(torch.promote_types(A.dtype, torch.float64)))[1].to(A.dtype))
+    X, *rest = _long_lstsq(op, A, *others)
+    if op is torch.ops.torch_linalg_ext._linalg_lstsq_in_any_units.default and not others[1]:
+        X = without_residues(A, others[0], X)
+    return X, *rest
 
 
 def _long_lstsq(op: Any, A: Tensor, B: Tensor, *others: Any) -> Any:
