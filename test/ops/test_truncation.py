@@ -8,6 +8,7 @@ from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
 
 from torch_linalg_ext import fuse, linalg, override
+from torch_linalg_ext._dispatch import plan
 
 CUT = 0.3
 CALLS = {
@@ -71,7 +72,13 @@ def test_fused_compiled_and_transformed(name, m):
     assert_close(jvp(lambda A: call(A, B).sum(), (A,), (expected,))[1], expected.square().sum())
 
 
-def test_unedited_code_keeps_torchs_gradient():
+def test_a_routed_lstsq_follows_its_cut_off():
+    """Torch's gradient ignores it."""
+    with override(), plan.forced(insist=True):
+        assert gradcheck(lambda A, B: torch.linalg.lstsq(A, B, CUT).solution, system(5, 4), fast_mode=True)
+
+
+def test_a_routed_pinv_keeps_torchs_gradient():
     A, B = (x.detach().repeat(20, 1, 1).requires_grad_() for x in system(5, 4))
 
     def gradient():

@@ -152,7 +152,6 @@ class _LstsqOfFullRank(_LstsqInAnyUnits):
 
 LSTSQ, LSTSQ_IN_ANY_UNITS, _OF_FULL_RANK = _Lstsq(), _LstsqInAnyUnits(), _LstsqOfFullRank()
 _TRUNCATED = _TruncatedLstsq()
-routes.substitute(_TRUNCATED, LSTSQ)
 routes.substitute(LSTSQ_IN_ANY_UNITS, _RoutedLstsq())
 
 

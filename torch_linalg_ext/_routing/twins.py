@@ -161,6 +161,7 @@ _BY_TORCH: dict[str, Callable[..., Any]] = {
     "tapped_eig": lambda A, *_: (*_linalg.eig(A), torch.zeros_like(A)),
 }
 _BY_TORCH |= {f"parted_{name}": _BY_TORCH[name] for name in ("eig", "eigh", "svd", "tapped_eig")}
+_BY_TORCH["lstsq_truncated"] = _BY_TORCH["lstsq"]
 _BY_ROWS = ("matrix_exp", "pinv_routed")
 
 
