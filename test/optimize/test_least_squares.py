@@ -342,3 +342,13 @@ def test_a_wrong_call_gets_a_clear_error(change, error, message):
     call = {"fn": torch.sub, "x0": torch.ones(4, 2).double(), "args": (torch.ones(4, 2).double(),)}
     with pytest.raises(error, match=f"optimize.least_squares: .*{message}"):
         optimize.least_squares(**call | change)
+
+
+def test_forward_mode_with_a_robust_loss_in_single_precision():
+    x0, y = (x.float() for x in decays(5))
+    direction, options = torch.randn_like(y), {"loss": "huber", "f_scale": 0.1}
+    _, found = torch.func.jvp(lambda y: fit(x0, y, TIMES.float(), **options).x, (y,), (direction,))
+    ahead, behind = (
+        fit(x0.double(), y.double() + h * direction.double(), **options).x for h in (1e-6, -1e-6)
+    )
+    assert_close(found.double(), (ahead - behind) / 2e-6, rtol=1e-2, atol=1e-2)

@@ -42,7 +42,8 @@ class Derivative(NamedTuple):
         restricted, some = self._restricted(function, primals), tuple(primals[i] for i in self.wrt)
         with _forward_mode[0]:
             _, moved, outputs = torch.func.jvp(restricted, some, tangents, has_aux=True)  # type: ignore[misc]
-        return outputs, moved
+        # Torch may widen the tangent of a 0-d tensor that meets a Python number.
+        return outputs, tuple(d.to(outputs[i].dtype) for d, i in zip(moved, self.of, strict=True))
 
     def _restricted(self, function: Function, inputs: Sequence[Tensor]) -> Callable[..., Any]:
         def restricted(*some: Tensor) -> Any:
