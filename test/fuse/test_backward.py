@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -170,9 +171,10 @@ BACKWARDS = {
     "clipped": lambda g: g.clamp(-0.5, 0.5),
     "normalized": lambda g: g / (1 + g.norm()),
     "shifted": lambda g: g + 0.25,
-    "edited": lambda g: g.clone().add_(torch.ones_like(g)),
+    "edited": lambda g: g.clone().add_(0.5),
     "squared": lambda g: g * g,
     "replaced": lambda g: torch.where(torch.arange(3) > 0, g, 1.0),
+    "quantized": lambda g: (4 * g).int() / 4,
     "constant": torch.ones_like,
 }
 
@@ -208,7 +210,23 @@ def past_the_call(f, x, w):
     return [torch.autograd.grad(g.square().sum(), z, retain_graph=True) for z in (v, x)]
 
 
+def with_a_hook(f, x, w):
+    """The second pass does not reach the output."""
+    y = f(x, w)
+    y.register_hook(lambda g: 2 * g)
+    (g,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    return torch.autograd.grad(g.square().sum(), w)
+
+
+def rows_of_a_hessian(f, x, w):
+    (g,) = torch.autograd.grad(f(x, w).square().sum(), w, create_graph=True)
+    return vmap(lambda v: torch.autograd.grad(g, w, v, create_graph=True))(torch.eye(3).double())
+
+
 SECOND_PASSES = {
+    "a hook": with_a_hook,
+    "rows": rows_of_a_hessian,
+    "a batch": lambda f, x, w: torch.autograd.functional.jacobian(f, (x, w), True, vectorize=True),
     "a penalty": functools.partial(penalized, order=2),
     "a third pass": functools.partial(penalized, order=3),
     "two gradients": two_gradients,
@@ -230,6 +248,30 @@ def test_a_backward_that_is_not_linear_gets_the_sum_of_its_cotangents(name, pass
 
     ways = fuse(item, (0, None), strict=True), vmap(item, (0, None))
     assert_agree(*(SECOND_PASSES[passes](way, x, w) for way in ways))
+
+
+def test_a_pass_through_a_vectorized_hessian():
+    function, x = bent("clipped"), (randn(5, 3) / 100).requires_grad_()  # so that nothing is clipped
+
+    def gradient(way):
+        y = way(x)
+        (g,) = torch.autograd.grad(y.square().sum() / 100, x, create_graph=True)
+        (h,) = torch.autograd.grad(g, x, torch.ones(2, 5, 3).double(), True, True, is_grads_batched=True)
+        return torch.autograd.grad((y + g * h).sum() / 100, x)
+
+    assert_agree(*(gradient(transform(lambda x: function(x).exp())) for transform in (fuse, vmap)))
+
+
+@pytest.mark.parametrize("end", ["the output", "the input"])
+def test_a_second_pass_leaves_nothing_behind(end):
+    x = randn(5, 3).requires_grad_()
+    y = fuse(bent("clipped"))(x)
+    (g,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+    hidden = weakref.ref(g.grad_fn.graph._outputs[0])
+    torch.autograd.grad(g.square().sum(), y if end == "the output" else x)
+    if end == "the output":
+        del y, g
+    assert hidden() is None
 
 
 @pytest.mark.filterwarnings("ignore:.*differentiated twice")

@@ -189,6 +189,9 @@ class Graph:
         """`mapped` says that this runs under torch.vmap. `watch` sees each node's index and outputs.
         An error gets the attributes `place` and `node`."""
         values, device, outer = list(inputs), device or inputs[0].device, (current.place, current.is_backward)
+        like: Any = None
+        if mapped and self.edits:  # a number that has every level of torch.vmap that an input has
+            like = sum(x.new_zeros((), dtype=torch.uint8, device=device) for x in inputs)
         try:
             for index, (name, args, kwargs, records_grad, count, *is_backward) in enumerate(
                 self.stored["nodes"]
@@ -201,7 +204,7 @@ class Graph:
                     result = _call(name, args, kwargs, device, mapped)
                 for y in tensors_in(result)[:count]:
                     is_edited = len(values) in self.edits
-                    values.append(_editable(y, name, inputs, mapped) if is_edited else y)
+                    values.append(_editable(y, name, like) if is_edited else y)
                 if watch:
                     watch(index, values[self.nodes[index].makes.start :])
         except Exception as error:
@@ -277,12 +280,11 @@ class Graph:
         return found[::-1]
 
 
-def _editable(y: Tensor, name: str, inputs: Sequence[Tensor], mapped: bool) -> Tensor:
+def _editable(y: Tensor, name: str, like: Tensor | None) -> Tensor:
     """With the strides that its views count on (capture/layouts.py); under torch.vmap, one for each item."""
     has_own_strides = "empty_strided" in name
-    if not mapped:
+    if like is None:
         return y if has_own_strides else y.contiguous()
-    like = max(inputs, key=private.transform_level)
     if has_own_strides:
         return like.new_empty_strided(y.shape, y.stride(), dtype=y.dtype)
     return like.new_empty(y.shape, dtype=y.dtype).copy_(y)

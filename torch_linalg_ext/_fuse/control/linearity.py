@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..._dispatch import private
-from ..graph import Graph, is_view
+from ..._dispatch.dtypes import MATRIX_DTYPES
+from ..graph import HALVES, Graph, encode, is_view
 
+_FINE = [None, *encode([*HALVES, *MATRIX_DTYPES])]  # a cast to these only rounds
 _ZEROS = {"zeros", "zeros_like", "new_zeros", "zero"}
 _SHAPED_LIKE = {"ones_like", "full_like", "new_ones", "new_full"}
 _PRODUCTS = {"mul", "mm", "bmm", "mv", "dot", "linalg_cross"}  # linear in any one operand
@@ -39,11 +41,17 @@ def is_linear(graph: Graph, inputs: Iterable[int]) -> bool:
     for (op, reads, makes), (_, args, kwargs, *_) in zip(graph.nodes, graph.stored["nodes"], strict=True):
         name = private.op_name(op)[0].removesuffix("_") if op else ""
         given = [graph.owners[value] in linear for value in reads]
-        if name in _ZEROS or (name == "scalar_tensor" and args[0] == 0):
+        is_fine = kwargs.get("dtype") in _FINE
+        if is_fine and (name in _ZEROS or (name == "scalar_tensor" and args[0] == 0)):
             linear.update(value for value in makes if graph.owners[value] == value)
         elif any(given) and not is_view(op) and name not in _SHAPED_LIKE:
             is_mixed = private.mutates(op) and not given[0]
-            if is_mixed or kwargs.get("rounding_mode") or not _is_linear_call(name, args, given):
+            if (
+                is_mixed
+                or not is_fine
+                or kwargs.get("rounding_mode")
+                or not _is_linear_call(name, args, given)
+            ):
                 return False
             linear.update(makes)
     return all(graph.owners[value] in linear for value in graph.returned)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._dispatch import private
+from ..._formulas.algebra import total
 from .. import stages
 from ..capture.draft import Session
 from ..capture.early import State
@@ -26,7 +27,7 @@ from ..program import Program
 from ..suspension import suspended
 from .calls import around_users_code
 from .scripts import scripts_interpreted
-from .second_pass import HiddenGraph
+from .second_pass import Apart, HiddenGraph, is_kept
 from .trace import Trace
 
 _keys = itertools.count()
@@ -105,11 +106,6 @@ class _Renewal:
         )
 
 
-def _is_kept() -> bool:
-    """Whether this backward pass has `create_graph`."""
-    return torch.is_grad_enabled() and not private.are_transforms_active()
-
-
 class _Call:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.moving = trace, list[int]()  # the outputs that have gradients
@@ -122,7 +118,14 @@ class _Call:
 
     def may_change_later(self) -> bool:
         """Whether the user's code can run between this backward pass and one through its results."""
-        return _is_kept() and any(x.reading.reads_state() for x in self.trace.backwards)
+        return torch.is_grad_enabled() and not private.are_transforms_active() and self.reads_state()
+
+    def reads_state(self) -> bool:
+        return any(x.reading.reads_state() for x in self.trace.backwards)
+
+    def may_hide(self) -> bool:
+        """Whether a method is not linear, or may cease to be."""
+        return not self.is_linear or self.reads_state()
 
     def in_eager_mode(
         self, changed: Sequence[int], operands: Sequence[Tensor], renewal: int = -1
@@ -202,13 +205,17 @@ class _Diverted(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         call, cotangents, count = ctx.call, cotangents[:-1], len(cotangents) - 1
         needed = ctx.needs_input_grad[1 + count :]
-        may_clip = call.may_change_later() or (_is_kept() and not call.is_linear)
-        if call.hidden or (may_clip and not private.in_dual_level()):
+        hides = not call.hidden.is_exposed if call.hidden else is_kept(cotangents) and call.may_hide()
+        passed, found = [None] * count, [None] * len(needed)
+        if hides or call.hidden:
             *operands, link = ctx.saved_tensors
-            return None, *[None] * count, *call.hidden_gradients(operands, needed, cotangents, link)
+            found = call.hidden_gradients(operands, needed, cotangents if hides else passed, link)
+        if hides:
+            return None, *passed, *found
         if not ((changed := call.changed()) or call.may_change_later()):
-            return None, *cotangents, *[None] * len(call.trace.shared)
-        return None, *[None] * count, *call.gradients(changed, ctx.saved_tensors[:-1], needed, cotangents)
+            return None, *cotangents, *found
+        eager = call.gradients(changed, ctx.saved_tensors[:-1], needed, cotangents)
+        return None, *passed, *map(total, found, eager)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
@@ -237,7 +244,7 @@ def kept_true(
     ):
         return None
     if call.moving:
-        diverted = _Diverted.apply(call, *(outputs[i] for i in call.moving), *operands)
-        for i, y in zip(call.moving, diverted[:-1], strict=True):
+        diverted = _Diverted.apply(call, *(outputs[i] for i in call.moving), *operands)[:-1]
+        for i, y in zip(call.moving, Apart.apply(*diverted) if call.may_hide() else diverted, strict=True):
             outputs[i] = y
     return outputs
