@@ -44,9 +44,12 @@ def _above_noise(L: Tensor, V: Tensor, p: Tensor, function: str) -> Tensor:
     """The values at which a root is differentiated, as in csrc/kernels/matrix_function_backward.h."""
     if function.split()[0] not in ("sqrt", "power"):
         return L
-    shares, fixed, p = (conj(V) * V).real.detach(), L.detach(), p.unsqueeze(-1)
-    level = mm(shares.mT, mm(shares, fixed.clamp(min=0).unsqueeze(-1))).squeeze(-1)
-    shortfall = (level * (torch.finfo(L.dtype).eps / 4) - fixed).clamp(min=0)
+    share = torch.finfo(L.dtype).eps / 4
+    if is_free_to_read(L) and not (L < share * L[..., -1:]).any():
+        return L
+    squares, fixed, p = (conj(V) * V).real.detach(), L.detach(), p.unsqueeze(-1)
+    level = mm(squares.mT, mm(squares, fixed.clamp(min=0).unsqueeze(-1))).squeeze(-1)
+    shortfall = (level * share - fixed).clamp(min=0)
     return L + torch.where((p > 0) & (p < 1) & (L > 0), shortfall, 0)
 
 
@@ -85,7 +88,8 @@ class _Derivative(Primitive):
         # X X = A, so X X'' + X'' X = -2 X' X', which is exact at ties to every order. Between two zeros it
         # says nothing, although X'' has entries there.
         raised, is_singular = _above_noise(L, V, p, function), per_matrix(L[..., :1].le(0).any(-1), 2)
-        X, roots = HERMITIAN_FUNCTION(A, L, V, p, function, *QUIET)[0], sums(raised.clamp(min=0).sqrt())
+        roots = sums(raised.clamp(min=0).sqrt())
+        X = A if call.unwatched else HERMITIAN_FUNCTION(A, L, V, p, function, *QUIET)[0]  # for its derivative
         product = mm(*(self(A, D, L, V, p, function)[0] for D in (E, G)))
         second = solve_lyapunov(X, -2 * hermitian_part(product), V, reciprocal_unless(roots == 0, roots))
         if is_free_to_read(is_singular) and not is_singular.any():
