@@ -687,3 +687,14 @@ def test_the_angle_of_no_rotation(backend, n, dtype):
     """Vectors that the stirring had lengthened would put its cosine above 1."""
     U, _, Vh = linalg.svd(torch.eye(n, dtype=dtype, device=backend.device, requires_grad=True))
     assert n - 2 * torch.finfo(dtype).eps <= (U @ Vh).trace() <= n
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_default_dtype_plays_no_part(op):
+    problem = with_values(op, [1, 1, 3], 5)
+    expected = on_aten(problem, SINGLE[0])
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_close(on_aten(problem, SINGLE[0]), expected)
+    finally:
+        torch.set_default_dtype(FLOAT)

@@ -48,7 +48,7 @@ class GeneralPairs(NearPairs):
         expected, miss = entry.abs() * gap, (X[self.rows] - entry * rise).abs()
         rounding = ulp * (self.size / 4 + cancelled + self.modulus * entry.abs() / 2)
         has_digits = 4 * rounding < expected
-        agrees = miss <= TOLERATED * expected + torch.where(has_digits, 1.5, 4) * rounding
+        agrees = miss <= TOLERATED * expected + torch.where(has_digits, 1.5 * rounding, 4 * rounding)
         fits = is_sharp & agrees & ((reach_j - reach_i - rise).abs() < allowed)
         is_confirmed = is_sharp & (miss < 2 * TOLERATED * expected) & has_digits
 
@@ -96,7 +96,7 @@ class GeneralPairs(NearPairs):
             (is_unused | (is_even & self.is_noise) | (is_stirred & (4 * difference <= slack)), 0),
             (divides, quotient),
             (torch.where(is_slight, is_even, self.tied & ~is_function), 0),
-            otherwise=torch.nan,
+            otherwise=torch.full_like(quotient, torch.nan),
         )
         if cancelled.any():
             result = self._tapped(cancelled, is_even, divides, result)

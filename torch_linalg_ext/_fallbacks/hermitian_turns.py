@@ -108,10 +108,10 @@ class HermitianPairs(NearPairs):
         span = _most(a.abs(), others) / unit
         is_short = (high - low < 16 * slack * span) & (32 * root * span > 1)
         r = first_of(
-            (fits(0, g_mean), torch.where(is_short & (top > 0), torch.nan, 0)),
+            (fits(0, g_mean), torch.where(is_short & (top > 0), torch.nan, torch.zeros_like(top))),
             (fits(through_zero, 0), through_zero),
             ((spread > 16 * (slack + blur)) & fits(affine, g_mean - affine * x_mean), affine),
-            otherwise=torch.nan,
+            otherwise=torch.full_like(top, torch.nan),
         )
         known = (
             others.any(-1, keepdim=True) & (high - low > 4 * (slack + blur)) & (blur < 16 * root) & (r == r)
@@ -122,7 +122,7 @@ class HermitianPairs(NearPairs):
         ulp, root, a, b = self.ulp, self.root, self.a, self.b
         torque, gap, pull, on, off = self.torque, self.gap, self.pull, self.on, self.off
         vanishes = 64 * on < pull * self.modulus
-        error = self.rounding + self.moved * torch.where(vanishes, 1, 0.5)
+        error = self.rounding + torch.where(vanishes, self.moved, self.moved / 2)
         wanted = self.tied | ~(torque * root > error)
         if not (wanted & self.near).any():
             return quotient, wanted
@@ -168,7 +168,7 @@ class HermitianPairs(NearPairs):
             (has_none, torch.where(misfit < 1 / 32, local, 0)),
             (is_nothing, 0),
             (is_local & (self.tied | self.agrees(local)), local),
-            otherwise=torch.nan,
+            otherwise=torch.full_like(quotient, torch.nan),
         )
         return result, result.isnan() & (torque + pull).isfinite()
 

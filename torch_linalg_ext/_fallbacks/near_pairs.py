@@ -14,8 +14,8 @@ _STEEPEST = 256  # how far a function's quotient may exceed the cotangents of it
 FIT_ULPS = 64
 
 
-def first_of(*choices: tuple[Tensor, Any], otherwise: Any) -> Tensor:
-    result: Tensor = otherwise
+def first_of(*choices: tuple[Tensor, Any], otherwise: Tensor) -> Tensor:
+    result = otherwise
     for condition, choice in reversed(choices):
         result = torch.where(condition, choice, result)
     return result
