@@ -29,7 +29,7 @@ struct LstsqInAnyUnits {
   int m = p.longer(), n = p.shorter();
   Matrix<T> a{memory, m, n}, b{memory, m, p.k}, kept_a{memory, m, n}, kept_b{memory, m, p.k};
   Vector<T> tau{memory, n};
-  Vector<R> rank{memory, 1}, units{memory, p.k}, residue{memory, p.n}, peaks{memory, p.k};
+  Vector<R> rank{memory, 1}, units{memory, p.k}, residue{memory, p.n}, offsets{memory, p.k};
   BasicColumns<T> basic{memory, p.has(kByRows) ? p.m : p.n, n, p.k, p.has(kBesideLargest)};
 
   constexpr LstsqInAnyUnits(Workspace<R>& memory, Problem p) : memory(memory), p(p) {}
@@ -69,8 +69,7 @@ struct LstsqInAnyUnits {
     }
     if (has_residue) {
       assign(team, x, [&](int i, int j) {
-        const R rounding = peaks[j] * R(kCentringUlps * Limits<R>::ulp);
-        const auto is_noise = residue[i] > R(0) && residue[i] * modulus(x(i, j)) <= rounding;
+        const auto is_noise = residue[i] > R(0) && residue[i] * modulus(x(i, j)) < offsets[j];
         return select(is_noise, zero<T>(), x(i, j));
       });
     }
@@ -80,8 +79,9 @@ struct LstsqInAnyUnits {
   }
 
   // Centring leaves a constant feature as a constant column far below the others, and so is an
-  // intercept in small units. Only B can tell them apart: the first fits nothing but its rounding,
-  // and then gets no coefficient. This sets residue[j] to the size of such a column, or to 0.
+  // intercept in small units. Only B can tell them apart: if it is centred too, the column fits
+  // nothing but rounding, and gets no coefficient. This sets `residue` to the size of each such
+  // column and `offsets` to that rounding, or to 0.
   template <class Team>
   TLE_FN bool find_residues(Team team) const {
     if (p.m < 2 || p.n < 2) return false;
@@ -102,7 +102,12 @@ struct LstsqInAnyUnits {
       residue[j] = select(is_residue, modulus(given(0, j)), R(0));
     }
     TLE_UNROLL for (int j : team.share(0, p.k)) {
-      peaks[j] = largest_entry(Solo(), corner(kept_b, p.m, p.k).col(j).as_column());
+      const Vector<T> side = corner(kept_b, p.m, p.k).col(j);
+      T sum = zero<T>();
+      TLE_UNROLL for (int i = 0; i < p.m; ++i) sum = sum + side[i];
+      const R rounding =
+          largest_entry(Solo(), side.as_column()) * R(kCentringUlps * Limits<R>::ulp);
+      offsets[j] = select(modulus(sum) <= rounding * R(p.m), rounding, R(0));
     }
     team.sync();
     return true;

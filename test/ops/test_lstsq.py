@@ -407,3 +407,17 @@ def test_the_same_column_is_an_intercept_if_it_fits_something(m):
     for solve in (linalg.lstsq, fuse(linalg.lstsq, strict=True)):
         intercepts = solve(A, B).solution[:, -1] * A[:, 0, -1:]
         assert intercepts[:, 0].eq(0).all() and (intercepts[:, 1] - 0.01).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("way", [lambda f: f, fuse], ids=["eager", "fused"])
+def test_the_gradient_leaves_that_column_out_too(way):
+    A, B = (x.requires_grad_() for x in centred_with_a_constant(50, 3, torch.float64))
+    found = torch.autograd.grad(way(linalg.lstsq)(A, B).solution.sum(), (A, B))
+    expected = torch.autograd.grad((torch.linalg.pinv(A[..., :2]) @ B).sum(), (A, B))
+    assert_close((found[0][..., :2], found[1]), (expected[0][..., :2], expected[1]))
+
+
+def test_a_small_intercept_beside_a_large_feature_is_kept():
+    x = torch.linspace(0, 1e6, 3000)
+    line = linalg.lstsq(torch.stack([torch.ones_like(x), x], 1), 3 + x).solution
+    assert_close(line, torch.tensor([3.0, 1.0]), rtol=0.05, atol=0)

@@ -76,17 +76,18 @@ def large_lstsq(A: Tensor, B: Tensor, rcond: Tensor, by_rows: bool) -> Tensors:
     return _by_qr(A, B, by_rows, lambda R, C, adjoint: _divide(R, C, rcond, adjoint))
 
 
-def without_residues(A: Tensor, B: Tensor, X: Tensor) -> Tensor:
-    """The rule of that kernel for what centring leaves of a constant column."""
-    (m, n), ulp, first = A.shape[-2:], torch.finfo(A.dtype).eps, A[..., :1, :]
+def of_residues(A: Tensor, B: Tensor, X: Tensor) -> Tensor:
+    """The coefficients of what centring leaves of a constant column, which the kernel clears."""
+    (m, n), ulp, first = A.shape[-2:], torch.finfo(A.dtype).eps, A.narrow(-2, 0, min(A.shape[-2], 1))
     if min(m, n) < 2:
-        return X
+        return torch.zeros_like(X, dtype=torch.bool)
     largest = A.abs().amax((-2, -1), keepdim=True)
     lengths = (A / largest).abs().square().sum(-2 if m >= n else -1, keepdim=True)
     limit = largest * (lengths.amax((-2, -1), keepdim=True) / m).sqrt() * (max(m, n) * ulp)
     is_residue = (first.abs() < limit) & (first != 0) & (A == first).all(-2, keepdim=True)
     rounding = B.abs().amax(-2, keepdim=True) * (_CENTRING_ULPS * ulp)
-    return torch.where(is_residue.mT & ((first.mT * X).abs() <= rounding), 0, X)
+    is_centred = B.mean(-2, keepdim=True).abs() <= rounding
+    return is_residue.mT & is_centred & ((first.mT * X).abs() < rounding)
 
 
 def large_lstsq_in_any_units(A: Tensor, B: Tensor, by_rows: bool) -> Tensors:
@@ -106,4 +107,4 @@ def large_lstsq_in_any_units(A: Tensor, B: Tensor, by_rows: bool) -> Tensors:
         )
         shortest, count = by_basic_columns(M, C, by_rows, torch.finfo(A.dtype).eps)
         X[doubtful], rank[doubtful] = shortest.to(X.dtype).to(X.device), count.to(rank)
-    return X if by_rows else without_residues(A, B, X), rank, info
+    return X if by_rows else X.masked_fill(of_residues(A, B, X), 0), rank, info

@@ -17,7 +17,7 @@ from .._dispatch.replay import then
 from .._dispatch.results import Outs, deliver_as, result_type
 from .._dispatch.shapes import per_matrix
 from .._fallbacks.handover import by_aten
-from .._fallbacks.lstsq import large_lstsq, large_lstsq_in_any_units
+from .._fallbacks.lstsq import large_lstsq, large_lstsq_in_any_units, of_residues
 from .._formulas.algebra import MATMUL, H, conj, mm, total
 from .pseudoinverse import exceeds_rounding, of_kept_part
 from .svd import SVDVALS
@@ -33,6 +33,16 @@ class _Solved:
         self.A, self._B, *self._rcond, self.X, self._rank = call.saved
         self._solve = solve
         (self._by_rows,) = call.options[:1]
+        if solve is LSTSQ_IN_ANY_UNITS and not self._by_rows:
+            self._drop_residues()
+
+    def _drop_residues(self) -> None:
+        """A column that the solution has left out is zero in its derivatives too."""
+        if self.X.numel() == 0 or (is_free_to_read(self.X) and self.X.all()):
+            return
+        dropped = of_residues(self.A.detach(), self._B.detach(), self.X.detach()).all(-1)
+        self.A = self.A - torch.where(dropped.unsqueeze(-2), self.A.detach(), 0)
+        self._rank = self._rank - dropped.sum(-1)
 
     def divide(self, Y: Tensor) -> Any:
         """A^+ Y."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._fallbacks.lstsq import without_residues
+from ..._fallbacks.lstsq import of_residues
 from ..limits import MOST_KERNEL_ENTRIES
 
 _SOLVERS = "_linalg_lstsq", "_linalg_lstsq_truncated", "_linalg_lstsq_in_any_units", "_linalg_lstsq_routed"
@@ -53,7 +53,7 @@ def long_system(op: Any, A: Tensor, *others: Any) -> Any:
         return op(_qr(A.to(torch.promote_types(A.dtype, torch.float64)))[1].to(A.dtype))
     X, *rest = _long_lstsq(op, A, *others)
     if op is torch.ops.torch_linalg_ext._linalg_lstsq_in_any_units.default and not others[1]:
-        X = without_residues(A, others[0], X)
+        X = torch.where(of_residues(A, others[0], X), 0, X)
     return X, *rest
 
 
