@@ -3,6 +3,7 @@
 #pragma once
 
 #include "algorithms/scalar_function.h"
+#include "algorithms/ties.h"
 #include "algorithms/weighting.h"
 #include "core/kernel.h"
 
@@ -28,19 +29,22 @@ struct MatrixFunctionBackward {
   TLE_FN R run(Team team) const {
     const ScalarFunction<R> f(p.has(kSqrt), p.has(kLog), p.has(kExp), exponent[0]);
     assign(team, values.as_column(), [&](int i, int) { return f.argument(values[i]); });
-    if (f.kind == f.kSqrt || f.kind == f.kPower) raise_noise(team, f.p > R(0) && f.p < R(1));
+    if (f.kind == f.kSqrt || f.kind == f.kPower) clear_noise(team, f.p > R(0) && f.p < R(1));
     assign(team, images.as_column(), [&](int i, int) { return f(values[i], true); });
     weigh_in_basis(team, v, g, work, [&](int i, int j) {
-      return f.divided_difference(values[i], values[j], images[i], images[j]);
+      const auto is_first = values[i] >= values[j];
+      const auto first = [&](Vector<R> x) { return select(is_first, x[i], x[j]); };
+      const auto second = [&](Vector<R> x) { return select(is_first, x[j], x[i]); };
+      return f.divided_difference(first(values), second(values), first(images), second(images));
     });
     return R(0);
   }
 
-  // A zero that rounding has left positive can be far below its own error. A root's slope there
-  // would drown the rest of the gradient in rounding, so the value is raised to that error.
+  // Rounding leaves half of the zeros positive. A root's slope there would drown the rest of the
+  // gradient in rounding, so a value within its own error is zero. That may upset the order.
   template <class Team>
-  TLE_FN void raise_noise(Team team, Mask<R> is_root) const {
-    const R share = Limits<R>::ulp / 4;
+  TLE_FN void clear_noise(Team team, Mask<R> is_root) const {
+    const R share = tie_ratio<R>(p.n) * R(0.25);
     bool is_small = false;
     TLE_UNROLL for (int i = 0; i < p.n; ++i) {
       is_small |= any(is_root && values[i] > R(0) && values[i] < share * values[p.n - 1]);
@@ -55,7 +59,7 @@ struct MatrixFunctionBackward {
     assign(team, values.as_column(), [&](int i, int) {
       R level = 0;
       TLE_UNROLL for (int r = 0; r < p.n; ++r) level = level + abs2(v(r, i)) * images[r];
-      return select(is_root && values[i] > R(0), max(values[i], share * level), values[i]);
+      return select(is_root && values[i] < share * level, R(0), values[i]);
     });
   }
 };

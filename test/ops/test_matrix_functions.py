@@ -337,8 +337,53 @@ def test_the_curvature_of_a_root_at_constant_rank(root, n, rank):
 
 @pytest.mark.parametrize("way", [None, plan.ATEN], ids=["kernel", "fallback"])
 def test_a_zero_that_is_rounded_to_a_tiny_value_does_not_drown_a_roots_gradient(way):
-    x, G = (torch.rand(5000, 3, 1) + 0.3).requires_grad_(), torch.randn(3, 3)
+    x, G = torch.randn(5000, 3, 1), torch.randn(3, 3)
+    x[::2, 1] *= 1e-3
+    x.requires_grad_()
     (expected,) = torch.autograd.grad((x @ x.mT / x.norm(dim=1, keepdim=True) * G).sum(), x)
     with plan.forced(way):
         (found,) = torch.autograd.grad((linalg.matrix_sqrth(x @ x.mT) * G).sum(), x)
     assert (found - expected).abs().max() < 0.01
+
+
+def slopes(f, order):
+    t = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    y = f(t)
+    for _ in range(order):
+        (y,) = torch.autograd.grad(y, t, create_graph=True)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("values", "f", "ours"),
+    [
+        ([0, 1, 2], lambda x, t: x**2, lambda A, t: linalg.matrix_powh(A, 2.0)),
+        ([0, 1, 2], lambda x, t: x**3, lambda A, t: linalg.matrix_powh(A, 3.0)),
+        ([1, 2, 4], lambda x, t: x * (t * x.log()).exp(), lambda A, t: linalg.matrix_powh(A, 1 + t)),
+        ([-1, 0, 1], lambda x, t: x.tanh(), lambda A, t: linalg.apply_spectral(A, torch.tanh)),
+    ],
+    ids=["square", "cube", "exponent_one", "odd"],
+)
+def test_third_derivatives_where_a_formula_has_a_special_case(values, f, ours):
+    A, D, G = torch.tensor(values).double().diag(), hermitian(torch.randn(3, 3).double()), torch.randn(3, 3)
+
+    def by_hand(t):
+        L, V = torch.linalg.eigh(A + t * D)
+        return (V * f(L, t) @ V.mT * G).sum()
+
+    assert_close(slopes(lambda t: (ours(A + t * D, t) * G).sum(), 3), slopes(by_hand, 3))
+
+
+@pytest.mark.parametrize("f", [lambda x, w: x + w * x.log(), lambda x, w: 1 + w * x.log()])
+def test_a_parameter_at_which_the_function_is_a_line(f):
+    A, G = with_spectrum([0.1, 2, 10]).requires_grad_(), torch.randn(3, 3).double()
+
+    def penalty(function, w):
+        return torch.autograd.grad((function(A, w) * G).sum(), A, create_graph=True)[0].mul(G).sum()
+
+    def by_hand(A, w):
+        L, V = torch.linalg.eigh(A)
+        return V * f(L, w) @ V.mT
+
+    ways = (lambda A, w: linalg.apply_spectral(A, lambda x: f(x, w))), by_hand
+    assert_close(*(slopes(functools.partial(penalty, way), 1) for way in ways))

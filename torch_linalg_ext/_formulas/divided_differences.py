@@ -47,6 +47,11 @@ class Differences:
         raise NotImplementedError
 
 
+def with_derivatives_of(formula: Tensor, value: Tensor) -> Tensor:
+    """For a value that is exact at this point only."""
+    return value.detach() + torch.where(formula.isfinite(), formula - formula.detach(), 0)
+
+
 def in_basis(V: Tensor, C: Tensor) -> Any:
     return mm(H(V), hermitian_part(C), V)
 

@@ -15,12 +15,13 @@ from .._dispatch import private
 from .._dispatch.inspection import are_unwatched
 from .._dispatch.kernel import Kernel
 from .._fallbacks.gaps import gaps
-from .divided_differences import Differences, Triples
+from .divided_differences import Differences, Triples, with_derivatives_of
 from .ties import sums
 
 Function = Callable[[Tensor], Tensor]
 Jet = tuple[Tensor, Tensor, Tensor]  # f, f' and f''
 
+_CLOSE, _LOST_ULPS = 1 / 64, 128
 _FIRST = Kernel("sampled_differences")
 
 
@@ -79,6 +80,11 @@ def _without_curvature(values: Tensor, slopes: Tensor) -> Jet:
     return values, slopes.detach(), torch.full_like(slopes, torch.nan)
 
 
+def _chosen(mean: Tensor, quotient: Tensor, by_mean: Tensor, is_close: Tensor) -> Tensor:
+    """Across a wide gap the two agree only by accident, as for a parameter at which fn is linear."""
+    return torch.where(by_mean, torch.where(is_close, mean, with_derivatives_of(quotient, mean)), quotient)
+
+
 class SampledFunction(Differences):
     def __init__(self, L: Tensor, values: Tensor, slopes: Tensor, curvatures: Tensor) -> None:
         self.L, self._values, self._slopes, self._curvatures = L, values, slopes, curvatures
@@ -105,7 +111,14 @@ class SampledFunction(Differences):
         size = (self._values.abs() + (self.L * self._slopes).abs()).detach()
         rounding = sums(size * self._ulp) / divisor.detach().abs()
         by_mean = same | ((mean - quotient).detach().abs() <= rounding)
-        return torch.where(by_mean, mean, quotient), by_mean, rounding
+        slopes = sums(self._slopes.abs()) + sums(self._curvatures.abs().nan_to_num(0, 0, 0)) * gap.abs()
+        is_close = self._are_close(self.L.unsqueeze(-1), self.L.unsqueeze(-2), rounding, slopes)
+        return _chosen(mean, quotient, by_mean, is_close), by_mean, rounding
+
+    def _are_close(self, a: Tensor, b: Tensor, rounding: Tensor, size: Tensor) -> Tensor:
+        """Beside their own size, or since a quotient of that size has lost digits."""
+        has_lost = (size > 0) & (rounding > _LOST_ULPS * self._ulp * size)
+        return has_lost | ((a - b).abs() <= (a.abs() + b.abs()) * _CLOSE)
 
     def second(self, triples: Triples) -> Tensor:
         first, by_mean, rounding = self._first()
@@ -118,5 +131,6 @@ class SampledFunction(Differences):
         quotient = (upper - lower) / divisor
         low, middle, high = triples.of(self._curvatures / 6)
         mean = low + middle + high
-        agrees = (mean - quotient).detach().abs() <= (errors[0] + errors[1]) / divisor.detach().abs()
-        return torch.where(same | agrees, mean, quotient)
+        error = (errors[0] + errors[1]) / divisor.detach().abs()
+        is_close = self._are_close(a, c, error, low.abs() + middle.abs() + high.abs())
+        return _chosen(mean, quotient, same | ((mean - quotient).detach().abs() <= error), is_close)

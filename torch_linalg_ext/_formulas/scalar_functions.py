@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .._fallbacks.gaps import tie_tolerance
-from .divided_differences import Differences, Triples
+from .divided_differences import Differences, Triples, with_derivatives_of
+from .ties import sums
 
 # Three points are close within this share of the distance over which the function changes. Beyond it the
 # quotient loses 5 bits at most; within it, each term of the series gains 4.
@@ -133,13 +134,18 @@ class Power(ScalarFunction):
         opposite = ratio < 0
         rest = torch.where(opposite, torch.where(opposite, ratio, 1) ** p, 0)
         far = (1 - rest) * (base / torch.where(comparable, 1, base - other))
-        quotient = torch.where(vanishes, 0, base ** (p - 1) * torch.where(comparable, near, far))
-        return torch.where((p == 0) | (p == 1), p, quotient)
+        quotient = torch.where(
+            vanishes, (p == 2) * sums(self.L), base ** (p - 1) * torch.where(comparable, near, far)
+        )
+        return torch.where((p == 0) | (p == 1), with_derivatives_of(quotient, p), quotient)
 
     def _expansion(self, x: Tensor) -> tuple[Any, Any, Tensor]:
         p, unit = self._p, torch.where(x == 0, 1, x)
-        is_flat = ((x == 0) & (p != 2)) | (p == 0) | (p == 1)
-        leading = torch.where(is_flat, 0, p * (p - 1) / 2 * torch.where(is_flat, 1, unit) ** (p - 2))
+        is_straight = ((p == 0) | (p == 1)) & ~(unit.detach() ** (p.detach() - 2)).isfinite()
+        is_flat = ((x == 0) & (p != 2)) | is_straight
+        leading = torch.where(
+            is_flat, (p == 3) * 3 * x, p * (p - 1) / 2 * torch.where(is_flat, 1, unit) ** (p - 2)
+        )
         return x.abs() / p.abs().clamp(min=1), unit, leading
 
     def _step(self, k: int) -> Any:

@@ -40,23 +40,25 @@ def _inner_product(X: Tensor, Y: Tensor) -> Tensor:
     return (conj(X) * Y).real.sum((-2, -1))
 
 
-def _above_noise(L: Tensor, V: Tensor, p: Tensor, function: str) -> Tensor:
+def _without_noise(L: Tensor, V: Tensor, p: Tensor, function: str) -> Tensor:
     """The values at which a root is differentiated, as in csrc/kernels/matrix_function_backward.h."""
-    if function.split()[0] not in ("sqrt", "power"):
-        return L
-    share = torch.finfo(L.dtype).eps / 4
-    if is_free_to_read(L) and not (L < share * L[..., -1:]).any():
+    share = tie_ratio(L) / 4
+    is_power = function.split()[0] in ("sqrt", "power")
+    if not is_power or (is_free_to_read(L) and not (share * L[..., -1:] > L).any()):
         return L
     squares, fixed, p = (conj(V) * V).real.detach(), L.detach(), p.unsqueeze(-1)
     level = mm(squares.mT, mm(squares, fixed.clamp(min=0).unsqueeze(-1))).squeeze(-1)
-    shortfall = (level * share - fixed).clamp(min=0)
-    return L + torch.where((p > 0) & (p < 1) & (L > 0), shortfall, 0)
+    return L - torch.where((p > 0) & (p < 1) & (fixed < share * level), fixed, 0)
 
 
 def _by_differences(A: Tensor, E: Tensor, G: Tensor, p: Tensor, function: str) -> Tensor:
     """The second derivative. A third one goes through this decomposition, and is NaN at a tie."""
     L, V, _ = EIGH(A, *QUIET_EX)
-    L = _above_noise(unknown_curvature(L, L, V, "eigh"), V, p, function)
+    if (cleared := _without_noise(L, V, p, function)) is not L:
+        L, order = cleared.sort(stable=True)
+        V = V.expand(*L.shape[:-1], -1, -1)
+        V = V.gather(-1, order.unsqueeze(-2).expand(V.shape))
+    L = unknown_curvature(L, L, V, "eigh")
     return second_derivative(scalar_function(function, L, p), V, E, G)
 
 
@@ -75,7 +77,7 @@ class _Derivative(Primitive):
     def compute(self, A: Tensor, E: Tensor, L: Tensor, V: Tensor, p: Tensor, function: str) -> Tensors:
         if function in _FLAGS and (outputs := _BACKWARD(_FLAGS[function], V, L, p, E)):
             return outputs
-        E, f = in_basis(V, E), scalar_function(function, _above_noise(L, V, p, function), p)
+        E, f = in_basis(V, E), scalar_function(function, _without_noise(L, V, p, function), p)
         return (out_of_basis(V, torch.where(E == 0, 0, f.first() * E)),)
 
     def save(self, operands: Tensors, outputs: Tensors) -> Tensors:
@@ -87,8 +89,8 @@ class _Derivative(Primitive):
             return _by_differences(A, E, G, p, function)
         # X X = A, so X X'' + X'' X = -2 X' X', which is exact at ties to every order. Between two zeros it
         # says nothing, although X'' has entries there.
-        raised, is_singular = _above_noise(L, V, p, function), per_matrix(L[..., :1].le(0).any(-1), 2)
-        roots = sums(raised.clamp(min=0).sqrt())
+        cleared = _without_noise(L, V, p, function)
+        roots, is_singular = sums(cleared.clamp(min=0).sqrt()), per_matrix((cleared <= 0).any(-1), 2)
         X = A if call.unwatched else HERMITIAN_FUNCTION(A, L, V, p, function, *QUIET)[0]  # for its derivative
         product = mm(*(self(A, D, L, V, p, function)[0] for D in (E, G)))
         second = solve_lyapunov(X, -2 * hermitian_part(product), V, reciprocal_unless(roots == 0, roots))
