@@ -15,7 +15,7 @@ from .._formulas.lyapunov import weighted_in_basis
 from .._formulas.taps import tap_operands
 from .._formulas.turns import GENERAL_TURNS
 from .general_functions import SCHUR_ROOT
-from .matrix_functions import HERMITIAN_FUNCTION
+from .hermitian_function import HERMITIAN_FUNCTION
 from .polar import NEAREST_ROTATION, POLAR, signs_of_values
 from .spectral_map import DOMAIN
 
