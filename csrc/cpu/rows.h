@@ -195,6 +195,7 @@ template <class S>
 bool run(const Launch& launch, const Executor& executor) {
   const Problem p = launch.problem;
   if (p.m == 0 || p.n == 0 || p.k == 0) return false;
+  if (p.k > 1 && launch.tensors[2].col_stride != 1) return false;  // a routed call's C by columns
   // Packs are better at transposing B, and at filling a register when its rows are single entries.
   const Strided& b = launch.tensors[1];
   const bool is_shared = b.linear && b.batch_strides[0] == 0;

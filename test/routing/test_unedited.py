@@ -279,6 +279,16 @@ def test_lstsq_drops_a_column_of_noise(m, n, driver, way):
 
 
 @over_ways
+@pytest.mark.parametrize("count", [3, 100])
+@pytest.mark.parametrize("sides", [1, 2, 4, 16])
+def test_lstsq_has_torchs_residuals(sides, count, way):
+    A, B = torch.randn(count, 8, 2), torch.randn(count, 8, sides)
+    expected = torch.linalg.lstsq(A, B, driver="gelsd").residuals
+    with way(), plan.forced(insist=True):
+        assert_close(torch.linalg.lstsq(A, B, driver="gelsd").residuals, expected, rtol=1e-4, atol=1e-4)
+
+
+@over_ways
 def test_lstsq_has_torchs_shapes(way):
     A, B = torch.randn(5, 4, 2), torch.randn(5, 4, 1)
     A[1, :, 1] = 0

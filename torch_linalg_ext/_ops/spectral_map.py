@@ -2,9 +2,9 @@
 
 An op cannot take a Python function, so they take samples of it, in two copies. `values` and their divided
 differences `weights` depend only on the function's parameters; the derivative with respect to A goes to A
-itself, as in hermitian_function.py. `samples` stacks the eigenvalues and the function's jet on them, which also
-depend on A. It gets no derivative here: the formula of the second derivative is written in it, so that it can
-be differentiated further.
+itself, as in hermitian_function.py. `samples` stacks the eigenvalues and the function's jet on them,
+which also depend on A. It gets no derivative here: the formula of the second derivative is written in it, so
+that it can be differentiated further.
 """
 
 from typing import Any

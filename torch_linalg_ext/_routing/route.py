@@ -244,7 +244,7 @@ class Route:
                 recording.reads_values()
             if any(map(has_tangent, tensors)):
                 run = _dispatched
-        if self._is_column_major is None:
+        if self._is_column_major is None or (self.has_products and not self._is_column_major(*args)):
             return self.body(run, *args)
         # The kernels can write that layout at no cost. The rest is copied.
         current = thread.current
