@@ -187,17 +187,19 @@ LAYOUTS = [
 @over_ways
 @over(ROUTES)
 def test_strides_for_operands_in_any_layout(route, way):
-    def outcomes():
-        for layouts in itertools.product(LAYOUTS, repeat=len(tensors)):
-            given = [layout(x) if x.ndim == 3 else x for layout, x in zip(layouts, tensors, strict=True)]
-            for call in calls_of(route):
-                with contextlib.suppress(RuntimeError, IndexError):
-                    yield [(y.shape, strides(y)) for y in flatten(*call(*given))]
+    def layouts_of(call, given):
+        return [(y.shape, strides(y)) for y in flatten(*call(*given))]
 
-    tensors = operands(route, torch.complex128, None)
-    expected = list(outcomes())
+    tensors, cases = operands(route, torch.complex128, None), []
+    for layouts in itertools.product(LAYOUTS, repeat=len(tensors)):
+        given = [layout(x) if x.ndim == 3 else x for layout, x in zip(layouts, tensors, strict=True)]
+        for call in calls_of(route):
+            with contextlib.suppress(RuntimeError, IndexError):  # torch does not take every combination
+                cases.append((call, given, layouts_of(call, given)))
+    assert cases
     with way(), plan.forced(insist=True):
-        assert expected and list(outcomes()) == expected
+        for call, given, expected in cases:
+            assert layouts_of(call, given) == expected
 
 
 @over_ways
