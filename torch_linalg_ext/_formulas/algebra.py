@@ -44,6 +44,11 @@ def lower_half(A: Tensor) -> Tensor:
     return A * ((ones.tril() + ones.tril(-1)) * 0.5)
 
 
+def only_derivatives(x: Tensor) -> Tensor:
+    """Zeros, with the derivatives of x where that is finite."""
+    return torch.where(x.isfinite(), x - x.detach(), 0)
+
+
 def total(*terms: Tensor | None) -> Any:
     present = [term for term in terms if term is not None]
     return functools.reduce(operator.add, present) if present else None

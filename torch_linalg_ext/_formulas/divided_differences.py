@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .algebra import H, hermitian_part, mm, total
+from .algebra import H, hermitian_part, mm, only_derivatives, total
 
 # The second differences of a batch are formed about this many at a time.
 _BLOCK_ENTRIES = 1 << 21
@@ -49,7 +49,7 @@ class Differences:
 
 def with_derivatives_of(formula: Tensor, value: Tensor) -> Tensor:
     """For a value that is exact at this point only."""
-    return value.detach() + torch.where(formula.isfinite(), formula - formula.detach(), 0)
+    return value.detach() + only_derivatives(formula)
 
 
 def in_basis(V: Tensor, C: Tensor) -> Any:

@@ -136,6 +136,15 @@ def unresolved(values: Tensor, tolerance: Tensor, *shares: Tensor) -> Tensor:
     return off_diagonal(gaps(values).abs() <= larger_of_pairs(reach))
 
 
+def levels_of(moduli: Tensor, *shares: Tensor) -> Tensor:
+    """For each value, the size of the matrix where its vector lies."""
+    level = largest_of(moduli)
+    for share in shares:
+        weights = (share * moduli.unsqueeze(-2)).sum(-1, keepdim=True)
+        level = torch.minimum(level, (share * weights).sum(-2))
+    return torch.maximum(level, moduli)
+
+
 class Ties:
     """The rounding in a decomposition's values, given the shares of its vectors (both sides', for an SVD).
 
@@ -145,11 +154,7 @@ class Ties:
     def __init__(self, values: Tensor, *shares: Tensor) -> None:
         values = values.detach()
         moduli, self._ulp = values.abs(), torch.finfo(values.dtype).eps
-        level = largest = largest_of(moduli)
-        for share in shares:
-            weights = (share * moduli.unsqueeze(-2)).sum(-1, keepdim=True)
-            level = torch.minimum(level, (share * weights).sum(-2))
-        level = torch.maximum(level, moduli)
+        level, largest = levels_of(moduli, *shares), largest_of(moduli)
         # A cluster spreads as the square root of its size.
         near = gaps(values).abs() <= (level * tie_ratio(values)).unsqueeze(-1)
         self.tolerance = level * (near.to(level.dtype).sum(-1).sqrt() * (6 * self._ulp))

@@ -24,7 +24,7 @@ from .._formulas.divided_differences import in_basis, out_of_basis, second_deriv
 from .._formulas.higher_order import unknown_curvature
 from .._formulas.lyapunov import solve_lyapunov
 from .._formulas.scalar_functions import ScalarFunction, scalar_function
-from .._formulas.ties import reciprocal_unless, sums
+from .._formulas.ties import levels_of, reciprocal_unless, shares_of, sums
 from .eigh import EIGH
 
 _FORWARD, _BACKWARD = Kernel("matrix_function"), Kernel("matrix_function_backward")
@@ -41,8 +41,8 @@ def _without_noise(L: Tensor, V: Tensor, p: Tensor, function: str) -> Tensor:
     is_power = function.split()[0] in ("sqrt", "power")
     if not is_power or (is_free_to_read(L) and not (share * L[..., -1:] > L).any()):
         return L
-    squares, fixed, p = (conj(V) * V).real.detach(), L.detach(), p.unsqueeze(-1)
-    level = mm(squares.mT, mm(squares, fixed.clamp(min=0).unsqueeze(-1))).squeeze(-1)
+    fixed, p = L.detach(), p.unsqueeze(-1)
+    level = levels_of(fixed.clamp(min=0), shares_of(V))
     return L - torch.where((p > 0) & (p < 1) & (fixed < share * level), fixed, 0)
 
 

@@ -14,7 +14,7 @@ from .._dispatch.primitive import Primitive
 from .._dispatch.shapes import likely_shape, per_matrix
 from .._fallbacks.handover import by_aten, lower_hermitian
 from .._fallbacks.pinv import large_pinv
-from .._formulas.algebra import H, hermitian_part, mm, total
+from .._formulas.algebra import H, hermitian_part, mm, only_derivatives, total
 from .._formulas.refinement import without_noise
 from .svd import SVD
 
@@ -86,7 +86,7 @@ def _mirrored(A: Tensor, symmetrize: bool = True) -> Tensor:
     without `symmetrize`, as A."""
     below = torch.ones(A.shape[-2:], dtype=torch.bool, device=A.device).tril()
     fixed = A.detach()
-    change = torch.where(fixed.isfinite(), A - fixed, 0)
+    change = only_derivatives(A)
     mirrored = torch.where(below, fixed, H(fixed))
     return hermitian_part(mirrored + change) if symmetrize else hermitian_part(mirrored) + change
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._dispatch import private
 from .._dispatch.inspection import is_plain
+from .._formulas.algebra import only_derivatives
 from .._fuse.control.flow import cond
 from .._fuse.suspension import current
 
@@ -40,7 +41,7 @@ class _Change(torch.autograd.Function):
 def change_of(y: Tensor) -> Tensor:
     """Zeros, with the derivatives of y. A fused function does not compute y for them."""
     if current.recorder is None:
-        return torch.where(y.isfinite(), y - y.detach(), 0)
+        return only_derivatives(y)
     return _Change.apply(y)
 
 

@@ -37,8 +37,8 @@ class Session:
     undo: list[Callable[[], Any]] = field(default_factory=list)  # of the edits of the user's tensors
     has_opaque: bool = False  # whether a shared tensor has no values, under a transform or a tracer
     backwards: list[Any] = field(default_factory=list)  # of the autograd.Functions (control/custom.py)
-    splits_cotangents: bool = False  # whether a derivative would call one that is not linear on each part
     keeps_tensors: bool = False  # whether one of them holds a tensor whose edits torch would not check
+    splits_cotangents: bool = False  # whether a derivative would call one that is not linear on each part
 
     def constant(self, x: Tensor) -> Tensor:
         self.constants[id(x)] = x
