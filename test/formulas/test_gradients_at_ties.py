@@ -693,6 +693,7 @@ def test_the_angle_of_no_rotation(backend, n, dtype):
 def test_the_default_dtype_plays_no_part(op):
     problem = with_values(op, [1, 1, 3], 5)
     expected = on_aten(problem, SINGLE[0])
+    assert problem.judge(SINGLE[0])(expected).max() < 0.01
     torch.set_default_dtype(torch.float64)
     try:
         assert_close(on_aten(problem, SINGLE[0]), expected)

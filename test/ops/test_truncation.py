@@ -14,6 +14,8 @@ CUT = 0.3
 CALLS = {
     "rtol": lambda A, B: linalg.pinv(A, rtol=CUT) @ B,
     "atol": lambda A, B: linalg.pinv_ex(A, atol=torch.tensor(CUT)).result @ B,
+    "raw pinv": lambda A, B: torch.ops.torch_linalg_ext.linalg_pinv(A, CUT) @ B,
+    "raw lstsq": lambda A, B: torch.ops.torch_linalg_ext.linalg_lstsq(A, B, CUT)[0],
     "lstsq": lambda A, B: linalg.lstsq(A, B, CUT).solution,
 }
 # Ties on each side of the cut, a zero beside a dropped value, and nothing dropped.
