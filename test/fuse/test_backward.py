@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import vmap
+from torch.autograd import forward_ad
 from torch.func import grad, jacrev
 from torch.utils.checkpoint import checkpoint
 
@@ -223,7 +224,24 @@ def rows_of_a_hessian(f, x, w):
     return vmap(lambda v: torch.autograd.grad(g, w, v, create_graph=True))(torch.eye(3).double())
 
 
+def with_a_jacobian(way, f, x, w):
+    """The second pass reaches the output both directly and through the rows."""
+    y, rows = f(x, w).square().sum(0), torch.eye(3).double()
+    pull_back = functools.partial(torch.autograd.grad, y, w, create_graph=True)
+    (J,) = way(pull_back, rows)
+    return J, torch.autograd.grad(J.square().sum() + y.sum(), (x, w))
+
+
+def in_a_dual_level(pull_back, rows):
+    with forward_ad.dual_level():
+        return pull_back(rows[0])
+
+
 SECOND_PASSES = {
+    "is_grads_batched": functools.partial(with_a_jacobian, lambda f, rows: f(rows, is_grads_batched=True)),
+    "vmap of grad": functools.partial(with_a_jacobian, lambda f, rows: vmap(f)(rows)),
+    "two vmaps": functools.partial(with_a_jacobian, lambda f, rows: vmap(vmap(f))(rows.expand(2, 3, 3))),
+    "a dual level": functools.partial(with_a_jacobian, in_a_dual_level),
     "a hook": with_a_hook,
     "rows": rows_of_a_hessian,
     "a batch": lambda f, x, w: torch.autograd.functional.jacobian(f, (x, w), True, vectorize=True),
@@ -248,6 +266,13 @@ def test_a_backward_that_is_not_linear_gets_the_sum_of_its_cotangents(name, pass
 
     ways = fuse(item, (0, None), strict=True), vmap(item, (0, None))
     assert_agree(*(SECOND_PASSES[passes](way, x, w) for way in ways))
+
+
+def test_a_tangent_in_the_cotangents_of_such_a_pass_is_refused():
+    x = randn(5, 3).requires_grad_()
+    y = fuse(bent("clipped"))(x)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="may not be linear"):
+        torch.autograd.grad(y, x, forward_ad.make_dual(x.detach(), x.detach()), create_graph=True)
 
 
 def test_a_pass_through_a_vectorized_hessian():

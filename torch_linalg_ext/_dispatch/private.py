@@ -172,6 +172,8 @@ transform_level = _find_optional("torch._C._functorch", "maybe_get_level")  # of
 current_level = _find_optional("torch._C._functorch", "maybe_current_level")
 no_transforms = _find_optional("torch._C", "_DisableFuncTorch")
 interpret_script = _find_optional("torch._C", "_jit_interpret_graph")
+is_legacy_batched = _find_optional("torch._C._functorch", "is_legacy_batchedtensor")
+cleared_transforms = _find_optional("torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack")
 is_batched = _find_optional("torch._C._functorch", "is_batchedtensor")
 vmap_level = _find_optional("torch._functorch.vmap", "vmap_increment_nesting")
 custom_function_call = _find_optional("torch._functorch.autograd_function", "custom_function_call")
@@ -243,7 +245,7 @@ def outside_transforms() -> Iterator[None]:
         for mode in modes:
             stack.callback(C._push_on_torch_function_stack, mode)
         stack.enter_context(C._EnableTorchFunction())
-        stack.enter_context(_find("torch._functorch.pyfunctorch", "temporarily_clear_interpreter_stack")())
+        stack.enter_context(cleared_transforms())
         stack.enter_context(disable_dispatch_modes())
         if is_jit_tracing():
             stack.callback(C._set_tracing_state, C._get_tracing_state())

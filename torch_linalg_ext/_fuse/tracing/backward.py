@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ..._dispatch import private
-from ..._formulas.algebra import total
 from .. import stages
 from ..capture.draft import Session
 from ..capture.early import State
@@ -27,7 +26,7 @@ from ..program import Program
 from ..suspension import suspended
 from .calls import around_users_code
 from .scripts import scripts_interpreted
-from .second_pass import Apart, HiddenGraph, is_kept
+from .second_pass import Apart, HiddenGraph, can_hide
 from .trace import Trace
 
 _keys = itertools.count()
@@ -111,6 +110,7 @@ class _Call:
         self.trace, self.moving = trace, list[int]()  # the outputs that have gradients
         self.states = [x.reading.state() if trace.guard else x.reading.first for x in trace.backwards]
         self.is_linear = all(x.is_linear for x in trace.backwards)
+        self.is_transformed = private.are_transforms_active() or private.in_dual_level()
         self.hidden: HiddenGraph | None = None
 
     def changed(self) -> list[int]:
@@ -126,6 +126,12 @@ class _Call:
     def may_hide(self) -> bool:
         """Whether a method is not linear, or may cease to be."""
         return not self.is_linear or self.reads_state()
+
+    def hides(self, cotangents: Sequence[Any]) -> bool:
+        """Whether this backward pass goes through the hidden graph."""
+        if self.hidden or self.is_transformed or not torch.is_grad_enabled():
+            return self.hidden is not None
+        return not self.is_linear or (self.reads_state() and can_hide(cotangents))
 
     def in_eager_mode(
         self, changed: Sequence[int], operands: Sequence[Tensor], renewal: int = -1
@@ -205,17 +211,12 @@ class _Diverted(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
         call, cotangents, count = ctx.call, cotangents[:-1], len(cotangents) - 1
         needed = ctx.needs_input_grad[1 + count :]
-        hides = not call.hidden.is_exposed if call.hidden else is_kept(cotangents) and call.may_hide()
-        passed, found = [None] * count, [None] * len(needed)
-        if hides or call.hidden:
+        if call.hides(cotangents):
             *operands, link = ctx.saved_tensors
-            found = call.hidden_gradients(operands, needed, cotangents if hides else passed, link)
-        if hides:
-            return None, *passed, *found
+            return None, *[None] * count, *call.hidden_gradients(operands, needed, cotangents, link)
         if not ((changed := call.changed()) or call.may_change_later()):
-            return None, *cotangents, *found
-        eager = call.gradients(changed, ctx.saved_tensors[:-1], needed, cotangents)
-        return None, *passed, *map(total, found, eager)
+            return None, *cotangents, *[None] * len(needed)
+        return None, *[None] * count, *call.gradients(changed, ctx.saved_tensors[:-1], needed, cotangents)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
@@ -224,8 +225,6 @@ class _Diverted(torch.autograd.Function):
 
 def _is_out_of_reach(y: Tensor) -> bool:
     """Whether it may be differentiated twice in reverse, under a transform, where no graph can hide."""
-    if not (private.are_transforms_active() or private.in_dual_level()):
-        return False
     return torch.func.debug_unwrap(y).requires_grad or private.levels_with_grad(y) > 1
 
 
@@ -240,7 +239,8 @@ def kept_true(
     outputs = list(run(operands))
     call.moving = [i for i, y in enumerate(outputs) if private.levels_with_grad(y)]
     if call.moving and (
-        trace.splits_cotangents or (not call.is_linear and any(map(_is_out_of_reach, outputs)))
+        trace.splits_cotangents
+        or (call.is_transformed and not call.is_linear and any(map(_is_out_of_reach, outputs)))
     ):
         return None
     if call.moving:

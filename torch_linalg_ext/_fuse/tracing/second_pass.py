@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..._dispatch import private
-from ..._formulas.algebra import total
+from ..._dispatch.inspection import has_tangent
+from .rows import by_rows
 
 
 class _Seed(NamedTuple):
@@ -24,39 +25,32 @@ class _Seed(NamedTuple):
     stand_ins: Sequence[tuple[Tensor, Tensor]] = ()  # what stands in it for earlier cotangents, and those
 
 
-def is_kept(cotangents: Sequence[Any]) -> bool:
-    """Whether this backward pass has `create_graph`, and neither a transform nor a batch of cotangents."""
-    is_plain = not (private.are_transforms_active() or private.in_dual_level())
-    return (
-        torch.is_grad_enabled()
-        and is_plain
-        and not any(g is not None and private.is_subclass_like(g) for g in cotangents)
-    )
+def can_hide(cotangents: Sequence[Any]) -> bool:
+    """Whether no transform but vmap follows these cotangents."""
+
+    def is_plain(g: Tensor) -> bool:
+        if private.is_batched(g):
+            return is_plain(private.unwrapped_once(g))
+        return private.transform_level(g) == -1 and not (private.in_dual_level() and has_tangent(g))
+
+    return all(is_plain(g) for g in cotangents if g is not None)
 
 
 def _stand_in(x: Tensor) -> Tensor:
     """A place at which a pass through the hidden graph can stop."""
-    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+    return x.detach().requires_grad_()
 
 
-class _Waiting:
-    """For the call's node, in one backward pass."""
-
-    def __init__(self) -> None:
-        self.seeds, self.gradients = list[_Seed](), list[Sequence[Any]]()
+class _Waiting(list[_Seed]):
+    """For the call's node, in one backward pass. Unlike a list, it can be held weakly."""
 
 
 class HiddenGraph:
     def __init__(self, function: Callable[..., list[Tensor]], operands: Sequence[Tensor]) -> None:
-        self._operands = list(map(_stand_in, operands))
-        self._outputs = function(*self._operands)
+        with private.cleared_transforms():
+            self._operands = list(map(_stand_in, operands))
+            self._outputs = function(*self._operands)
         self._waiting = weakref.WeakValueDictionary[int, _Waiting]()
-        self._exposing = set[int]()  # the passes whose results lead into it
-
-    @property
-    def is_exposed(self) -> bool:
-        """Whether a batch of cotangents has made it a part of the user's graph, which this pass may free."""
-        return bool(self._exposing - {private.current_backward()})
 
     def waiting(self) -> _Waiting:
         """The pass owns it, so nothing outlives one that raises or never comes to the call's node."""
@@ -64,36 +58,36 @@ class HiddenGraph:
         private.after_backward(lambda: found)
         return found
 
-    def defer(self, seeds: Sequence[_Seed], link: Tensor) -> None:
-        if self.is_exposed:
-            self.waiting().gradients.append(self.pulled_back(seeds, self._operands, link))
-        else:
-            self.waiting().seeds += seeds
-
     def gradients(self, cotangents: Sequence[Any], link: Tensor) -> Sequence[Any]:
         """Of the operands. `link` is an output of the node that calls this."""
-        waiting = self.waiting()
-        seeds = [*map(_Seed, self._outputs, cotangents), *waiting.seeds]
+        seeds = [*map(_Seed, self._outputs, cotangents), *self.waiting()]
         found = self.pulled_back(seeds, self._operands, link)
         if not private.keeps_graph():
             self._operands, self._outputs = [], []
-        return list(map(total, found, *waiting.gradients))
+        return found
 
     def pulled_back(self, seeds: Sequence[_Seed], ends: Sequence[Tensor], link: Tensor) -> Sequence[Any]:
         seeds = [x for x in seeds if x.cotangent is not None and x.root.requires_grad]
         if not (seeds and ends):
             return [None] * len(ends)
-        given: list[Any] = [x.cotangent for x in seeds]
-        hides = is_kept(given)
-        roots, own = [x.root for x in seeds], list(map(_stand_in, given)) if hides else given
-        found = torch.autograd.grad(roots, ends, own, True, torch.is_grad_enabled(), allow_unused=True)
-        if not hides:
-            if torch.is_grad_enabled():
-                self._exposing.add(private.current_backward())
-            return found
-        pairs = {id(pair[0]): pair for x in seeds for pair in x.stand_ins}
-        stand_ins, cotangents = zip(*pairs.values(), *zip(own, given, strict=True), strict=True)
-        return _Gradients.apply(self, found, stand_ins, link, *cotangents)
+        roots, given = [x.root for x in seeds], list[Any](x.cotangent for x in seeds)
+        if not torch.is_grad_enabled():
+            return torch.autograd.grad(roots, ends, given, retain_graph=True, allow_unused=True)
+        if not can_hide(given):
+            raise RuntimeError(
+                "fuse: a transform differentiates a backward pass that has create_graph=True, through an "
+                "autograd.Function whose backward may not be linear. Call the fused function inside that "
+                "transform."
+            )
+        earlier = {id(pair[0]): pair for x in seeds for pair in x.stand_ins}.values()
+
+        def hidden(given: Sequence[Tensor]) -> Any:
+            own = list(map(_stand_in, given))
+            found = torch.autograd.grad(roots, ends, own, create_graph=True, allow_unused=True)
+            stand_ins, cotangents = zip(*earlier, *zip(own, given, strict=True), strict=True)
+            return _Gradients.apply(self, found, stand_ins, link, *cotangents)
+
+        return by_rows(hidden, given)
 
 
 class _Gradients(torch.autograd.Function):
@@ -114,7 +108,7 @@ class _Gradients(torch.autograd.Function):
             ctx.held = None
         pairs = list(zip(stand_ins, given, strict=True))
         seeds = [_Seed(g, v, pairs) for g, v in zip(found, cotangents, strict=True)]
-        ctx.graph.defer(seeds, link)
+        ctx.graph.waiting().extend(seeds)
         return None, None, None, None, *ctx.graph.pulled_back(seeds, stand_ins, link)
 
 
